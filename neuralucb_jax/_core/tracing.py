@@ -1,0 +1,79 @@
+"""How the library's functions are compiled, and control flow that stays cheap under `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def numerics(function: F) -> F:
+    """Runs `function` under the library's arithmetic, whatever the caller has configured.
+
+    Products default to TF32 on GPUs and bfloat16 on TPUs, which Z does not survive. Promotion is the standard
+    one because optax and most networks rely on it.
+    """
+
+    @functools.wraps(function)
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            return function(*args, **kwargs)
+
+    return cast(F, scoped)
+
+
+def compiled(function: F, **options: Any) -> F:
+    """Jits `function`, tracing it under `numerics`."""
+    return cast(F, jax.jit(numerics(function), **options))
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(count: Array) -> Array:
+    """Returns `count`, or under `vmap` its maximum over the batch.
+
+    A loop on a batched condition selects its whole carry at every step. On this unbatched one it does not.
+    """
+    return count
+
+
+@batch_max.def_vmap
+def _batch_max_rule(axis_size: int, in_batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return batch_max(jnp.max(count, axis=0) if in_batched[0] else count), False
+
+
+def tree_where(condition: Array, new: T, old: T) -> T:
+    """Picks one of two pytrees of the same structure."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def repeat(times: Array, step: Callable[[Array, T], T], value: T) -> T:
+    """Applies `step(i, value)` for i < `times`, which may be a boolean.
+
+    Under `vmap`, `lax.cond` would run its branch every time. This runs it only while some member needs it.
+    """
+    times = jnp.asarray(times, jnp.int32)
+    return jax.lax.fori_loop(jnp.int32(0), batch_max(times), lambda i, v: tree_where(i < times, step(i, v), v), value)
+
+
+def all_finite(tree: Any) -> Array:
+    """Says whether no leaf holds a NaN or an infinity."""
+    return functools.reduce(jnp.logical_and, [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], jnp.bool(1))
+
+
+def cast_floats(tree: T, dtype: Any) -> T:
+    """Gives every floating leaf one dtype, and takes the weak type off it."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else x, tree)
+
+
+def num_bytes(tree: Any) -> int:
+    """Adds up the sizes of a pytree of arrays or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
