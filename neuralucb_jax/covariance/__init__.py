@@ -1,0 +1,1 @@
+"""The forms of Z⁻¹, which turn an arm's features into a variance."""

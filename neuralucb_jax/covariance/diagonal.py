@@ -1,0 +1,64 @@
+"""The diagonal of Z: an approximation whose cost is that of one gradient."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from neuralucb_jax.covariance.base import fading
+from neuralucb_jax.covariance.features import Features
+
+
+class DiagonalCovariance(struct.PyTreeNode):
+    """Σ g², in the shape of each factor's outer product. λ stays apart, so a discount cannot fade it."""
+
+    sums: tuple[Array, ...]  # [i, j] for each factor
+    regularization: Array
+
+    @classmethod
+    def create(cls, example: Features, regularization: Array) -> Self:
+        """Returns λI."""
+        sums = (jnp.zeros((left.shape[-1], right.shape[-1]), example.dtype) for left, right in example.factors)
+        return cls(tuple(sums), regularization)
+
+    @property
+    def log_det(self) -> Array:
+        return jnp.asarray(sum(jnp.sum(jnp.log1p(total / self.regularization)) for total in self.sums))
+
+    def variance(self, features: Features) -> Array:
+        terms = [
+            jnp.sum((left**2 @ (1 / (self.regularization + total))) * right**2, axis=-1)
+            for (left, right), total in zip(features.factors, self.sums, strict=True)
+        ]
+        return sum(terms[1:], terms[0])
+
+    def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
+        sums = self.sums
+        if discount is not None:
+            kept, shares = fading(valid, discount)
+            sums, features = tuple(kept * total for total in sums), features.scaled(jnp.sqrt(shares))
+        most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
+        sums = tuple(
+            jnp.minimum(total + (left[:, 0] ** 2).T @ right[:, 0] ** 2, most)
+            for (left, right), total in zip(features.where(valid).factors, sums, strict=True)
+        )
+        return self.replace(sums=sums)
+
+    def scratch(self, features: Features, num_picks: int) -> "_Scratch":
+        return _Scratch(self, features)
+
+    def headroom(self) -> None:
+        return None
+
+
+class _Scratch(struct.PyTreeNode):
+    covariance: DiagonalCovariance
+    features: Features
+
+    def variance(self, row: Array) -> Array:
+        return self.covariance.variance(jax.tree.map(lambda side: side[row][None], self.features))[0]
+
+    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
+        return self.replace(covariance=self.covariance.add(self.features.pick(row, arm), valid[None], None))

@@ -1,0 +1,92 @@
+"""The vectors that enter Z, kept as Kronecker products so that the long vector need not be built."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+
+class Factor(NamedTuple):
+    """The vector left ⊗ right, for each row and arm. A side that all arms share has an arm axis of 1.
+
+    A dense layer's gradient is its input ⊗ its back-propagated signal. A model per arm has one-hot ⊗ x.
+    """
+
+    left: Array  # [rows, arms or 1, i]
+    right: Array  # [rows, arms or 1, j]
+
+
+class Features(struct.PyTreeNode):
+    """A vector g for each row and arm: its factors' products, end to end.
+
+    With a `kernel`, the right sides stand for their images in its feature space.
+    """
+
+    factors: tuple[Factor, ...]
+    kernel: Callable[[Array, Array], Array] | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def in_blocks(cls, vectors: Array, blocks: Array, num_blocks: int) -> Self:
+        """Places `vectors` [rows, arms or 1, n] in the blocks [rows, arms] of a vector of `num_blocks` * n zeros."""
+        return cls((Factor(jax.nn.one_hot(blocks, num_blocks, dtype=vectors.dtype), vectors),))
+
+    @classmethod
+    def whole(cls, vectors: Array) -> Self:
+        """Wraps `vectors` [rows, arms, n] that have no structure."""
+        return cls((Factor(jnp.ones_like(vectors[..., :1]), vectors),))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(rows, arms)."""
+        return jnp.broadcast_shapes(*(side.shape[:2] for side in jax.tree.leaves(self)))
+
+    @property
+    def size(self) -> int:
+        """The length of g."""
+        return sum(left.shape[-1] * right.shape[-1] for left, right in self.factors)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of g."""
+        return self.factors[0].right.dtype
+
+    def flat(self) -> Array:
+        """Builds g: [rows, arms, size]."""
+        products = (left[..., :, None] * right[..., None, :] for left, right in self.factors)
+        return jnp.concatenate([p.reshape(*p.shape[:2], p.shape[2] * p.shape[3]) for p in products], axis=-1)
+
+    def scaled(self, factor: Array | float) -> Self:
+        """Multiplies g by a number, or by one for each row."""
+        factor = jnp.asarray(factor, self.dtype).reshape(-1, 1, 1)
+        return self.replace(factors=tuple(Factor(left * factor, right) for left, right in self.factors))
+
+    def where(self, valid: Array) -> Self:
+        """Zeroes the rows that are not `valid` [rows], whatever they held."""
+        return jax.tree.map(lambda side: jnp.where(valid[:, None, None], side, 0), self)
+
+    def pick(self, row: Array, arm: Array) -> Self:
+        """Returns one row and arm: [1, 1]."""
+        return jax.tree.map(lambda side: side[row, arm if side.shape[1] > 1 else 0][None, None], self)
+
+    def squared_norm(self) -> Array:
+        """Returns g·g: [rows, arms]."""
+        dot = jax.vmap(jax.vmap(self.kernel or jnp.dot))
+        return jnp.asarray(sum(jnp.sum(left**2, axis=-1) * dot(right, right) for left, right in self.factors))
+
+    def gram(self, other: "Features") -> Array:
+        """Returns g·g′ = Σ (left·left′)(right·right′): [rows, arms, other's rows, other's arms]."""
+
+        def pairs(product: Callable[[Array, Array], Array] | None, a: Array, b: Array) -> Array:
+            if product is None:
+                return jnp.einsum("ran,sbn->rasb", a, b)
+            against = jax.vmap(jax.vmap(product, (None, 0)), (None, 0))
+            return jax.vmap(jax.vmap(against, (0, None)), (0, None))(a, b).astype(a.dtype)
+
+        terms = [
+            pairs(None, mine.left, theirs.left) * pairs(self.kernel, mine.right, theirs.right)
+            for mine, theirs in zip(self.factors, other.factors, strict=True)
+        ]
+        return sum(terms[1:], terms[0])
