@@ -1,0 +1,21 @@
+"""The losses, and the defaults that go with each."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import optax
+from jax import Array
+
+
+class Loss(NamedTuple):
+    """A loss of (output, target), with the settings that were measured to suit it."""
+
+    function: Callable[[Array, Array], Array]
+    exploration: float
+    penalty: float  # c in cλ‖weights‖²/(2n)
+
+
+LOSSES = {
+    "squared": Loss(optax.l2_loss, exploration=0.3, penalty=3.0),
+    "logistic": Loss(optax.sigmoid_binary_cross_entropy, exploration=0.6, penalty=0.75),
+}

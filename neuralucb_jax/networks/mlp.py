@@ -1,0 +1,101 @@
+"""Stacks of dense layers, whose gradients factor layer by layer."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuralucb_jax._core.settings import check_count
+
+
+class MLP(nn.Module):
+    """Dense layers with biases, on the flattened context. An agent sets `num_outputs` itself.
+
+    Args:
+        hidden: the width of each hidden layer.
+        activation: what follows each hidden layer.
+        num_outputs: the number of heads.
+    """
+
+    hidden: Sequence[int] = (100,)
+    activation: Callable[[Array], Array] = nn.relu
+    num_outputs: int = 1
+
+    def __post_init__(self) -> None:
+        widths = self.hidden if isinstance(self.hidden, Sequence) else (self.hidden,)
+        object.__setattr__(self, "hidden", tuple(check_count("A hidden layer's width", width) for width in widths))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, context: Array) -> Array:
+        """Maps one context to [num_outputs]."""
+        x = context.reshape(-1)
+        for width in self.hidden:
+            x = self.activation(_tapped(self, nn.Dense(width), x))
+        return _tapped(self, nn.Dense(self.num_outputs), x)
+
+
+class NTKMLP(nn.Module):
+    """The paper's network, f(x) = √m · W_L relu(… relu(W_1 x)), without biases. Its gradients enter Z over √m.
+
+    Args:
+        width: m.
+        depth: L, the number of weight matrices.
+        mirrored: doubles the input to (x, x)/√2 and starts from two equal halves of opposite sign, so that
+            f(x; θ₀) = 0. Otherwise the weights are independent.
+        unit_norm: first scales the context to length 1, as the theory assumes. That erases any signal in its length.
+        num_outputs: the number of heads. An agent sets it itself.
+    """
+
+    width: int = 32
+    depth: int = 2
+    mirrored: bool = False
+    unit_norm: bool = False
+    num_outputs: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("depth", self.depth, least=2)
+        if check_count("width", self.width) % 2 and self.mirrored:
+            raise ValueError(f"A mirrored network has two equal halves, so width must be even, but it is {self.width}.")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, context: Array) -> Array:
+        """Maps one context to [num_outputs]."""
+        x = context.reshape(-1)
+        if self.unit_norm:
+            length = jnp.linalg.norm(x)
+            x = x / jnp.where(length > 0, length, 1)
+        if self.mirrored:
+            x = jnp.concatenate([x, x]) / math.sqrt(2)
+        for _ in range(self.depth - 1):
+            x = nn.relu(_tapped(self, nn.Dense(self.width, use_bias=False, kernel_init=self._hidden_init), x))
+        head = nn.Dense(self.num_outputs, use_bias=False, kernel_init=self._head_init)
+        return math.sqrt(self.width) * _tapped(self, head, x)
+
+    @nn.nowrap
+    def _hidden_init(self, key: Array, shape: Sequence[Any], dtype: Any = jnp.float32) -> Array:
+        if not self.mirrored:
+            return jax.random.normal(key, shape, dtype) * math.sqrt(2 / self.width)
+        half = jax.random.normal(key, (shape[0] // 2, shape[1] // 2), dtype) * math.sqrt(4 / self.width)
+        return jax.scipy.linalg.block_diag(half, half)
+
+    @nn.nowrap
+    def _head_init(self, key: Array, shape: Sequence[Any], dtype: Any = jnp.float32) -> Array:
+        if not self.mirrored:
+            return jax.random.normal(key, shape, dtype) * math.sqrt(1 / self.width)
+        half = jax.random.normal(key, (shape[0] // 2, shape[1]), dtype) * math.sqrt(2 / self.width)
+        return jnp.concatenate([half, -half])
+
+
+def _tapped(network: nn.Module, layer: nn.Dense, x: Array) -> Array:
+    """Applies a layer, and offers its input and the gradient at its output to whoever asks for those collections."""
+    y = layer(x)
+    if network.is_initializing():
+        return y
+    network.sow("inputs", str(layer.name), x)
+    return y + network.get_variable("nudges", str(layer.name), 0)

@@ -1,0 +1,137 @@
+"""Standardises features and rewards from the past alone, unmoved by a few wild values."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+_HELD = 2  # how many of each column's highest and lowest values stay out of its moments
+_CLIP = 4.0
+_WIDE = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
+
+
+class Moments(struct.PyTreeNode):
+    """Running statistics of each feature, and of the reward in the last column."""
+
+    weight: Array
+    mean: Array  # [columns]
+    variance: Array
+    low: Array  # the range of the values in the moments
+    high: Array
+    held_low: Array  # [held, columns], the most extreme first
+    held_high: Array
+
+    @classmethod
+    def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
+        """Returns the moments of no data."""
+
+        def full(value: float, *rows: int) -> Array:
+            return jnp.full((*rows, num_columns), value, dtype)
+
+        inf = jnp.inf
+        return cls(jnp.zeros((), dtype), full(0), full(0), full(inf), full(-inf), full(inf, _HELD), full(-inf, _HELD))
+
+    def add(self, contexts: Array, rewards: Array, valid: Array, discount: Array | None) -> Self:
+        """Takes in the `valid` rows, in order."""
+
+        def hold(held: Array, x: Array) -> tuple[Array, Array]:
+            """Keeps the largest, and lets go of the smallest. That is −∞ while there is room."""
+            kept = []
+            for old in held:
+                kept.append(jnp.maximum(old, x))
+                x = jnp.minimum(old, x)
+            return jnp.stack(kept), x
+
+        def step(m: Self, row: tuple[Array, Array]) -> tuple[Self, None]:
+            values, counts = row
+            high, x = hold(m.held_high, jnp.where(counts, values, -jnp.inf))
+            low, x = hold(-m.held_low, jnp.where(jnp.isfinite(x), -x, -jnp.inf))
+            released = jnp.isfinite(x[0])
+            x = jnp.where(released, -x, m.mean)
+            weight = jnp.where(released, m.weight * (1 if discount is None else discount) + 1, m.weight)
+            share, gap = jnp.where(released, 1 / weight, 0), x - m.mean
+            return m.replace(
+                weight=weight,
+                mean=m.mean + share * gap,
+                variance=(1 - share) * (m.variance + share * gap**2),
+                low=jnp.where(released, jnp.minimum(m.low, x), m.low),
+                high=jnp.where(released, jnp.maximum(m.high, x), m.high),
+                held_low=-low,
+                held_high=high,
+            ), None
+
+        rows = jnp.concatenate([contexts.reshape(len(contexts), -1), rewards[:, None]], axis=1)
+        return lax.scan(step, self, (rows, valid))[0]
+
+    @property
+    def best_reward_recurs(self) -> Array:
+        """Says whether the highest reward was seen more than once, as a ceiling is and a noisy reward is not."""
+        return self.held_high[0, -1] == self.held_high[1, -1]
+
+
+class Scaler(struct.PyTreeNode):
+    """The map from raw to standard values. It is refitted at trainings only, so that θ and it change together."""
+
+    is_fitted: Array
+    center: Array  # [columns], with the reward last
+    scale: Array  # [columns], 0 where nothing has varied yet
+    reward_range: Array  # [2], to which targets are clipped
+    peak_reward_scale: Array
+
+    @classmethod
+    def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
+        """Returns the scaler for the rounds before the first training."""
+        zeros = [jnp.zeros(shape, dtype) for shape in (num_columns, num_columns, 2, ())]
+        return cls(jnp.bool(False), *zeros)
+
+    def refit(self, m: Moments, kept: Array | float) -> Self:
+        """Follows the moments. `kept` is the share of the peak that a discount leaves."""
+        seen = jnp.concatenate([m.held_low, m.held_high, m.low[None], m.high[None]])
+        least = jnp.min(seen, axis=0, where=jnp.isfinite(seen), initial=jnp.inf)
+        most = jnp.max(seen, axis=0, where=jnp.isfinite(seen), initial=-jnp.inf)
+        varies, span = (m.high > m.low) & (m.variance > 0), jnp.maximum(most - least, 0)
+        center = jnp.where(m.weight > 0, m.mean, jnp.where(most >= least, least + span / 2, 0))
+        # A column that rests at one end of its range, as one-hot columns and pixels do, is scaled by the size of its
+        # departures, which is 1 for a 0/1 column. A z-score would blow up the rarest columns the most.
+        to_end = jnp.minimum(m.mean - m.low, m.high - m.mean)
+        departure = jnp.minimum(m.variance / jnp.maximum(to_end, jnp.finfo(to_end.dtype).tiny), m.high - m.low)
+        spread = jnp.sqrt(m.variance)
+        scale = jnp.where(varies, jnp.maximum(spread, departure).at[-1].set(spread[-1]), span)
+        # A held reward counts as somewhat more than any other. Once it recurs, it counts in full.
+        margin = m.high[-1] - m.low[-1]
+        trusted = jnp.stack([m.low[-1] - margin, m.high[-1] + margin])
+        return self.replace(
+            is_fitted=jnp.bool(True),
+            center=center,
+            scale=scale,
+            reward_range=jnp.where(varies[-1], trusted, center[-1] + jnp.stack([-span[-1], span[-1]])),
+            peak_reward_scale=jnp.maximum(kept * self.peak_reward_scale, jnp.where(varies[-1], spread[-1], 0)),
+        )
+
+    @property
+    def reward_scale(self) -> Array:
+        """The unit of the targets. While all rewards are equal, any unit gives the same choices."""
+        return jnp.where(self.scale[-1] > 0, self.scale[-1], jnp.maximum(jnp.abs(self.center[-1]), 1))
+
+    def features(self, contexts: Array) -> Array:
+        """Standardises `contexts` [rows, ...]. Before the first fit, each row is scaled by its own largest entry."""
+        rows = contexts.reshape(len(contexts), -1)
+        own = jnp.max(jnp.abs(rows), axis=1, keepdims=True)
+        return self._standard(rows, jnp.where(self.is_fitted, self.scale[:-1], own)).reshape(contexts.shape)
+
+    def fitted_features(self, contexts: Array) -> Array:
+        """Does `features` for a scaler that is known to be fitted."""
+        return self._standard(contexts.reshape(len(contexts), -1), self.scale[:-1]).reshape(contexts.shape)
+
+    def targets(self, rewards: Array) -> Array:
+        """Standardises rewards."""
+        return (jnp.clip(rewards, *self.reward_range) - self.center[-1]) / self.reward_scale
+
+    def rewards(self, outputs: Array) -> Array:
+        """Takes the network's outputs back to the reward's units."""
+        return self.center[-1] + self.reward_scale * outputs
+
+    def _standard(self, rows: Array, scale: Array) -> Array:
+        inverse = jnp.where(scale > 1e-30, (1 + rows.shape[1] / _WIDE) ** -0.5 / scale, 0)
+        return jnp.clip((rows - self.center[:-1]) * inverse, -_CLIP, _CLIP)
