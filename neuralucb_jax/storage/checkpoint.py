@@ -1,0 +1,131 @@
+"""Checkpoints: an npz archive with a JSON header and one entry for each array of a state."""
+
+import json
+import os
+import zipfile
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from neuralucb_jax.storage.atomic import replacing
+
+T = TypeVar("T")
+
+FORMAT = "neuralucb_jax"
+VERSION = 1
+
+
+def save(path: str | os.PathLike[str], state: Any) -> None:
+    """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the last file stays whole."""
+    leaves = _named_leaves(state)
+    header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves)}
+    arrays: dict[str, Any] = {str(index): _as_plain(leaf) for index, leaf in enumerate(leaves.values())}
+    with replacing(path) as file:
+        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def load(path: str | os.PathLike[str], like: T) -> T:
+    """Reads what `save` wrote.
+
+    Args:
+        path: the file.
+        like: a state from the same agent's `init`. Only its structure is read.
+
+    Raises:
+        ValueError: the file is damaged, foreign or newer, or it does not match `like`. The message says which.
+    """
+    header, arrays = _read(path)
+    leaves, settings = _named_leaves(like), _settings(like)
+    for name, saved in header["settings"].items():
+        if settings.get(name, saved) != saved:
+            raise ValueError(
+                f"{path} was saved under other settings: {name} is {saved} there and {settings[name]} here. "
+                "Build `like` with the agent that saved it."
+            )
+    layout = _layout(leaves)
+    for name in {**layout, **header["arrays"]}:
+        there, here = (side.get(name, "absent") for side in (header["arrays"], layout))
+        if there != here:
+            raise ValueError(
+                f"{path} does not match `like`: {name} is {there} there and {here} here. "
+                "Build `like` with the same agent, and a context of the same shape and dtype."
+            )
+    stored = dict(zip(header["arrays"], arrays, strict=True))
+    return jax.tree.structure(like).unflatten(_from_plain(stored[name], leaf) for name, leaf in leaves.items())
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    foreign = ValueError(f"{path} is not a neuralucb_jax checkpoint. Pass a file that `save` wrote.")
+    damaged = ValueError(f"{path} is truncated or damaged. Restore it from a copy.")
+    with open(path, "rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise foreign
+        try:
+            with zipfile.ZipFile(file) as archive:
+
+                def entry(name: str) -> np.ndarray:
+                    with archive.open(f"{name}.npy") as member:
+                        return np.lib.format.read_array(member, allow_pickle=False)
+
+                intact = archive.testzip() is None
+                header = json.loads(entry("header").tobytes()) if "header.npy" in archive.namelist() else {}
+                known = isinstance(header, dict) and header.get("format") == FORMAT
+                newer = known and header["version"] > VERSION
+                arrays = [entry(str(index)) for index in range(len(header["arrays"]))] if known and not newer else []
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, NumPy and json have a dozen ways between them to refuse damaged bytes
+            raise damaged from error
+    if not intact:
+        raise damaged
+    if not known:
+        raise foreign
+    if newer:
+        raise ValueError(
+            f"{path} has the newer format version {header['version']}, and this release reads up to {VERSION}. "
+            "Upgrade neuralucb_jax."
+        )
+    return header, arrays
+
+
+def _settings(state: Any) -> dict[str, str]:
+    """Collects the static settings of every agent's state in a pytree."""
+    nodes = jax.tree_util.tree_leaves_with_path(state, is_leaf=lambda node: hasattr(node, "_signature"))
+    return {
+        _name(path) + "/" * bool(path) + setting: value
+        for path, node in nodes
+        if hasattr(node, "_signature")
+        for setting, value in (*node._signature.settings, ("context shape", str(node._signature.context_shape)))
+    }
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    pairs = jax.tree_util.tree_leaves_with_path(tree)
+    leaves = {_name(path): leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for path, leaf in pairs}
+    if len(leaves) < len(pairs):
+        raise ValueError('Two arrays of the state have the same path. Take the "/" out of its keys.')
+    for name, leaf in leaves.items():
+        if getattr(leaf.dtype, "kind", "") in ("O", "U", "S"):
+            raise ValueError(f"A checkpoint holds arrays of numbers, but {name or 'the state'} is {leaf!r}.")
+    return leaves
+
+
+def _layout(leaves: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
+
+
+def _as_plain(leaf: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf)
+    return array if array.dtype.kind in "biufc" else array.view(f"u{array.itemsize}")  # npy has no bfloat16
+
+
+def _from_plain(array: np.ndarray, like: Any) -> Any:
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+    return array.view(like.dtype) if isinstance(like, np.ndarray | np.generic) else jnp.asarray(array.view(like.dtype))

@@ -1,0 +1,170 @@
+"""Decides what a table's cells mean: numbers, categories or gaps."""
+
+import difflib
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neuralucb_jax.storage.tables import Table, fold
+
+MAX_ONE_HOT = 2_000
+MAX_MATRIX_CELLS = 500_000_000
+
+_MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"])
+_ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
+_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?"
+_WRITTEN_WITH = {
+    ".": re.compile(_NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?"),
+    ",": re.compile(_NUMBER.format(point=",", group=".")),
+}
+
+
+class _Cells(NamedTuple):
+    """A column of text as its distinct values."""
+
+    values: list[str]  # folded, and "" for a gap
+    index: np.ndarray  # [rows] into `values`
+    numbers: dict[str, np.ndarray]  # `values` as read with each decimal mark, NaN where that fails
+
+
+class Columns:
+    """Reads the columns of one table, and keeps notes on what it filled in or left out."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.notes = list(table.notes)
+        self._cells = {name: _parse(column) for name, column in table.columns.items() if column.dtype == object}
+
+    def find(self, names: Sequence[str], role: str) -> str:
+        """Returns the first of `names` that is a column, in the file's own spelling."""
+        present = {fold(name): name for name in self.table.columns}
+        for name in names:
+            if fold(name) in present:
+                return present[fold(name)]
+        close = difflib.get_close_matches(fold(names[0]), present, n=1)
+        listed = ", ".join(map(repr, list(present.values())[:20])) + ", …" * (len(present) > 20)
+        hint = f"Did you mean {present[close[0]]!r}?" if close else f"Its columns are {listed}."
+        raise ValueError(f"it has no column {' or '.join(map(repr, names))} for the {role}. {hint}")
+
+    def numbers(self, name: str) -> np.ndarray:
+        """Reads a column that must be numeric, with NaN for a gap."""
+        if name not in self._cells:
+            numbers = self.table.columns[name].astype(float)
+        else:
+            cells = self._cells[name]
+            numbers = self._reading(name)[cells.index]
+            self.refuse(name, np.isnan(numbers) & ~self.gaps(name), "is not a number", "Correct it, or name the column under `categorical` or `drop`.")
+        self.refuse(name, np.abs(numbers) > 1e18, "is too large to compute with", "Rescale the column, or empty the cell.")
+        return numbers
+
+    def gaps(self, name: str) -> np.ndarray:
+        """Marks the rows where a column's value is missing."""
+        if name not in self._cells:
+            return np.isnan(self.table.columns[name])
+        return np.array([not value for value in self._cells[name].values])[self._cells[name].index]
+
+    def categories(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, int]:
+        """Numbers the distinct values among `rows` in sorted order, and counts them. 1 and 1.0 are one value."""
+        values = self.table.columns[name]
+        if name in self._cells:
+            cells = self._cells[name]
+            numbers = max(cells.numbers.values(), key=lambda numbers: np.isfinite(numbers).sum())
+            exact = (np.abs(numbers) < 2**53) | [not value for value in cells.values]
+            values = np.unique(numbers if exact.all() else cells.values, return_inverse=True)[1][cells.index]
+        distinct, codes = np.unique(values[rows], return_inverse=True)
+        return codes, len(distinct)
+
+    def refuse(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
+        """Raises for the first `bad` row, if there is one."""
+        if bad.any():
+            first = int(np.argmax(bad))
+            cell = str(self.table.columns[name][first])[:60]
+            raise ValueError(f"column {name!r}, row {self.table.rows[first]}: {cell!r} {problem}. {remedy}")
+
+    def features(self, names: Sequence[str], categorical: Sequence[str], rows: np.ndarray) -> np.ndarray:
+        """Builds [rows, features]. A missing number becomes its column's median, and missing text a category."""
+        parts: list[tuple[np.ndarray, int]] = []
+        widths, useless, missing = {}, [], 0
+        for name in names:
+            gaps = self.gaps(name)[rows]
+            is_text = name in categorical or not self._is_numeric(name)
+            values, width = self.categories(name, rows) if is_text else (self.numbers(name)[rows], 0)
+            if gaps.all() or (name not in categorical and _is_id(name, values[~gaps], is_text)):
+                useless.append(f"{name!r} ({'empty' if gaps.all() else 'an ID'})")
+                continue
+            parts.append((values if is_text else np.where(gaps, np.median(values[~gaps]), values), width))
+            widths[name] = width
+            missing += int(gaps.sum())
+        if not parts:
+            raise ValueError(f"no column is left to use as a feature{' after dropping ' * bool(useless)}{', '.join(useless)}.")
+        _check_width(widths, int(rows.sum()))
+        num_text = sum(map(bool, widths.values()))
+        self.notes.insert(0, f"{len(parts) - num_text} numeric and {num_text} text columns")
+        self.notes += [f"{missing:,} missing values filled"] * bool(missing)
+        self.notes += [f"dropped {', '.join(useless)}"] * bool(useless)
+        blocks = [v[:, None] == np.arange(width) if width else v[:, None] for v, width in parts]
+        return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+    def _is_numeric(self, name: str) -> bool:
+        """At least half the filled cells are numbers. The rest are then mistakes, not categories."""
+        if name not in self._cells:
+            return True
+        cells = self._cells[name]
+        is_number = ~np.isnan(cells.numbers["."]) | ~np.isnan(cells.numbers[","])
+        return bool(2 * is_number[cells.index].sum() >= (~self.gaps(name)).sum())
+
+    def _reading(self, name: str) -> np.ndarray:
+        """Reads a column's distinct values with the decimal mark that the column, or else the file, shows."""
+        cells = self._cells[name]
+        if mark := _evident_mark([cells]):
+            return cells.numbers[mark]
+        differs = (np.abs(cells.numbers["."] - cells.numbers[","]) > 0) & ["," in value for value in cells.values]
+        if not self._file_mark and self.table.delimiter != ";":
+            self.refuse(name, differs[cells.index], "may have a decimal comma or a thousands separator", "Save the numbers with a decimal point and no separators.")
+        return cells.numbers[self._file_mark or ("," if differs.any() else ".")]
+
+    @functools.cached_property
+    def _file_mark(self) -> str | None:
+        return _evident_mark([cells for name, cells in self._cells.items() if self._is_numeric(name)])
+
+
+def _parse(column: np.ndarray) -> _Cells:
+    seen: dict[str, int] = {}
+    index = np.array([seen.setdefault(cell, len(seen)) for cell in column])
+    values = ["" if value in _MISSING else value for value in map(fold, seen)]
+
+    def read(mark: str) -> np.ndarray:
+        plain = str.maketrans({".": "", ",": "", " ": "", "'": "", mark: "."})
+        texts = (value.replace("\u2212", "-") for value in values)
+        return np.array([float(text.translate(plain)) if _WRITTEN_WITH[mark].fullmatch(text) else np.nan for text in texts])
+
+    return _Cells(values, index, {mark: read(mark) for mark in ".,"})
+
+
+def _evident_mark(columns: list[_Cells]) -> str | None:
+    """Returns the decimal mark under which more cells are numbers, if there is one."""
+    point, comma = (sum(int((~np.isnan(c.numbers[mark]))[c.index].sum()) for c in columns) for mark in ".,")
+    return None if point == comma else "." if point > comma else ","
+
+
+def _is_id(name: str, values: np.ndarray, is_text: bool) -> bool:
+    """Text that hardly ever repeats, or whole numbers that never do and either count the rows or are named so."""
+    distinct = len(np.unique(values))
+    named = bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
+    if is_text:
+        return distinct > 0.9 * len(values) and (named or distinct > 20)
+    counts_rows = len(values) > 20 and bool(np.all(np.diff(values) == 1))
+    return distinct == len(values) and bool(np.all(values % 1 == 0)) and (named or counts_rows)
+
+
+def _check_width(widths: dict[str, int], num_rows: int) -> None:
+    widest = max(widths, key=widths.__getitem__)
+    one_hot = sum(widths.values())
+    if one_hot > MAX_ONE_HOT or one_hot * num_rows > MAX_MATRIX_CELLS:
+        raise ValueError(
+            f"its text makes {one_hot:,} one-hot features, over the limit of {MAX_ONE_HOT:,} features and "
+            f"{MAX_MATRIX_CELLS:,} cells. Column {widest!r} alone has {widths[widest]:,} values: name it under `drop`."
+        )
