@@ -1,0 +1,71 @@
+"""Checks of what a caller passes to an agent. Shapes and dtypes are known while tracing, so these can raise."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuralucb_jax.agents.state import State
+
+
+def example_context(context: Any, num_arms: int | None) -> jax.ShapeDtypeStruct:
+    """Returns the shape and the working dtype of the shared context, or of one arm's."""
+    context = _real("context", context)
+    shape = context.shape if num_arms else context.shape[1:]
+    if not shape or not context.size:
+        wanted = "[features]" if num_arms else "[arms, features], as num_arms is None. If the arms share it, pass num_arms"
+        raise ValueError(f"context has shape {context.shape}, but it must be {wanted}.")
+    return jax.ShapeDtypeStruct(shape, jnp.float64 if context.dtype == jnp.float64 else jnp.float32)
+
+
+def as_contexts(contexts: Any, state: State, num_arms: int | None, batched: bool) -> Array:
+    """Returns [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
+    if not isinstance(state, State):
+        raise ValueError(f"state must come from the agent's init, but it is a {type(state).__name__}.")
+    if state.gamma.ndim:
+        raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
+    name = "contexts" if batched else "context"
+    contexts, row = _real(name, contexts), state._context
+    leading = ["batch"] * batched + ["arms"] * (num_arms is None)
+    if contexts.shape[len(leading) :] != row.shape or not contexts.size:
+        wanted = ", ".join(map(str, [*leading, *row.shape]))
+        raise ValueError(f"{name} has shape {contexts.shape}, but this state needs [{wanted}], and none of it empty.")
+    contexts = contexts.astype(row.dtype)
+    return contexts if batched else contexts[None]
+
+
+def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Array:
+    """Returns booleans of `shape`, given None, that shape, or its last axis."""
+    mask = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask)
+    if mask.dtype != bool or mask.shape not in (shape, shape[-1:]):
+        raise ValueError(f"{name} is {mask.dtype} of shape {mask.shape}, but it must be booleans of shape {shape}.")
+    return jnp.broadcast_to(mask, shape)
+
+
+def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+    """Returns actions and rewards as [batch], given both in `shape`."""
+    actions, rewards = jnp.asarray(actions), _real("reward", rewards)
+    if not jnp.issubdtype(actions.dtype, jnp.integer):
+        raise ValueError(f"An action must be an integer, such as decision.action, but its dtype is {actions.dtype}.")
+    if actions.shape != shape or rewards.shape != shape:
+        wanted = f"one of each for every context, {shape}" if shape else "scalars. For many rounds, use update_batch"
+        raise ValueError(f"The action has shape {actions.shape} and the reward {rewards.shape}. Pass {wanted}.")
+    narrow = actions.astype(jnp.int32)  # an action that does not fit must stay out of range
+    return jnp.where(narrow.astype(actions.dtype) == actions, narrow, -1).reshape(-1), rewards.astype(dtype).reshape(-1)
+
+
+def is_moderate(values: Array, ndim: int) -> Array:
+    """Marks, along the first `ndim` axes, the entries that are finite and far from overflowing when squared."""
+    squares = jnp.sum(values.reshape(*values.shape[:ndim], -1) ** 2, axis=-1)
+    return squares <= jnp.finfo(values.dtype).max / 64
+
+
+def _real(name: str, value: Any) -> Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of real numbers: {error}") from error
+    if jnp.issubdtype(array.dtype, jnp.complexfloating) or jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise ValueError(f"{name} must hold real numbers, but its dtype is {array.dtype}.")
+    return array

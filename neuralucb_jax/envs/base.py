@@ -1,0 +1,42 @@
+"""What an environment is."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from neuralucb_jax._core.settings import Settings
+
+
+class Round(NamedTuple):
+    """One round, which does not depend on any action.
+
+    Attributes:
+        context: [features] if the arms share it, or else [arms, features].
+        expected_rewards: [arms], against which regret is taken.
+        rewards: [arms], of which the agent sees the one it plays.
+        mask: [arms], True where an arm may be played. None allows them all.
+    """
+
+    context: Array
+    expected_rewards: Array
+    rewards: Array
+    mask: Array | None = None
+
+
+class Environment(Settings):
+    """The base of an environment: a frozen dataclass and a pytree, so its data is an argument of the compiled program."""
+
+    def init(self, key: Array) -> Any:
+        """Draws a problem instance, which is any pytree."""
+        return None
+
+    def draw(self, key: Array, instance: Any, t: ArrayLike) -> Round:
+        """Draws round `t`, counted from 0."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw.")
+
+
+def in_blocks(context: Array, num_arms: int) -> Array:
+    """Gives each arm a context of its own, with the shared one in that arm's block: [arms, arms * features]."""
+    return jnp.kron(jnp.eye(num_arms, dtype=context.dtype), context.reshape(1, -1))

@@ -1,0 +1,114 @@
+"""A labelled data set as a bandit: an arm for each class, and a reward of 1 for the right one."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from neuralucb_jax._core.settings import static
+from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.envs.base import Environment, Round, in_blocks
+from neuralucb_jax.storage.datasets import read_labelled
+
+_SHUFFLE_STEPS = 32
+
+
+class Classification(Environment):
+    """Shows the rows in a random order, which is drawn anew for each pass.
+
+    Args:
+        features: [rows, ...], numbers.
+        labels: [rows], numbers or text. Unless `num_arms` is given, the arms are the distinct labels in sorted order.
+        num_arms: says that the labels are already arms, from 0 to `num_arms` − 1.
+        per_arm: gives each arm its own context, with the row in that arm's block, as the paper does.
+    """
+
+    features: Any
+    labels: Any
+    num_arms: int = static(default=None)
+    per_arm: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        features, labels = (x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in (self.features, self.labels))
+        if features.dtype.kind not in "biuf" or features.ndim < 2 or labels.shape != features.shape[:1] or not features.size:
+            raise ValueError(
+                f"features is {features.dtype} of shape {features.shape} and labels has shape {labels.shape}. "
+                "Pass numbers [rows, ...] and labels [rows], or read a file with text columns through from_file."
+            )
+        if isinstance(features, np.ndarray) and not np.isfinite(features).all():
+            row = np.argwhere(~np.isfinite(features))[0, 0]
+            raise ValueError(f"features[{row}] holds a NaN or an infinity. Fill it in, or drop the row.")
+        if isinstance(labels, np.ndarray):
+            labels = self._as_arms(labels)
+        self._count("num_arms")
+        self._set("features", jnp.asarray(features))
+        self._set("labels", jnp.asarray(labels, jnp.int32))
+
+    def _as_arms(self, labels: np.ndarray) -> np.ndarray:
+        if (missing := np.flatnonzero((labels != labels) | (labels == None))).size:  # noqa: E711
+            raise ValueError(f"labels[{missing[0]}] is missing. Drop that row.")
+        if self.num_arms is None:
+            classes, labels = np.unique(labels, return_inverse=True)
+            self._set("num_arms", len(classes))
+        elif not np.isin(labels, np.arange(self.num_arms)).all():
+            raise ValueError(f"With num_arms={self.num_arms}, every label must be from 0 to {self.num_arms - 1}.")
+        return labels
+
+    def init(self, key: Array) -> Array:
+        return jax.random.bits(key, (_SHUFFLE_STEPS, 2), jnp.uint32)
+
+    @numerics
+    def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
+        row = _shuffled(instance, jnp.asarray(t).astype(jnp.uint32), len(self.labels))
+        context = self.features[row].astype(jnp.result_type(self.features.dtype, jnp.float32))
+        rewards = jax.nn.one_hot(self.labels[row], self.num_arms, dtype=context.dtype)
+        context = in_blocks(context, self.num_arms) if self.per_arm else context
+        return Round(context, rewards, rewards, jnp.ones(self.num_arms, bool))
+
+
+def from_file(
+    path: str | os.PathLike[str],
+    label: str | None = None,
+    *,
+    drop: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    quiet: bool = False,
+) -> Classification:
+    """Reads CSV or TSV (gzipped too), Parquet, xlsx or npz. Numbers stay unscaled, and text becomes one-hot.
+
+    Args:
+        path: the file.
+        label: the column of classes. By default the one named "label", or else the last.
+        drop: columns to leave out.
+        categorical: columns to read as text, even if they hold numbers.
+        quiet: leaves out the line on stderr that says what was read.
+    """
+    data = read_labelled(path, label, drop, categorical)
+    if not quiet:
+        print(data.summary, file=sys.stderr)
+    return Classification(data.features, data.labels)
+
+
+def _shuffled(secrets: Array, t: Array, num_rows: int) -> Array:
+    """Returns the row for round t by the swap-or-not shuffle, which needs no table of the rows and no sort."""
+    size = jnp.uint32(num_rows)
+    salt = _scramble(t // size)
+
+    def swap_or_not(row: Array, secret: Array) -> tuple[Array, None]:
+        partner = (_scramble(secret[0] ^ salt) % size + size - row) % size
+        return jnp.where(_scramble(jnp.maximum(row, partner) ^ secret[1] ^ salt) >> 31, partner, row), None
+
+    return jax.lax.scan(swap_or_not, t % size, secrets)[0]
+
+
+def _scramble(x: Array) -> Array:
+    """MurmurHash3's finaliser. It fuses into the surrounding arithmetic, which a `jax.random` call does not."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

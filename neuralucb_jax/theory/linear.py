@@ -1,0 +1,54 @@
+"""LinUCB's guarantees, for |x| ≤ B, |μ*| ≤ W, |μ*ᵀx| ≤ 1 and σ-sub-Gaussian noise.
+
+σ, W and δ come as a `ConfidenceRadius`. `num_rounds` may be an array, so that a bound can be drawn over a curve.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from neuralucb_jax._core.settings import check_number
+from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.agents.state import State
+from neuralucb_jax.rules.radius import ConfidenceRadius
+
+
+@numerics
+def suggested_regularization(radius: ConfidenceRadius) -> Array:
+    """Returns λ = σ²/W²."""
+    return jnp.square(radius.noise / check_number("radius.norm", radius.norm, "(0, inf)"))
+
+
+@numerics
+def log_det_bound(
+    num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, context_norm: ArrayLike = 1.0
+) -> Array:
+    """Returns d log(1 + tB²/(dλ)), which log(det Z_t / det λI) never exceeds."""
+    ridge = check_number("regularization", regularization, "(0, inf)")
+    return num_features * jnp.log1p(jnp.asarray(num_rounds, float) * jnp.square(context_norm) / (num_features * ridge))
+
+
+@numerics
+def beta(
+    num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, radius: ConfidenceRadius, context_norm: ArrayLike = 1.0
+) -> Array:
+    """Returns β_t in closed form. An agent's `state.gamma ** 2` is the tighter one, from the log-determinant itself."""
+    return radius(log_det_bound(num_rounds, num_features, regularization, context_norm), regularization) ** 2
+
+
+@numerics
+def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
+    """Says whether (μ̂ − μ)ᵀ Z (μ̂ − μ) ≤ γ², for a state of `LinUCB` and `weights` μ in the shape of its `params`."""
+    if dict(state._signature.settings)["agent"] != "LinUCB" or jnp.shape(weights) != state.params.shape:
+        raise ValueError(f"Pass a state of LinUCB, and weights in the shape of its params, not {jnp.shape(weights)}.")
+    return state.covariance.squared_length(state.params - jnp.asarray(weights)) <= state.gamma**2
+
+
+@numerics
+def linucb_regret_bound(
+    num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, radius: ConfidenceRadius, context_norm: ArrayLike = 1.0
+) -> Array:
+    """Returns √(8 T max(β_T, 1) · d log(1 + TB²/(dλ))), which holds with probability 1 − δ for any number of arms."""
+    width = jnp.maximum(beta(num_rounds, num_features, regularization, radius, context_norm), 1)
+    potential = log_det_bound(num_rounds, num_features, regularization, context_norm)
+    return jnp.sqrt(8 * jnp.asarray(num_rounds, float) * width * potential)
