@@ -1,0 +1,39 @@
+"""Contextual bandits in JAX: NeuralUCB, LinUCB and the NTK bandits, as pure functions over immutable pytrees."""
+
+from neuralucb_jax import envs, networks, offline, rules, theory
+from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.neural import NeuralUCB
+from neuralucb_jax.agents.presets import NTKUCB, LinTS, NeuralEpsilonGreedy, NeuralTS
+from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
+from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.simulation.rollout import Trace, rollout
+from neuralucb_jax.simulation.simulate import simulate
+from neuralucb_jax.storage.checkpoint import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NTKUCB",
+    "Agent",
+    "ConfidenceRadius",
+    "Decision",
+    "KernelUCB",
+    "LinTS",
+    "LinUCB",
+    "NeuralEpsilonGreedy",
+    "NeuralTS",
+    "NeuralUCB",
+    "NeuralUCB0",
+    "State",
+    "Trace",
+    "envs",
+    "load",
+    "networks",
+    "offline",
+    "rollout",
+    "rules",
+    "save",
+    "simulate",
+    "theory",
+]

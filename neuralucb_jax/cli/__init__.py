@@ -1,0 +1,49 @@
+"""The `neuralucb` command."""
+
+import contextlib
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+
+from neuralucb_jax._core.machine import num_cores, require
+
+
+def main() -> None:
+    """Runs the command. A user's mistake gets a short message and the exit status 2."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        for module in ("typer", "rich", "matplotlib"):
+            require(module, "cli")
+        from neuralucb_jax.cli.commands import app
+
+        _configure_jax()
+        status = app(prog_name="neuralucb", standalone_mode=False)
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        is_usage = hasattr(error, "format_message")  # typer does not export the class of its parsing errors
+        if not (is_usage or isinstance(error, ValueError | ImportError | OSError | MemoryError)):
+            raise
+        message = f"{error.format_message()} See --help." if is_usage else error  # type: ignore[attr-defined]
+        print(f"Error: {message}", file=sys.stderr)
+        status = 2
+    if status == 130:
+        print("Interrupted. With --out, the same command goes on where it stopped.", file=sys.stderr)
+    sys.exit(status)
+
+
+def _configure_jax() -> None:
+    """Makes each core a device and keeps compiled programs, unless the user has set either."""
+    settings = jax.config.values
+    if settings["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):  # JAX has already started, in a program that calls `main`
+            jax.config.update("jax_num_cpu_devices", num_cores())
+    if not settings["jax_compilation_cache_dir"]:
+        with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "neuralucb_jax"
+            cache.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

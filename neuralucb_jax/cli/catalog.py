@@ -1,0 +1,59 @@
+"""The tasks and agents that the command knows by name, and the inputs that suit each agent."""
+
+import difflib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+import neuralucb_jax as nj
+
+TASKS: dict[str, Callable[[], Any]] = {
+    "square": lambda: nj.envs.Synthetic("square"),
+    "quadratic": lambda: nj.envs.Synthetic("quadratic"),
+    "cosine": lambda: nj.envs.Synthetic("cosine"),
+    "linear": nj.envs.Linear,
+    "wheel": nj.envs.Wheel,
+}
+
+AGENTS: dict[str, Callable[[int | None], Any]] = {
+    "neural-ucb": nj.NeuralUCB,
+    "neural-ucb-logistic": lambda num_arms: nj.NeuralUCB(num_arms, loss="logistic"),
+    "neural-ucb-paper": lambda num_arms: nj.NeuralUCB.paper(20, 2, num_arms=num_arms, train_every=50),
+    "neural-ts": nj.NeuralTS,
+    "neural-epsilon-greedy": nj.NeuralEpsilonGreedy,
+    "neural-greedy": lambda num_arms: nj.NeuralUCB(num_arms, exploration=0),
+    "ntk-ucb": nj.NTKUCB,
+    "neural-ucb0": nj.NeuralUCB0,
+    "kernel-ucb": nj.KernelUCB,
+    "lin-ucb": nj.LinUCB,
+    "lin-ts": nj.LinTS,
+}
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> ValueError:
+    """Builds the error for a mistyped name."""
+    hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))
+    return ValueError(f"There is no {kind} {name!r}.{hint} The names are {', '.join(known)}.")
+
+
+def agent_names(listed: str) -> list[str]:
+    """Splits a comma-separated list of agents, and checks each."""
+    names = list(dict.fromkeys(name.strip().lower() for name in listed.split(",")))
+    for name in names:
+        if name not in AGENTS:
+            raise unknown("agent", name, AGENTS)
+    return names
+
+
+def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
+    """Standardises the columns and adds an intercept, for an agent with no normaliser of its own.
+
+    A 0/1 column stays as it is, since its z-score would blow up the rarest categories.
+    """
+    if getattr(agent, "normalize", False):
+        return features
+    mean, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
+    is_flag = np.isin(features, (0, 1)).all(axis=0)
+    standard = np.where(is_flag, features, (features - mean) / np.where(spread > 0, spread, 1))
+    return np.concatenate([standard, np.ones((len(features), 1))], axis=1, dtype=np.float32)

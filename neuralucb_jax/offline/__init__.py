@@ -1,0 +1,6 @@
+"""Learning and evaluating from logged rounds."""
+
+from neuralucb_jax.offline.evaluation import Estimate, evaluate
+from neuralucb_jax.offline.warm import warm_start
+
+__all__ = ["Estimate", "evaluate", "warm_start"]

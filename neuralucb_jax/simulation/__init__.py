@@ -1,0 +1,1 @@
+"""Drives an agent through an environment."""

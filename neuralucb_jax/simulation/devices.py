@@ -1,0 +1,70 @@
+"""Spreads a batch of runs over every device, on every host."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from neuralucb_jax._core.machine import device_memory
+from neuralucb_jax.simulation.rollout import Trace, advance, first_state
+
+CHUNK_ROUNDS = 1_000
+# A CPU runs a batch member by member. That shares the cost of each step's dispatch, until the states leave the cache.
+_CPU_BATCH_BYTES = 2**19
+
+_RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
+
+
+def all_devices() -> Mesh:
+    """Returns a mesh with one axis."""
+    return Mesh(np.array(jax.devices()), ("runs",))
+
+
+def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
+    """Returns how many runs to play at once: a multiple of the devices, and as even a split as memory allows."""
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    budget = _CPU_BATCH_BYTES if on_cpu else device_memory() // 4
+    per_device = -(-num_runs // mesh.size)
+    num_batches = -(-per_device // max(budget // max(state_bytes, 1), 1))
+    return mesh.size * -(-per_device // num_batches)
+
+
+def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
+    """Splits arrays along their first axis over the devices, or else gives each device all of them."""
+    return jax.device_put(tree, NamedSharding(mesh, _RUNS if by_run else _SHARED))
+
+
+def gather(tree: Any) -> Any:
+    """Brings arrays that are split by run to this host."""
+    return multihost_utils.process_allgather(tree, tiled=True) if jax.process_count() > 1 else jax.device_get(tree)
+
+
+def _over_runs(mesh: Mesh, function: Any, by_run: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
+    def on_device(by_run: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
+        if len(by_run[0]) > 1:
+            return jax.vmap(function, (0, None))(by_run, shared)
+        # Without a batch axis, slices stay slices and do not become gathers.
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], by_run), shared))
+
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(_RUNS, _SHARED), out_specs=_RUNS, check_vma=False)(by_run, shared)
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any) -> Any:
+    """Starts each run."""
+    return _over_runs(mesh, lambda run, shared: first_state(*run, *shared), (keys, agents), (env,))
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="states")
+def play_chunk(mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any) -> tuple[Any, Trace]:
+    """Plays up to `CHUNK_ROUNDS` rounds of each run. Every chunk of every batch is this one program."""
+
+    def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Trace]:
+        (key, agent, state), (env, start, count) = run, shared
+        return advance(key, agent, env, state, start, count, CHUNK_ROUNDS)
+
+    return _over_runs(mesh, one, (keys, agents, states), (env, start, count))

@@ -1,0 +1,157 @@
+"""One seed's run, as one compiled program."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from neuralucb_jax._core.settings import check_count
+from neuralucb_jax._core.tracing import batch_max, compiled, numerics
+from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.playing import Block, block_size, play
+from neuralucb_jax.envs import Round
+
+
+class Trace(NamedTuple):
+    """What happened in each round. The last axis is the rounds.
+
+    Attributes:
+        actions: the arm played, or −1 if none was.
+        rewards: what it paid.
+        regret: the best allowed arm's expected reward, less the played arm's.
+    """
+
+    actions: Any
+    rewards: Any
+    regret: Any
+
+    @property
+    def cumulative_regret(self) -> Any:
+        """The regret up to and including each round."""
+        if isinstance(self.regret, np.ndarray):
+            return np.cumsum(self.regret, axis=-1, dtype=np.float64)
+        return jnp.cumsum(self.regret, axis=-1)
+
+
+class _Keys(NamedTuple):
+    agent: Array
+    instance: Array
+    draws: Array
+    decisions: Array
+
+
+def rollout(
+    key: Array, agent: Any, env: Any, num_rounds: int, *, state: Any = None, start: ArrayLike = 0
+) -> tuple[Any, Trace]:
+    """Plays `num_rounds` rounds, and returns the final state and the trace. It is pure, so it can be jitted and vmapped.
+
+    With `a, b, c, d = jax.random.split(key, 4)`, it calls `agent.init` with a, `env.init` with b, and in round t
+    `env.draw` with `fold_in(c, t)` and `agent.select` with `fold_in(d, t)`. So all agents meet the same rounds.
+
+    Args:
+        key: the seed.
+        agent: any pytree with `init`, `select` and `update`.
+        env: any pytree with `init` and `draw`.
+        num_rounds: how many rounds to play.
+        state: a state to go on from, in place of a new one.
+        start: the first round's number. To go on with a run, pass its key, its state and the rounds played.
+    """
+    check_players(agent, env)
+    if not isinstance(start, jax.core.Tracer):
+        start = np.int32(check_count("start", np.asarray(start)[()], least=0, most=2**31 - 1))
+    return _rollout(key, specialised(agent), env, state, start, check_count("num_rounds", num_rounds, least=0))
+
+
+def check_players(agent: Any, env: Any) -> None:
+    """Refuses an agent or an environment that cannot be an argument of a compiled run."""
+    for name, value, methods in (("agent", agent, ("init", "select", "update")), ("env", env, ("init", "draw"))):
+        if jax.tree_util.all_leaves([value]) or not all(hasattr(value, method) for method in methods):
+            raise ValueError(
+                f"{name} must be a pytree, such as a flax.struct.PyTreeNode, with the methods {', '.join(methods)}, "
+                f"but it is {value if isinstance(value, type) else type(value)}."
+            )
+    arms = getattr(agent, "num_arms", None)
+    if arms is not None and arms != getattr(env, "num_arms", arms):
+        raise ValueError(f"The agent has num_arms={arms}, but the environment has {env.num_arms} arms.")
+
+
+def specialised(agent: Any) -> Any:
+    """Marks a discount that is known to be 1 as None, so that no code for fading is compiled."""
+    if block_size(agent) and not isinstance(agent.discount, jax.core.Tracer) and np.all(np.asarray(agent.discount) == 1):
+        agent = copy.copy(agent)
+        Agent._set(agent, "discount", None)
+    return agent
+
+
+@numerics
+def first_state(key: Array, agent: Any, env: Any) -> Any:
+    """Returns the state that a run under `key` starts from."""
+    return agent.init(_Keys(*jax.random.split(key, 4)).agent, _first_round(key, env).context)
+
+
+@numerics
+def blank_trace(key: Array, env: Any) -> Trace:
+    """Returns one round's entry in a trace, for its dtypes."""
+    return _outcome(_first_round(key, env), jnp.int32(0))
+
+
+@numerics
+def advance(key: Array, agent: Any, env: Any, state: Any, start: Array, count: Array, most: int) -> tuple[Any, Trace]:
+    """Plays `count` rounds, which may be traced, into a trace of `most`."""
+    keys = _Keys(*jax.random.split(key, 4))
+    instance, size = env.init(keys.instance), min(block_size(agent) or 64, max(most, 1))
+
+    def play_block(done: Array, state: Any) -> tuple[Array, Any, Trace]:
+        # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
+        times = start + done + jnp.arange(size, dtype=jnp.int32)
+        rounds = jax.vmap(lambda t: _draw(keys, env, instance, t))(times)
+        block = Block(jax.vmap(jax.random.fold_in, (None, 0))(keys.decisions, times), rounds.context, rounds.rewards, rounds.mask)
+        state, actions, played = play(agent, state, block, jnp.minimum(count - done, size))
+        return done + played, state, jax.vmap(_outcome)(rounds, actions)
+
+    def step(carry: tuple[Array, Any, Trace]) -> tuple[Array, Any, Trace]:
+        before, state, trace = carry
+        done, state, part = play_block(before, state)
+        return done, state, jax.tree.map(lambda all_, new: lax.dynamic_update_slice(all_, new, (before,)), trace, part)
+
+    empty = jax.tree.map(lambda x: jnp.zeros(most + size, x.dtype), jax.eval_shape(blank_trace, key, env))
+    _, state, trace = lax.while_loop(lambda carry: batch_max(count - carry[0]) > 0, step, (jnp.int32(0), state, empty))
+    return state, jax.tree.map(lambda x: x[:most], trace)
+
+
+@functools.partial(compiled, static_argnames="num_rounds")
+def _rollout(key: Array, agent: Any, env: Any, state: Any, start: Array, num_rounds: int) -> tuple[Any, Trace]:
+    state = first_state(key, agent, env) if state is None else state
+    return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds)
+
+
+def _first_round(key: Array, env: Any) -> Round:
+    keys = _Keys(*jax.random.split(key, 4))
+    return _draw(keys, env, env.init(keys.instance), jnp.int32(0))
+
+
+def _draw(keys: _Keys, env: Any, instance: Any, t: Array) -> Round:
+    drawn = env.draw(jax.random.fold_in(keys.draws, t), instance, t)
+    drawn = Round(*drawn) if isinstance(drawn, tuple) else Round(*(getattr(drawn, name) for name in Round._fields))
+    expected, rewards = (jnp.asarray(x) * 1.0 for x in (drawn.expected_rewards, drawn.rewards))
+    mask = jnp.ones(expected.shape, bool) if drawn.mask is None else jnp.asarray(drawn.mask)
+    if expected.ndim != 1 or not expected.shape == rewards.shape == mask.shape or mask.dtype != bool:
+        raise ValueError(
+            f"The environment drew expected rewards {expected.shape}, rewards {rewards.shape} and a {mask.dtype} mask "
+            f"{mask.shape}. Each must be [arms], and the mask boolean."
+        )
+    return Round(drawn.context, expected, rewards, mask)
+
+
+def _outcome(drawn: Round, action: Array) -> Trace:
+    """An agent that passes, or plays a masked arm, earns nothing and has the regret of the worst allowed arm."""
+    expected, mask = drawn.expected_rewards, jnp.asarray(drawn.mask)
+    played = mask & (jnp.arange(len(mask)) == action)
+    earned = jnp.min(expected, where=jnp.where(jnp.any(played), played, mask), initial=jnp.inf)
+    regret = jnp.where(jnp.any(mask), jnp.max(expected, where=mask, initial=-jnp.inf) - earned, 0)
+    return Trace(action, jnp.sum(drawn.rewards, where=played), regret)

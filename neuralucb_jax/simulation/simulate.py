@@ -1,0 +1,110 @@
+"""Many seeds and settings at once."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from neuralucb_jax._core.machine import require
+from neuralucb_jax._core.settings import check_count
+from neuralucb_jax._core.tracing import num_bytes
+from neuralucb_jax.simulation import devices
+from neuralucb_jax.simulation.resume import Journal
+from neuralucb_jax.simulation.rollout import Trace, blank_trace, check_players, first_state, specialised
+from neuralucb_jax.simulation.sweep import stack_agents
+
+
+def simulate(
+    key: Array,
+    agent: Any,
+    env: Any,
+    num_rounds: int,
+    num_seeds: int = 1,
+    *,
+    sweep: Mapping[str, Any] | None = None,
+    progress: bool | Callable[[float], None] = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Trace:
+    """Runs `rollout` for each of `jax.random.split(key, num_seeds)` and each point of a grid, on all devices.
+
+    Args:
+        key: the seed of the seeds.
+        agent: any pytree with `init`, `select` and `update`.
+        env: any pytree with `init` and `draw`.
+        num_rounds: the rounds in each run.
+        num_seeds: the runs at each point of the grid.
+        sweep: values for numeric settings, such as {"exploration": [0.1, 1], "rule.epsilon": [0, 0.1]}.
+        progress: True for a bar on stderr, or a function to call with the share done, between chunks.
+        checkpoint: a folder for the progress so far. The same call then goes on where it stopped.
+
+    Returns:
+        A trace of NumPy arrays [*sweep, seeds, rounds].
+    """
+    check_players(agent, env)
+    check_count("num_rounds", num_rounds, most=2**31 - 1)
+    seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
+    agents, grid = stack_agents(agent, sweep or {})
+    agents, num_runs = specialised(agents), math.prod(grid) * num_seeds
+    journal = None if checkpoint is None else Journal(checkpoint, (jax.random.key_data(seeds), agents, env, num_rounds))
+
+    example = jax.eval_shape(blank_trace, key, env)
+    trace = jax.tree.map(lambda x: np.zeros((num_runs, num_rounds), x.dtype), example)
+    if journal and (finished := journal.read("done", trace)):
+        trace = finished
+    else:
+        with _reporter(progress) as report:
+            state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
+            trace = _play_all(seeds, agents, env, trace, state_bytes, journal, report)
+        if journal:
+            journal.write("done", trace)
+            journal.keep_only("done")
+    return jax.tree.map(lambda x: x.reshape(*grid, num_seeds, num_rounds), trace)
+
+
+def _play_all(
+    seeds: Array, agents: Any, env: Any, trace: Trace, state_bytes: int, journal: Journal | None, report: Callable[[float], None]
+) -> Trace:
+    """Fills `trace` [runs, rounds], a batch of runs at a time and a chunk of rounds at a time."""
+    (num_runs, num_rounds), mesh = trace.actions.shape, devices.all_devices()
+    width, env = devices.batch_width(mesh, num_runs, state_bytes), devices.place(mesh, env, by_run=False)
+
+    def batch(first: int) -> tuple[Array, Any]:
+        runs = np.minimum(first + np.arange(width), num_runs - 1)  # a short batch repeats its last run
+        chosen = seeds[runs % len(seeds)], jax.tree.map(lambda x: x[runs // len(seeds)], agents)
+        return devices.place(mesh, chosen, by_run=True)
+
+    first, start, states, part = 0, 0, None, f"width{width}"
+    if journal:
+        like = np.zeros(2, np.int64), jax.eval_shape(devices.first_states, mesh, *batch(0), env), trace
+        if saved := journal.read(part, like):
+            (first, start), states, trace = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
+    while first < num_runs:
+        runs, real = batch(first), min(width, num_runs - first)
+        states = devices.first_states(mesh, *runs, env) if states is None else states
+        while start < num_rounds:
+            count = min(devices.CHUNK_ROUNDS, num_rounds - start)
+            states, chunk = devices.play_chunk(mesh, *runs, states, env, np.int32(start), np.int32(count))
+            for whole, new in zip(trace, devices.gather(chunk), strict=True):
+                whole[first : first + real, start : start + count] = new[:real, :count]
+            start += count
+            if journal and journal.is_due:
+                journal.write(part, (np.array([first, start], np.int64), states, trace))
+            report((first + real * start / num_rounds) / num_runs)
+        first, start, states = first + width, 0, None
+    return trace
+
+
+@contextlib.contextmanager
+def _reporter(progress: bool | Callable[[float], None]) -> Iterator[Callable[[float], None]]:
+    if progress is not True:
+        yield progress or (lambda share: None)
+        return
+    console = require("rich.console", "cli").Console(stderr=True)
+    with require("rich.progress", "cli").Progress(console=console, transient=True) as bar:
+        task = bar.add_task("Simulating", total=1)
+        yield lambda share: bar.update(task, completed=share)

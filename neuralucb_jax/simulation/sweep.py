@@ -1,0 +1,38 @@
+"""Turns a grid of settings into a stack of agents."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from neuralucb_jax._core.settings import is_static
+
+
+def stack_agents(agent: Any, sweep: Mapping[str, Any]) -> tuple[Any, tuple[int, ...]]:
+    """Returns an agent whose leaves have a first axis over the grid's points, and the grid's shape."""
+    axes = {name: np.asarray(values) for name, values in sweep.items()}
+    for name, values in axes.items():
+        if values.ndim != 1 or not values.size or values.dtype.kind not in "iuf":
+            raise ValueError(f"sweep[{name!r}] must be a list of numbers, but it is {sweep[name]!r}.")
+    agents = []
+    for point in itertools.product(*axes.values()):
+        changed = agent
+        for name, value in zip(axes, point, strict=True):
+            changed = _replaced(changed, name, value.item())
+        agents.append(changed)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *agents), tuple(map(len, axes.values()))
+
+
+def _replaced(node: Any, path: str, value: Any) -> Any:
+    name, _, rest = path.partition(".")
+    fields = {field.name: field for field in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
+    names = [name for name, field in fields.items() if not is_static(field)]
+    names += getattr(node, "_fields", ())
+    if name not in names:
+        problem = "is static, so each value needs its own call" if name in fields else "is not one of its settings"
+        raise ValueError(f"Cannot sweep {name!r} of {type(node).__name__}: it {problem}. It can sweep {names}.")
+    change = {name: _replaced(getattr(node, name), rest, value) if rest else value}
+    return dataclasses.replace(node, **change) if fields else node._replace(**change)
