@@ -70,6 +70,11 @@ class Settings:
     def _count(self, name: str, least: int = 1) -> None:
         self._set(name, check_count(name, getattr(self, name), least))
 
+    def _flag(self, name: str) -> None:
+        if getattr(self, name) not in (True, False):
+            raise ValueError(f"{name} must be True or False, but it is {getattr(self, name)!r}.")
+        self._set(name, bool(getattr(self, name)))
+
 
 def check_number(name: str, value: Any, interval: str) -> Any:
     """Refuses a concrete value outside an interval written like "(0, 1]".

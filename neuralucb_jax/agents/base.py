@@ -62,11 +62,9 @@ class Agent(Settings):
         """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
         row = inputs.example_context(context, self.num_arms)
         self = cast_floats(self, row.dtype)
-        settings = {"agent": self._family}
-        for field in filter(is_static, dataclasses.fields(self)):
-            settings |= describe(field.name, getattr(self, field.name))
+        signature = Signature(row.shape, tuple(self._static_settings().items()))
         zeros = [jnp.zeros((), jnp.int32) for _ in range(3)]
-        blank = State(None, None, jnp.ones((), row.dtype), *zeros, None, Signature(row.shape, tuple(settings.items())))  # type: ignore[call-arg]
+        blank = State(None, None, jnp.ones((), row.dtype), *zeros, None, signature)
         return self._with_gamma(self._init(key, blank))
 
     @compiled
@@ -95,7 +93,9 @@ class Agent(Settings):
         return self._pick_in_turn(jax.random.split(key, len(contexts)), state, contexts, masks)
 
     @functools.partial(compiled, static_argnames="k")
-    def select_top(self, key: Array, state: State, context: ArrayLike, k: int, mask: ArrayLike | None = None) -> Decision:
+    def select_top(
+        self, key: Array, state: State, context: ArrayLike, k: int, mask: ArrayLike | None = None
+    ) -> Decision:
         """Chooses `k` different arms, each counted into a scratch Z before the next, so that the slate is varied.
 
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
@@ -117,7 +117,9 @@ class Agent(Settings):
     def observe(self, state: State, context: ArrayLike, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
         self, contexts = self._prepare(state, context, batched=False)
-        return self._observe(state, contexts, *inputs.as_feedback(action, reward, (), contexts.dtype), jnp.ones(1, bool))
+        return self._observe(
+            state, contexts, *inputs.as_feedback(action, reward, (), contexts.dtype), jnp.ones(1, bool)
+        )
 
     @compiled
     def observe_batch(
@@ -183,15 +185,19 @@ class Agent(Settings):
 
     # What all of them share.
 
+    def _static_settings(self) -> dict[str, str]:
+        settings = {"agent": self._family}
+        for field in filter(is_static, dataclasses.fields(self)):
+            settings |= describe(field.name, getattr(self, field.name))
+        return settings
+
+    def _for_state(self, state: State) -> Self:
+        """Checks that the state is this agent's, and returns the agent in the state's dtype."""
+        inputs.check_state(state, self._static_settings())
+        return cast_floats(self, state.gamma.dtype)
+
     def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[Self, Array]:
-        checked = inputs.as_contexts(contexts, state, self.num_arms, batched)
-        made_by = dict(state._signature.settings)
-        if (made_by["agent"], made_by["num_arms"]) != (self._family, repr(self.num_arms)):
-            raise ValueError(
-                f"The state was made by {made_by['agent']} with num_arms={made_by['num_arms']}, but this is "
-                f"{self._family} with num_arms={self.num_arms}. Use a state from this agent's init."
-            )
-        return cast_floats(self, checked.dtype), checked
+        return self._for_state(state), inputs.as_contexts(contexts, state, self.num_arms, batched)
 
     def _arms_in(self, contexts: Array) -> int:
         return self.num_arms or contexts.shape[1]

@@ -8,23 +8,38 @@ from jax import Array
 
 from neuralucb_jax.agents.state import State
 
+# Static settings that leave no mark on a state, so that an agent may go on under others.
+_SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimization_term")
+
 
 def example_context(context: Any, num_arms: int | None) -> jax.ShapeDtypeStruct:
     """Returns the shape and the working dtype of the shared context, or of one arm's."""
     context = _real("context", context)
     shape = context.shape if num_arms else context.shape[1:]
     if not shape or not context.size:
-        wanted = "[features]" if num_arms else "[arms, features], as num_arms is None. If the arms share it, pass num_arms"
+        wanted = (
+            "[features]" if num_arms else "[arms, features], as num_arms is None. If the arms share it, pass num_arms"
+        )
         raise ValueError(f"context has shape {context.shape}, but it must be {wanted}.")
     return jax.ShapeDtypeStruct(shape, jnp.float64 if context.dtype == jnp.float64 else jnp.float32)
 
 
-def as_contexts(contexts: Any, state: State, num_arms: int | None, batched: bool) -> Array:
-    """Returns [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
+def check_state(state: Any, settings: dict[str, str]) -> None:
+    """Refuses anything but one state, made under `settings`."""
     if not isinstance(state, State):
         raise ValueError(f"state must come from the agent's init, but it is a {type(state).__name__}.")
     if state.gamma.ndim:
         raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
+    for name, value in state._signature.settings:
+        if name not in _SCHEDULE and settings.get(name, value) != value:
+            raise ValueError(
+                f"The state was made with {name}={value}, but this agent has {name}={settings[name]}. "
+                "Use a state from this agent's init."
+            )
+
+
+def as_contexts(contexts: Any, state: State, num_arms: int | None, batched: bool) -> Array:
+    """Returns [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
     name = "contexts" if batched else "context"
     contexts, row = _real(name, contexts), state._context
     leading = ["batch"] * batched + ["arms"] * (num_arms is None)

@@ -37,7 +37,9 @@ def play(agent: Any, state: Any, block: Block, limit: Array) -> tuple[Any, Array
     agent, contexts = agent._prepare(state, block.contexts, batched=True)
     block = block._replace(contexts=contexts, rewards=block.rewards.astype(contexts.dtype))
     if agent._arms_in(contexts) != block.rewards.shape[1]:
-        raise ValueError(f"The context is for {agent._arms_in(contexts)} arms, but there are {block.rewards.shape[1]} rewards.")
+        raise ValueError(
+            f"The context is for {agent._arms_in(contexts)} arms, but there are {block.rewards.shape[1]} rewards."
+        )
     if _can_batch(agent):
         return _at_once(agent, state, block, limit)
     return _one_by_one(_own_round(agent, block), state, block, limit)

@@ -18,14 +18,11 @@ from neuralucb_jax.covariance import kernels
 from neuralucb_jax.covariance.dual import DualCovariance
 from neuralucb_jax.covariance.ellipsoid import most_optimistic
 from neuralucb_jax.covariance.features import Features
-from neuralucb_jax.covariance.root import RootCovariance
+from neuralucb_jax.covariance.root import LARGEST_BY_DEFAULT, RootCovariance
 from neuralucb_jax.networks import NTKMLP
 from neuralucb_jax.networks.adapters import check_network
 from neuralucb_jax.networks.model import fit_model
 from neuralucb_jax.networks.replay import Rows
-
-# NeuralUCB0's "auto" is the full matrix up to this many parameters, and the dual form beyond.
-_LARGEST_FULL = 2_000
 
 
 class Point(NamedTuple):
@@ -60,7 +57,9 @@ class RidgeAgent(Agent):
         return state.covariance.predict(self._weights(state), features), features
 
     def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:
-        covariance, weights = state.covariance.regress(self._weights(state), features, rows.rewards, valid, self.discount)
+        covariance, weights = state.covariance.regress(
+            self._weights(state), features, rows.rewards, valid, self.discount
+        )
         return state.replace(params=self._as_params(weights), covariance=covariance)
 
     def _as_params(self, weights: Array) -> Array:
@@ -87,7 +86,7 @@ class LinUCB(RidgeAgent):
         """
         if self.num_arms is not None:
             raise ValueError("A point of an ellipsoid is an arm with its own context. Use LinUCB() without num_arms.")
-        self, _ = self._prepare(state, state._blank_row()[0], batched=False)
+        self = self._for_state(state)
         matrix, size = jnp.asarray(axes, state.gamma.dtype), len(state.params)
         if matrix.shape in ((), (size,)):
             matrix = jnp.eye(size, dtype=matrix.dtype) * matrix
@@ -180,6 +179,6 @@ class NeuralUCB0(RidgeAgent, kw_only=True):
         return fit_model(self.network, self.num_arms or 1, state._context).gradients(state.training, contexts, heads)
 
     def _covariance(self, example: Features) -> RootCovariance | DualCovariance:
-        if self.covariance == "full" or (self.covariance == "auto" and example.size <= _LARGEST_FULL):
+        if self.covariance == "full" or (self.covariance == "auto" and example.size <= LARGEST_BY_DEFAULT):
             return RootCovariance.create(example, jnp.asarray(self.regularization))
         return DualCovariance.create(example, jnp.asarray(self.regularization), self.buffer_size)

@@ -23,7 +23,9 @@ _DEFAULT_AGENTS = "neural-ucb,lin-ucb"
 Agents = Annotated[str, typer.Option(help=f"Comma-separated, from: {', '.join(catalog.AGENTS)}.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Decides all that is random.")]
 Drop = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A column to leave out. May be repeated.")]
-Categorical = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A column to read as text. May be repeated.")]
+Categorical = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="A column to read as text. May be repeated.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 
@@ -32,7 +34,9 @@ def _column(role: str) -> Any:
 
 
 @app.callback(invoke_without_command=True)
-def _top(context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _top(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
     """Contextual bandits in JAX. Results go to stdout, and progress to stderr."""
     if version or context.invoked_subcommand is None:
         print(nj.__version__ if version else context.get_help())
@@ -41,15 +45,21 @@ def _top(context: typer.Context, version: Annotated[bool, typer.Option("--versio
 
 @app.command()
 def run(
-    task: Annotated[str, typer.Argument(metavar="TASK_OR_FILE", help=f"A labelled file, or: {', '.join(catalog.TASKS)}.")],
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The classes. By default 'label', or the last column.")] = None,
+    task: Annotated[
+        str, typer.Argument(metavar="TASK_OR_FILE", help=f"A labelled file, or: {', '.join(catalog.TASKS)}.")
+    ],
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The classes. By default 'label', or the last column.")
+    ] = None,
     agents: Agents = _DEFAULT_AGENTS,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds in each run.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each agent.")] = 8,
     seed: Seed = 0,
     drop: Drop = None,
     categorical: Categorical = None,
-    out: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for curves, results, a plot and progress.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder for curves, results, a plot and progress.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare the agents' regret on a task, or on a labelled file of your own."""
@@ -66,7 +76,9 @@ def run(
         began, seen = time.perf_counter(), env
         if isinstance(env, nj.envs.Classification):
             seen = env.replace(features=catalog.features_for(agent, np.asarray(env.features)))
-        trace = nj.simulate(jax.random.key(seed), agent, seen, rounds, seeds, progress=sys.stderr.isatty(), checkpoint=progress)
+        trace = nj.simulate(
+            jax.random.key(seed), agent, seen, rounds, seeds, progress=sys.stderr.isatty(), checkpoint=progress
+        )
         curves[name] = report.Curve.of(trace.cumulative_regret)
         print(f"{name}: {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
 
@@ -97,7 +109,9 @@ def evaluate(
     For replay, an agent learns from nothing over all the rows. For the other methods, it is warm-started on the first half and held fixed on the second.
     """  # noqa: E501
     names = catalog.agent_names(agents)
-    data = read_logs(logs, {"action": action, "reward": reward, "propensity": propensity}, drop or [], categorical or [])
+    data = read_logs(
+        logs, {"action": action, "reward": reward, "propensity": propensity}, drop or [], categorical or []
+    )
     print(data.summary, file=sys.stderr)
     key, num_arms, half = jax.random.key(seed), int(data.actions.max()) + 1, len(data.actions) // 2
     estimates: dict[str, Any] = {}
@@ -112,18 +126,28 @@ def evaluate(
         for method in METHODS:
             state, start = (cold, 0) if method == "replay" else (warm, half)
             with report.warnings_of(name):
-                estimate = nj.offline.evaluate(agent, state, *(column[start:] for column in columns), method=method, key=key)
+                estimate = nj.offline.evaluate(
+                    agent, state, *(column[start:] for column in columns), method=method, key=key
+                )
             estimates[name][method] = {field: report.number(value) for field, value in estimate._asdict().items()}
 
     logged = {"value": data.rewards.mean(), "stderr": data.rewards.std(ddof=1) / np.sqrt(len(data.rewards))}
-    results = {"rows": len(data.actions), "arms": num_arms, "features": data.contexts.shape[1], "logged": logged, "agents": estimates}
+    results = {
+        "rows": len(data.actions),
+        "arms": num_arms,
+        "features": data.contexts.shape[1],
+        "logged": logged,
+        "agents": estimates,
+    }
     print(json.dumps(results, indent=2) if as_json else report.estimate_table(results))
 
 
 def _environment(task: str, label: str | None, drop: list[str], categorical: list[str]) -> Any:
     if task in catalog.TASKS:
         if label or drop or categorical:
-            raise ValueError(f"{task!r} is a built-in task, which has no columns. For a file of that name, write ./{task}")
+            raise ValueError(
+                f"{task!r} is a built-in task, which has no columns. For a file of that name, write ./{task}"
+            )
         return catalog.TASKS[task]()
     if not Path(task).exists() and not Path(task).suffix:
         raise catalog.unknown("file or task", task, catalog.TASKS)

@@ -144,7 +144,9 @@ class DualCovariance(struct.PyTreeNode):
         tile = used.shape[1]
 
         def fill(i: Array, products: Array) -> Array:
-            past = features.replace(factors=jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * tile, tile), self.past))
+            past = features.replace(
+                factors=jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * tile, tile), self.past)
+            )
             block = jnp.where(used[i], past.gram(features).reshape(tile, -1), 0)
             return lax.dynamic_update_index_in_dim(products, block, i, 0)
 
@@ -157,7 +159,9 @@ class DualCovariance(struct.PyTreeNode):
 
         def fill(step: Array, k: Array) -> Array:
             i = across - 1 - step  # from the bottom up, since a row needs only the products above it
-            total = lax.fori_loop(0, i + 1, lambda j, s: s + self.tiles[_first_tile(i) + j] @ k[j], jnp.zeros_like(k[0]))
+            total = lax.fori_loop(
+                0, i + 1, lambda j, s: s + self.tiles[_first_tile(i) + j] @ k[j], jnp.zeros_like(k[0])
+            )
             return lax.dynamic_update_index_in_dim(k, jnp.where(used[i], total, 0), i, 0)
 
         return lax.fori_loop(0, across, fill, self._products(features)).reshape(len(self.rewards), -1)
@@ -167,7 +171,9 @@ class DualCovariance(struct.PyTreeNode):
         across, used = self._in_use()
 
         def fill(j: Array, x: Array) -> Array:
-            total = lax.fori_loop(j, across, lambda i, s: s + x[i] @ self.tiles[_first_tile(i) + j], jnp.zeros_like(x[0]))
+            total = lax.fori_loop(
+                j, across, lambda i, s: s + x[i] @ self.tiles[_first_tile(i) + j], jnp.zeros_like(x[0])
+            )
             return lax.dynamic_update_index_in_dim(x, total, j, 0)
 
         tiled = rows.reshape(len(rows), len(used), -1).swapaxes(0, 1)

@@ -12,6 +12,8 @@ from neuralucb_jax._core.tracing import repeat
 from neuralucb_jax.covariance.base import fading
 from neuralucb_jax.covariance.features import Features
 
+# The most parameters for which "auto" chooses the whole matrix.
+LARGEST_BY_DEFAULT = 2_000
 # Above this size a matrix leaves the cache, and a batch is folded in with matrix products instead of row by row.
 _LARGE = 256
 # The least of the past that one fading keeps. With less, the matrix that `_fade` factors is singular in float32.

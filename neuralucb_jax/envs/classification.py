@@ -35,8 +35,15 @@ class Classification(Environment):
     per_arm: bool = static(default=False)
 
     def __post_init__(self) -> None:
-        features, labels = (x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in (self.features, self.labels))
-        if features.dtype.kind not in "biuf" or features.ndim < 2 or labels.shape != features.shape[:1] or not features.size:
+        features, labels = (
+            x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in (self.features, self.labels)
+        )
+        if (
+            features.dtype.kind not in "biuf"
+            or features.ndim < 2
+            or labels.shape != features.shape[:1]
+            or not features.size
+        ):
             raise ValueError(
                 f"features is {features.dtype} of shape {features.shape} and labels has shape {labels.shape}. "
                 "Pass numbers [rows, ...] and labels [rows], or read a file with text columns through from_file."

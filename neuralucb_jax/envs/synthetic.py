@@ -114,7 +114,9 @@ class Wheel(Environment):
         x, arms = _in_ball(context_key, (), 2), jnp.arange(self.num_arms)
         wins = (jnp.linalg.norm(x) > self.delta) & (arms == 1 + 2 * (x[0] < 0) + (x[1] < 0))
         expected = jnp.where(wins, 50, jnp.where(arms == 0, 1.2, 1.0)).astype(x.dtype)
-        return _noisy(noise_key, in_blocks(jnp.append(x, 1), self.num_arms) if self.per_arm else x, expected, self.noise)
+        return _noisy(
+            noise_key, in_blocks(jnp.append(x, 1), self.num_arms) if self.per_arm else x, expected, self.noise
+        )
 
 
 @numerics

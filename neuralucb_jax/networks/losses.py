@@ -13,9 +13,10 @@ class Loss(NamedTuple):
     function: Callable[[Array, Array], Array]
     exploration: float
     penalty: float  # c in cλ‖weights‖²/(2n)
+    decay: float  # of the weights, per unit of learning rate, after about a thousand rounds
 
 
 LOSSES = {
-    "squared": Loss(optax.l2_loss, exploration=0.3, penalty=3.0),
-    "logistic": Loss(optax.sigmoid_binary_cross_entropy, exploration=0.6, penalty=0.75),
+    "squared": Loss(optax.l2_loss, exploration=0.3, penalty=1.5, decay=0.2),
+    "logistic": Loss(optax.sigmoid_binary_cross_entropy, exploration=0.6, penalty=0.4, decay=0.1),
 }

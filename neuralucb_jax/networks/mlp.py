@@ -12,17 +12,22 @@ from jax import Array
 from neuralucb_jax._core.settings import check_count
 
 
+def folded_relu(x: Array) -> Array:
+    """Returns x above 0 and |x|/10 below. No unit can die, and even functions are learned sooner than with relu."""
+    return jnp.where(x > 0, x, -0.1 * x)
+
+
 class MLP(nn.Module):
     """Dense layers with biases, on the flattened context. An agent sets `num_outputs` itself.
 
     Args:
         hidden: the width of each hidden layer.
-        activation: what follows each hidden layer.
+        activation: what follows each hidden layer. By default max(x, −x/10).
         num_outputs: the number of heads.
     """
 
     hidden: Sequence[int] = (100,)
-    activation: Callable[[Array], Array] = nn.relu
+    activation: Callable[[Array], Array] = folded_relu
     num_outputs: int = 1
 
     def __post_init__(self) -> None:
@@ -97,5 +102,5 @@ def _tapped(network: nn.Module, layer: nn.Dense, x: Array) -> Array:
     y = layer(x)
     if network.is_initializing():
         return y
-    network.sow("inputs", str(layer.name), x)
+    network.sow("inputs", f"to {layer.name}", x)
     return y + network.get_variable("nudges", str(layer.name), 0)

@@ -8,6 +8,8 @@ from jax import Array, lax
 
 _HELD = 2  # how many of each column's highest and lowest values stay out of its moments
 _CLIP = 4.0
+_DISTRUST = 30
+_TRUST_ROUNDS = 300
 _WIDE = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
 
 
@@ -78,36 +80,44 @@ class Scaler(struct.PyTreeNode):
     scale: Array  # [columns], 0 where nothing has varied yet
     reward_range: Array  # [2], to which targets are clipped
     peak_reward_scale: Array
+    optimism: Array  # γ without a radius, in the reward's units
 
     @classmethod
     def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
         """Returns the scaler for the rounds before the first training."""
         zeros = [jnp.zeros(shape, dtype) for shape in (num_columns, num_columns, 2, ())]
-        return cls(jnp.bool(False), *zeros)
+        return cls(jnp.bool(False), *zeros, jnp.ones((), dtype))
 
-    def refit(self, m: Moments, kept: Array | float) -> Self:
-        """Follows the moments. `kept` is the share of the peak that a discount leaves."""
+    def refit(self, m: Moments, count: Array, kept: Array | float) -> Self:
+        """Follows the moments of `count` observations. `kept` is the share of the peak that a discount leaves."""
         seen = jnp.concatenate([m.held_low, m.held_high, m.low[None], m.high[None]])
         least = jnp.min(seen, axis=0, where=jnp.isfinite(seen), initial=jnp.inf)
         most = jnp.max(seen, axis=0, where=jnp.isfinite(seen), initial=-jnp.inf)
         varies, span = (m.high > m.low) & (m.variance > 0), jnp.maximum(most - least, 0)
         center = jnp.where(m.weight > 0, m.mean, jnp.where(most >= least, least + span / 2, 0))
         # A column that rests at one end of its range, as one-hot columns and pixels do, is scaled by the size of its
-        # departures, which is 1 for a 0/1 column. A z-score would blow up the rarest columns the most.
+        # departures, if they span most of its range. A z-score would blow up the rarest columns the most.
         to_end = jnp.minimum(m.mean - m.low, m.high - m.mean)
         departure = jnp.minimum(m.variance / jnp.maximum(to_end, jnp.finfo(to_end.dtype).tiny), m.high - m.low)
+        departure *= 1.5 * jnp.clip(4 * departure / jnp.where(varies, m.high - m.low, 1) - 2, 0, 1)
         spread = jnp.sqrt(m.variance)
         scale = jnp.where(varies, jnp.maximum(spread, departure).at[-1].set(spread[-1]), span)
         # A held reward counts as somewhat more than any other. Once it recurs, it counts in full.
         margin = m.high[-1] - m.low[-1]
         trusted = jnp.stack([m.low[-1] - margin, m.high[-1] + margin])
-        return self.replace(
+        fitted = self.replace(
             is_fitted=jnp.bool(True),
             center=center,
             scale=scale,
             reward_range=jnp.where(varies[-1], trusted, center[-1] + jnp.stack([-span[-1], span[-1]])),
             peak_reward_scale=jnp.maximum(kept * self.peak_reward_scale, jnp.where(varies[-1], spread[-1], 0)),
         )
+        # Rewards without a ceiling may hide far larger ones, so their spread so far is distrusted, less as it lasts.
+        # The peak stands in for it, because the spread collapses once the agent settles on an arm.
+        allowance = 1 + _DISTRUST / (1 + count / _TRUST_ROUNDS)
+        open_ended = allowance * jnp.maximum(fitted.reward_scale, fitted.peak_reward_scale)
+        growth = jnp.sqrt(1 + jnp.log1p(count / 10_000))  # as the theory's radius does, so no arm is given up for good
+        return fitted.replace(optimism=growth * jnp.where(m.best_reward_recurs, fitted.reward_scale, open_ended))
 
     @property
     def reward_scale(self) -> Array:

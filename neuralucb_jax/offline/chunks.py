@@ -11,7 +11,9 @@ _MOST_VALUES = 2**22
 
 def as_columns(**columns: Any) -> list[Any]:
     """Checks that the named arrays have a row each for the same rounds. A memory-mapped one stays on disk."""
-    arrays = {name: x if hasattr(x, "dtype") and not hasattr(x, "iloc") else np.asarray(x) for name, x in columns.items()}
+    arrays = {
+        name: x if hasattr(x, "dtype") and not hasattr(x, "iloc") else np.asarray(x) for name, x in columns.items()
+    }
     shapes = {name: array.shape for name, array in arrays.items()}
     scalars = [shape for name, shape in shapes.items() if name in ("actions", "rewards", "propensities")]
     if len({shape[:1] for shape in shapes.values()}) > 1 or any(len(shape) != 1 or not shape[0] for shape in scalars):

@@ -64,14 +64,18 @@ def evaluate(
     """
     check_choice("method", method, METHODS)
     masks = {} if mask is None else {"mask": mask}
-    contexts, *logs = as_columns(contexts=contexts, actions=actions, rewards=rewards, propensities=propensities, **masks)
+    contexts, *logs = as_columns(
+        contexts=contexts, actions=actions, rewards=rewards, propensities=propensities, **masks
+    )
     key = jax.random.key(0) if key is None else key
     num_arms = jax.eval_shape(agent.select, key, state, next(chunks(contexts))[0][0]).mean.shape[0]
     actions, rewards, propensities = _checked(contexts, num_arms, *logs[:3])
     allowed = logs[3] if masks else np.broadcast_to(True, (len(actions), num_arms))
 
     if method == "replay":
-        kept = _replay(key, agent, state, chunks(contexts, allowed, actions, rewards, propensities.min() / propensities))
+        kept = _replay(
+            key, agent, state, chunks(contexts, allowed, actions, rewards, propensities.min() / propensities)
+        )
         weights, terms = kept[: len(actions)].astype(float), rewards[kept[: len(actions)]]
     else:
         parts = [jax.device_get(_score(key, agent, state, *chunk[:-1])) for chunk in chunks(contexts, allowed, actions)]

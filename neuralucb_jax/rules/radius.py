@@ -33,7 +33,9 @@ class ConfidenceRadius(Settings):
         return jnp.sqrt(regularization) * self.norm + self.noise * jnp.sqrt(surprise)
 
 
-def optimization_error(t: Array, depth: int, regularization: ArrayLike, rate: ArrayLike, steps: ArrayLike, constant: ArrayLike) -> Array:
+def optimization_error(
+    t: Array, depth: int, regularization: ArrayLike, rate: ArrayLike, steps: ArrayLike, constant: ArrayLike
+) -> Array:
     """Returns (λ + C·tL)(1 − rate)^(J/2) √(t/λ), what J gradient steps leave of γ_t, where `rate` is ηmλ."""
     left = jnp.exp(steps / 2 * jnp.log1p(-jnp.minimum(rate, 1 - 1e-7)))
     return (regularization + constant * t * depth) * left * jnp.sqrt(t / regularization)

@@ -50,7 +50,9 @@ def _over_runs(mesh: Mesh, function: Any, by_run: tuple[Any, ...], shared: tuple
         # Without a batch axis, slices stay slices and do not become gathers.
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], by_run), shared))
 
-    return jax.shard_map(on_device, mesh=mesh, in_specs=(_RUNS, _SHARED), out_specs=_RUNS, check_vma=False)(by_run, shared)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(_RUNS, _SHARED), out_specs=_RUNS, check_vma=False)(
+        by_run, shared
+    )
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
@@ -60,7 +62,9 @@ def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="states")
-def play_chunk(mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any) -> tuple[Any, Trace]:
+def play_chunk(
+    mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any
+) -> tuple[Any, Trace]:
     """Plays up to `CHUNK_ROUNDS` rounds of each run. Every chunk of every batch is this one program."""
 
     def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Trace]:

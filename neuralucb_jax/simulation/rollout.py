@@ -82,7 +82,11 @@ def check_players(agent: Any, env: Any) -> None:
 
 def specialised(agent: Any) -> Any:
     """Marks a discount that is known to be 1 as None, so that no code for fading is compiled."""
-    if block_size(agent) and not isinstance(agent.discount, jax.core.Tracer) and np.all(np.asarray(agent.discount) == 1):
+    if (
+        block_size(agent)
+        and not isinstance(agent.discount, jax.core.Tracer)
+        and np.all(np.asarray(agent.discount) == 1)
+    ):
         agent = copy.copy(agent)
         Agent._set(agent, "discount", None)
     return agent
@@ -110,7 +114,9 @@ def advance(key: Array, agent: Any, env: Any, state: Any, start: Array, count: A
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
         times = start + done + jnp.arange(size, dtype=jnp.int32)
         rounds = jax.vmap(lambda t: _draw(keys, env, instance, t))(times)
-        block = Block(jax.vmap(jax.random.fold_in, (None, 0))(keys.decisions, times), rounds.context, rounds.rewards, rounds.mask)
+        block = Block(
+            jax.vmap(jax.random.fold_in, (None, 0))(keys.decisions, times), rounds.context, rounds.rewards, rounds.mask
+        )
         state, actions, played = play(agent, state, block, jnp.minimum(count - done, size))
         return done + played, state, jax.vmap(_outcome)(rounds, actions)
 

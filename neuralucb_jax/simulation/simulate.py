@@ -67,7 +67,13 @@ def simulate(
 
 
 def _play_all(
-    seeds: Array, agents: Any, env: Any, trace: Trace, state_bytes: int, journal: Journal | None, report: Callable[[float], None]
+    seeds: Array,
+    agents: Any,
+    env: Any,
+    trace: Trace,
+    state_bytes: int,
+    journal: Journal | None,
+    report: Callable[[float], None],
 ) -> Trace:
     """Fills `trace` [runs, rounds], a batch of runs at a time and a chunk of rounds at a time."""
     (num_runs, num_rounds), mesh = trace.actions.shape, devices.all_devices()

@@ -56,8 +56,15 @@ class Columns:
         else:
             cells = self._cells[name]
             numbers = self._reading(name)[cells.index]
-            self.refuse(name, np.isnan(numbers) & ~self.gaps(name), "is not a number", "Correct it, or name the column under `categorical` or `drop`.")
-        self.refuse(name, np.abs(numbers) > 1e18, "is too large to compute with", "Rescale the column, or empty the cell.")
+            self.refuse(
+                name,
+                np.isnan(numbers) & ~self.gaps(name),
+                "is not a number",
+                "Correct it, or name the column under `categorical` or `drop`.",
+            )
+        self.refuse(
+            name, np.abs(numbers) > 1e18, "is too large to compute with", "Rescale the column, or empty the cell."
+        )
         return numbers
 
     def gaps(self, name: str) -> np.ndarray:
@@ -99,7 +106,9 @@ class Columns:
             widths[name] = width
             missing += int(gaps.sum())
         if not parts:
-            raise ValueError(f"no column is left to use as a feature{' after dropping ' * bool(useless)}{', '.join(useless)}.")
+            raise ValueError(
+                f"no column is left to use as a feature{' after dropping ' * bool(useless)}{', '.join(useless)}."
+            )
         _check_width(widths, int(rows.sum()))
         num_text = sum(map(bool, widths.values()))
         self.notes.insert(0, f"{len(parts) - num_text} numeric and {num_text} text columns")
@@ -123,7 +132,12 @@ class Columns:
             return cells.numbers[mark]
         differs = (np.abs(cells.numbers["."] - cells.numbers[","]) > 0) & ["," in value for value in cells.values]
         if not self._file_mark and self.table.delimiter != ";":
-            self.refuse(name, differs[cells.index], "may have a decimal comma or a thousands separator", "Save the numbers with a decimal point and no separators.")
+            self.refuse(
+                name,
+                differs[cells.index],
+                "may have a decimal comma or a thousands separator",
+                "Save the numbers with a decimal point and no separators.",
+            )
         return cells.numbers[self._file_mark or ("," if differs.any() else ".")]
 
     @functools.cached_property
@@ -139,7 +153,9 @@ def _parse(column: np.ndarray) -> _Cells:
     def read(mark: str) -> np.ndarray:
         plain = str.maketrans({".": "", ",": "", " ": "", "'": "", mark: "."})
         texts = (value.replace("\u2212", "-") for value in values)
-        return np.array([float(text.translate(plain)) if _WRITTEN_WITH[mark].fullmatch(text) else np.nan for text in texts])
+        return np.array(
+            [float(text.translate(plain)) if _WRITTEN_WITH[mark].fullmatch(text) else np.nan for text in texts]
+        )
 
     return _Cells(values, index, {mark: read(mark) for mark in ".,"})
 

@@ -68,7 +68,9 @@ def read_logs(
             columns.refuse(name, columns.gaps(name), f"is a missing {role}", "Fill it in, or delete the row.")
         propensities, rewards = columns.numbers(propensity), columns.numbers(reward)
         impossible = (propensities <= 0) | (propensities > 1)
-        columns.refuse(propensity, impossible, "is not a propensity in (0, 1]", "Log the probability that the action had.")
+        columns.refuse(
+            propensity, impossible, "is not a propensity in (0, 1]", "Log the probability that the action had."
+        )
         rows = np.ones(len(rewards), bool)
         actions, num_arms = _arms(columns, action, rows)
         contexts = _features(columns, roles, drop, categorical, rows)

@@ -187,7 +187,9 @@ def _from_records(records: list[tuple[int, list[str]]], expected: Sequence[str])
     start = _row_naming(records[: first_full + 5], expected)
     start = first_full if start is None else start
     (header_row, header), body = records[start], records[start + 1 :]
-    while not header[-1].strip() and not any(len(cells) >= len(header) and cells[len(header) - 1].strip() for _, cells in body):
+    while not header[-1].strip() and not any(
+        len(cells) >= len(header) and cells[len(header) - 1].strip() for _, cells in body
+    ):
         header = header[:-1]
     repeats = sum(cells == records[start][1] for _, cells in body)
     body = [(row, cells) for row, cells in body if cells != records[start][1]]

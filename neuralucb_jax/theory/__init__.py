@@ -1,6 +1,12 @@
 """The quantities in the regret analyses of LinUCB and NeuralUCB, as functions of arrays."""
 
-from neuralucb_jax.theory.linear import beta, in_confidence_ball, linucb_regret_bound, log_det_bound, suggested_regularization
+from neuralucb_jax.theory.linear import (
+    beta,
+    in_confidence_ball,
+    linucb_regret_bound,
+    log_det_bound,
+    suggested_regularization,
+)
 from neuralucb_jax.theory.neural import (
     effective_dimension,
     empirical_ntk,

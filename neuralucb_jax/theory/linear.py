@@ -30,7 +30,11 @@ def log_det_bound(
 
 @numerics
 def beta(
-    num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, radius: ConfidenceRadius, context_norm: ArrayLike = 1.0
+    num_rounds: ArrayLike,
+    num_features: int,
+    regularization: ArrayLike,
+    radius: ConfidenceRadius,
+    context_norm: ArrayLike = 1.0,
 ) -> Array:
     """Returns β_t in closed form. An agent's `state.gamma ** 2` is the tighter one, from the log-determinant itself."""
     return radius(log_det_bound(num_rounds, num_features, regularization, context_norm), regularization) ** 2
@@ -46,7 +50,11 @@ def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
 
 @numerics
 def linucb_regret_bound(
-    num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, radius: ConfidenceRadius, context_norm: ArrayLike = 1.0
+    num_rounds: ArrayLike,
+    num_features: int,
+    regularization: ArrayLike,
+    radius: ConfidenceRadius,
+    context_norm: ArrayLike = 1.0,
 ) -> Array:
     """Returns √(8 T max(β_T, 1) · d log(1 + TB²/(dλ))), which holds with probability 1 − δ for any number of arms."""
     width = jnp.maximum(beta(num_rounds, num_features, regularization, radius, context_norm), 1)

@@ -68,7 +68,11 @@ def prescribed_learning_rate(num_rounds: ArrayLike, width: int, depth: int, regu
 
 @numerics
 def prescribed_train_steps(
-    num_rounds: ArrayLike, depth: int, regularization: ArrayLike, norm: ArrayLike, optimization_constant: ArrayLike = 1.0
+    num_rounds: ArrayLike,
+    depth: int,
+    regularization: ArrayLike,
+    norm: ArrayLike,
+    optimization_constant: ArrayLike = 1.0,
 ) -> Array:
     """Returns J = 2 (TL/λ) log((λ + C·TL) √T / (λS)), rounded up, which brings the optimisation term below √λ·S."""
     t, ridge = jnp.asarray(num_rounds, float), check_number("regularization", regularization, "(0, inf)")

@@ -1,0 +1,155 @@
+"""Two ways to fit θ to the replay buffer: going on from where it is, and starting again from θ₀."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array, lax
+
+from neuralucb_jax._core.tracing import batch_max
+from neuralucb_jax.networks.losses import Loss
+from neuralucb_jax.networks.model import Model
+from neuralucb_jax.networks.replay import Replay, Rows, draw_ages, total_weight
+
+_STEPS_DRAWN_AT_ONCE = 16
+_ROWS_AT_ONCE = 256
+_NEWEST_ROWS = 10  # an eighth of each batch comes from these, so that a surprise is learned from at once
+_AVERAGED_SHARE = 0.04  # θ is the optimiser's mean position over about this share of the steps so far
+_NOISE_PENALTY = 30.0
+
+
+class Data(NamedTuple):
+    """The buffer as the network sees it."""
+
+    model: Model
+    loss: Loss
+    replay: Replay
+    count: Array  # of all observations ever
+    discount: Array | None
+    standardise: Callable[[Rows], Rows]
+
+    @property
+    def stored(self) -> Array:
+        """The rows in the buffer, or 1 if there are none."""
+        return jnp.clip(self.count, 1, self.replay.size)
+
+    @property
+    def weight(self) -> Array:
+        """n, the rows' total weight."""
+        return total_weight(self.stored.astype(self.model.context.dtype), self.discount)
+
+    def rows(self, ages: Array) -> Rows:
+        """Reads standardised rows, in the shape of `ages`."""
+        rows = self.standardise(self.replay.take(self.count, ages.reshape(-1)))
+        return jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
+
+    def losses(self, params: Any, rows: Rows) -> Array:
+        """Returns each row's loss."""
+        return self.loss.function(self.model.predict(params, rows.contexts, rows.heads[:, None])[:, 0], rows.rewards)
+
+
+class Descent(struct.PyTreeNode):
+    """What one training hands on to the next."""
+
+    optimizer: Any
+    lead: Any  # the optimiser's position less θ, so that a θ which the user replaces is where training goes on
+    steps: Array
+    loss: Array  # a running mean
+
+    @classmethod
+    def create(cls, optimizer: optax.GradientTransformation, params: Any, dtype: Any) -> "Descent":
+        """Returns the state before any step."""
+        return cls(optimizer.init(params), jax.tree.map(jnp.zeros_like, params), *jnp.zeros(2, dtype))
+
+
+class Plan(NamedTuple):
+    """How to train."""
+
+    optimizer: optax.GradientTransformation
+    learning_rate: Any
+    regularization: Array
+    num_steps: Any
+    batch_size: int | None
+
+
+def descend(
+    key: Array, data: Data, plan: Plan, params: Any, descent: Descent, longest_memory: Array, is_noisy: Array
+) -> tuple[Any, Descent]:
+    """Takes minibatch steps on the mean loss + cλ‖weights‖²/(2n), and moves θ part of the way to where they end.
+
+    `longest_memory` bounds, in steps, how far back θ's average reaches. If `is_noisy`, what the network cannot explain
+    is taken for noise, and strengthens the penalty.
+    """
+    n, size = data.weight, plan.batch_size or 1
+    noise = jnp.where(is_noisy, _NOISE_PENALTY * jnp.minimum(2 * descent.loss, 1) ** 2, 0)
+    penalty = data.loss.penalty * (1 + noise) * plan.regularization / n
+    kept = jnp.maximum(1 - plan.learning_rate * data.loss.decay * jnp.sqrt(1000 / (n + 100)), 0)
+    reach = jnp.where(jnp.arange(size) < size // 8, jnp.minimum(data.stored, _NEWEST_ROWS), data.stored)
+
+    def step(carry: tuple[Any, Any, Array], rows: Rows) -> tuple[Any, Any, Array]:
+        position, optimizer, mean_loss = carry
+        loss, slope = jax.value_and_grad(lambda p: jnp.mean(data.losses(p, rows)))(position)
+        slope = jax.tree.map(lambda g, p: g + penalty * p if p.ndim > 1 else g, slope, position)
+        updates, optimizer = plan.optimizer.update(slope, optimizer, position)
+        position = jax.tree.map(lambda p: kept * p if p.ndim > 1 else p, optax.apply_updates(position, updates))
+        return position, optimizer, mean_loss + (loss - mean_loss) / 30
+
+    start = optax.tree.add(params, descent.lead), descent.optimizer, descent.loss
+    position, optimizer, loss = _on_minibatches(key, data, plan, reach, step, start)
+    share = plan.num_steps / (plan.num_steps + _AVERAGED_SHARE * jnp.minimum(descent.steps, longest_memory))
+    params = optax.incremental_update(position, params, share)
+    return params, Descent(optimizer, optax.tree.sub(position, params), descent.steps + plan.num_steps, loss)
+
+
+def descend_from_start(key: Array, data: Data, plan: Plan, initial: Any, scale: Array | float) -> Any:
+    """Takes steps from θ₀ on `scale` · (Σ loss + λ‖θ − θ₀‖²/2), over all rows unless the plan has a batch size."""
+
+    def step(carry: tuple[Any, Any], slope: Any) -> tuple[Any, Any]:
+        params, optimizer = carry
+        slope = jax.tree.map(lambda g, p, p0: scale * (g + plan.regularization * (p - p0)), slope, params, initial)
+        updates, optimizer = plan.optimizer.update(slope, optimizer, params)
+        return optax.apply_updates(params, updates), optimizer
+
+    def sampled(carry: tuple[Any, Any], rows: Rows) -> tuple[Any, Any]:
+        return step(carry, jax.grad(lambda p: data.weight * jnp.mean(data.losses(p, rows)))(carry[0]))
+
+    start = initial, plan.optimizer.init(initial)
+    if plan.batch_size:
+        return _on_minibatches(key, data, plan, jnp.full(plan.batch_size, data.stored), sampled, start)[0]
+    slope = _full_slope(data)
+    return lax.fori_loop(0, plan.num_steps, lambda _, carry: step(carry, slope(carry[0])), start)[0]
+
+
+def _on_minibatches(key: Array, data: Data, plan: Plan, reach: Array, step: Callable[..., Any], start: Any) -> Any:
+    """Feeds `step` batches whose i-th row is drawn from the newest `reach[i]`. Several are drawn at once."""
+    burst = _STEPS_DRAWN_AT_ONCE
+    if isinstance(plan.num_steps, int):
+        burst = min(burst, max(plan.num_steps, 1))
+
+    def run(index: Array, carry: Any) -> Any:
+        uniform = jax.random.uniform(jax.random.fold_in(key, index), (burst, len(reach)), jnp.float32)
+        batches = data.rows(draw_ages(uniform, reach, data.discount))
+        steps = jnp.minimum(plan.num_steps - index * burst, burst)
+        return lax.fori_loop(0, steps, lambda i, carry: step(carry, jax.tree.map(lambda x: x[i], batches)), carry)
+
+    return lax.fori_loop(0, -(-plan.num_steps // burst), run, start)
+
+
+def _full_slope(data: Data) -> Callable[[Any], Any]:
+    """Returns the summed loss's gradient as a function of θ. Its cost follows the rows stored, not the buffer's size."""
+    size = min(_ROWS_AT_ONCE, data.replay.size)
+    num_pieces = batch_max(-(-data.stored // size))
+
+    def slope(params: Any) -> Any:
+        def add(piece: Array, total: Any) -> Any:
+            ages = piece * size + jnp.arange(size)
+            weights = jnp.where(ages < data.stored, 1 if data.discount is None else data.discount**ages, 0)
+            rows = data.rows(ages)
+            return optax.tree.add(total, jax.grad(lambda p: jnp.sum(weights * data.losses(p, rows)))(params))
+
+        return lax.fori_loop(0, num_pieces, add, optax.tree.zeros_like(params))
+
+    return slope
