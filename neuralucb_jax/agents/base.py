@@ -72,7 +72,7 @@ class Agent(Settings):
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
         self, contexts = self._prepare(state, context, batched=False)
         outlook = self._outlook(state, contexts, mask)
-        luck = draw_luck(self.rule, key, len(outlook.mean), contexts.dtype)
+        luck = draw_luck(self.rule, key, len(outlook.mean))
         return self._decide(luck, outlook)
 
     @compiled
@@ -256,7 +256,7 @@ class Agent(Settings):
                 count += counted
             return (scratch.count(slot, row, arm, counted), count, free), decision
 
-        luck = jax.vmap(lambda key: draw_luck(self.rule, key, mean.shape[1], mean.dtype))(keys)
+        luck = jax.vmap(lambda key: draw_luck(self.rule, key, mean.shape[1]))(keys)
         start = state.covariance.scratch(features, len(keys)), state.num_observations, jnp.ones(mean.shape[1], bool)
         return lax.scan(pick, start, (jnp.arange(len(keys), dtype=jnp.int32), luck))[1]
 

@@ -34,7 +34,7 @@ _BLOWN_UP = 100  # a training that multiplies 1 + the loss by this much is undon
 class Training(struct.PyTreeNode):
     """The private part of a network's state. What an agent does not use is None."""
 
-    key: Array  # raw key data, which every serialiser takes
+    key: Array  # raw Threefry key data, which every serialiser takes. Each training adds 1 to its first word
     replay: Replay
     descent: Descent | None
     initial: Any  # θ₀
@@ -203,7 +203,6 @@ class NeuralUCB(Agent, kw_only=True):
         if num_steps is None and self.train_steps == 0:
             return state
         old = state.training
-        key, steps_key = jax.random.split(jax.random.wrap_key_data(old.key, impl="threefry2x32"))
         scaler = old.scaler
         if self.normalize:
             kept = 1.0 if self.discount is None else self.discount**self.train_every
@@ -216,7 +215,7 @@ class NeuralUCB(Agent, kw_only=True):
             self.discount,
             lambda rows: self._standard(scaler, rows),
         )
-        params, descent = self._fit(steps_key, data, state, num_steps)
+        params, descent = self._fit(old.key, data, state, num_steps)
 
         sample = data.rows(jnp.arange(16) * (data.stored - 1) // 15)
         before, after = (
@@ -224,7 +223,7 @@ class NeuralUCB(Agent, kw_only=True):
         )
         sound = all_finite((params, descent, after)) & ~(after > _BLOWN_UP * before)
         params, descent, scaler = tree_where(sound, (params, descent, scaler), (state.params, old.descent, old.scaler))
-        training = old.replace(key=jax.random.key_data(key), descent=descent, scaler=scaler)
+        training = old.replace(key=old.key + jnp.uint32([1, 0]), descent=descent, scaler=scaler)
         return self._with_gamma(
             state.replace(params=params, training=training, num_diverged=state.num_diverged + ~sound)
         )

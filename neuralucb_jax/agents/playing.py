@@ -70,7 +70,7 @@ def _public_round(agent: Any, block: Block) -> Any:
 
 def _own_round(agent: Agent, block: Block) -> Any:
     """The same, with the block's random numbers drawn beforehand."""
-    lucks = jax.vmap(lambda key: draw_luck(agent.rule, key, block.rewards.shape[1], block.rewards.dtype))(block.keys)
+    lucks = jax.vmap(lambda key: draw_luck(agent.rule, key, block.rewards.shape[1]))(block.keys)
 
     def play_round(i: Array, state: Any) -> tuple[Any, Array]:
         luck, context, rewards, mask = jax.tree.map(lambda x: x[i], (lucks, *block[1:]))

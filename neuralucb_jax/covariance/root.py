@@ -1,6 +1,6 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from neuralucb_jax.covariance.features import Features
 
 # The most parameters for which "auto" chooses the whole matrix.
 LARGEST_BY_DEFAULT = 2_000
-# Above this size a matrix leaves the cache, and a batch is folded in with matrix products instead of row by row.
-_LARGE = 256
+_ROWS_AT_ONCE = 64
 # The least of the past that one fading keeps. With less, the matrix that `_fade` factors is singular in float32.
 _LEAST_KEPT = 1e-5
 
@@ -52,15 +51,13 @@ class RootCovariance(struct.PyTreeNode):
             kept, shares = fading(valid, discount)
             self, features = self._fade(kept), features.scaled(jnp.sqrt(shares))
         features = features.where(valid)
-        if len(self.root) == 1 and features.size > _LARGE and len(valid) > 1:
+        if len(valid) > 1 and len(self.root) <= 2:
             return self._add_at_once(features)
-        return lax.scan(lambda z, row: (z._add_one(*row)[0], None), self, self._placed(features))[0]
+        return self._add_in_turn(features, None, None)[0]
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
         whitened = self._whiten(features)
-        picks = jnp.zeros((num_picks, whitened.shape[-1]), whitened.dtype)
-        blocks = jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root)
-        return _Scratch(whitened, blocks, picks, picks, jnp.zeros(num_picks, jnp.int32))
+        return _Scratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
 
     def headroom(self) -> None:
         return None
@@ -82,15 +79,7 @@ class RootCovariance(struct.PyTreeNode):
             weights -= jnp.einsum("kmn,km->kn", self.root, pull * jnp.einsum("kmn,kn->km", self.root, weights))
             features, rewards = features.scaled(jnp.sqrt(shares)), rewards * jnp.sqrt(shares)
 
-        def step(carry: tuple[Self, Array], row: tuple[Array, Array, Array]) -> tuple[tuple[Self, Array], None]:
-            (z, weights), (block, vector, reward) = carry, row
-            z, gain = z._add_one(block, vector)
-            old = weights[block]
-            new = old + gain * (reward - jnp.sum(old * vector))
-            new = jnp.where(jnp.isfinite(new), new, old)
-            return (z, lax.dynamic_update_index_in_dim(weights, new, block, 0)), None
-
-        return lax.scan(step, (self, weights), (*self._placed(features.where(valid)), rewards))[0]
+        return self._add_in_turn(features.where(valid), weights, rewards)
 
     def squared_length(self, weights: Array) -> Array:
         """Returns wᵀZw."""
@@ -113,39 +102,61 @@ class RootCovariance(struct.PyTreeNode):
         if len(self.root) == 1:
             return jnp.einsum("ran,mn->ram", vectors, self.root[0])
         if vectors.shape[1] == 1:
-            return jnp.einsum("rn,amn->ram", vectors[:, 0], self.root)
+            return _times_each(self.root, vectors[:, 0])
         return jnp.einsum("ran,amn->ram", vectors, self.root)
 
-    def _add_one(self, block: Array, vector: Array) -> tuple[Self, Array]:
-        """Adds g gᵀ, and also returns the gain Z⁻¹g under the new Z."""
-        root = self.root[block]
-        v = root @ vector
-        variance = jnp.sum(v**2)
-        gain = (v / (1 + variance)) @ root
-        step = jnp.outer(_contraction(variance) * v, gain)
-        return self._subtract(block, step, jnp.log1p(variance)), gain
+    def _add_in_turn(self, features: Features, weights: Any, rewards: Any) -> tuple[Self, Any]:
+        """Adds one g gᵀ after another, each to its own block. Any `weights` move by the gain Z⁻¹g times their error."""
+
+        def step(carry: Any, row: Any) -> tuple[Any, None]:
+            (whole, (root, residue, old), log_det), (block, following, vector, reward) = carry, row
+            v = root @ vector
+            variance = jnp.sum(v**2)
+            gain, new = (v / (1 + variance)) @ root, None
+            if old is not None:
+                new = old + gain * (reward - jnp.sum(old * vector))
+                new = jnp.where(jnp.isfinite(new), new, old)
+            part = *_subtract(root, residue, jnp.outer(_contraction(variance) * v, gain)), new
+            whole = jax.tree.map(lambda all_, one: lax.dynamic_update_index_in_dim(all_, one, block, 0), whole, part)
+            # Reading the next block here, after the write, lets the compiler write in place.
+            return (whole, _block(whole, following), log_det + jnp.log1p(variance)), None
+
+        blocks, vectors = self._placed(features)
+        whole = self.root, self.residue, weights
+        start, rows = (whole, _block(whole, blocks[0]), self.log_det), (blocks, jnp.roll(blocks, -1), vectors, rewards)
+        (root, residue, weights), _, log_det = (
+            lax.scan(step, start, rows) if len(blocks) > 1 else step(start, _block(rows, 0))
+        )[0]
+        return self.replace(root=root, residue=residue, log_det=log_det), weights
 
     def _add_at_once(self, features: Features) -> Self:
-        rows = features.shape[0]
+        """Does the same with matrix products. They pass over every block, but once for many rows."""
+        num_blocks, n, _ = self.root.shape
 
-        def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
-            return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
+        def piece(z: Self, rows: tuple[Array, Array]) -> tuple[Self, None]:
+            blocks, vectors = rows
+            size, stacked = len(blocks), z.root.reshape(-1, n)
+            own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
+            whitened = jnp.sum(jnp.where(own, _times_each(z.root, vectors), 0), axis=1, keepdims=True)
 
-        scratch, variances = lax.scan(count, self.scratch(features, rows), jnp.arange(rows))
-        step = scratch.left.T @ (scratch.right @ self.root[0])
-        return self._subtract(jnp.int32(0), step, jnp.sum(jnp.log1p(variances)))
+            def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
+                scratch = scratch.replace(blocks=blocks[row][None])
+                return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
 
-    def _subtract(self, block: Array, step: Array, growth: Array) -> Self:
-        """Takes `step` from one block of the root. Late steps are smaller than its rounding, so that is carried."""
-        old = self.root[block]
-        owed = jnp.where(growth > 0, step + self.residue[block], 0)
-        new = old - owed
-        residue = jnp.where(growth > 0, owed - (old - new), self.residue[block])
-        return self.replace(
-            root=lax.dynamic_update_index_in_dim(self.root, new, block, 0),
-            residue=lax.dynamic_update_index_in_dim(self.residue, residue, block, 0),
-            log_det=self.log_det + growth,
-        )
+            scratch, variances = lax.scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
+            left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
+            root, residue = _subtract(z.root, z.residue, (left.T @ (right @ stacked)).reshape(z.root.shape))
+            return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
+
+        total = features.shape[0]
+        num_pieces = -(-total // _ROWS_AT_ONCE)
+
+        def in_pieces(x: Array) -> Array:
+            return jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1)).reshape(
+                num_pieces, -1, *x.shape[1:]
+            )
+
+        return lax.scan(piece, self, jax.tree.map(in_pieces, self._placed(features)))[0]
 
     def _fade(self, kept: Array) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
@@ -162,6 +173,22 @@ class RootCovariance(struct.PyTreeNode):
         return repeat(kept < 1, fade, self)
 
 
+def _block(arrays: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), arrays)
+
+
+def _times_each(root: Array, vectors: Array) -> Array:
+    """Multiplies each of `vectors` [rows, n] by each block, without transposing the root: [rows, blocks, n]."""
+    return (root.reshape(-1, root.shape[-1]) @ vectors.T).T.reshape(len(vectors), *root.shape[:2])
+
+
+def _subtract(root: Array, residue: Array, step: Array) -> tuple[Array, Array]:
+    """Takes `step` from the root. Late steps are smaller than its rounding, so that is carried in the residue."""
+    owed = step + residue
+    new = root - owed
+    return jnp.where(step == 0, root, new), jnp.where(step == 0, residue, owed - (root - new))
+
+
 def _contraction(variance: Array) -> Array:
     """Returns the c for which (I − c v vᵀ/(1 + v·v))² = (I + v vᵀ)⁻¹, given v·v."""
     return 1 / (1 + lax.rsqrt(1 + variance))
@@ -175,6 +202,11 @@ class _Scratch(struct.PyTreeNode):
     left: Array  # [picks, n]
     right: Array  # [picks, n]
     picked_blocks: Array  # [picks]
+
+    @classmethod
+    def create(cls, whitened: Array, blocks: Array, num_picks: int) -> Self:
+        picks = jnp.zeros((num_picks, whitened.shape[-1]), whitened.dtype)
+        return cls(whitened, blocks, picks, picks, jnp.zeros(num_picks, jnp.int32))
 
     def variance(self, row: Array) -> Array:
         return jnp.sum(self._current(self.whitened[row], self.blocks) ** 2, axis=-1)

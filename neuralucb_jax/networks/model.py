@@ -98,7 +98,10 @@ class Model:
 
             _, backward, sown = jax.vjp(forward, nudges, has_aux=True)
             (signals,) = jax.vmap(backward)(jax.nn.one_hot(heads, self.num_outputs, dtype=context.dtype))
-            inputs = {n: jnp.pad(sown["inputs"][f"to {n}"][0], (int("bias" in layers[n]), 0), constant_values=1) for n in names}
+            inputs = {
+                n: jnp.pad(sown["inputs"][f"to {n}"][0], (int("bias" in layers[n]), 0), constant_values=1)
+                for n in names
+            }
             return tuple(Factor(inputs[name][None], signals[name]) for name in names)
 
         return jax.vmap(one)(contexts, heads)

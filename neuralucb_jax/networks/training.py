@@ -130,7 +130,9 @@ def _on_minibatches(key: Array, data: Data, plan: Plan, reach: Array, step: Call
         burst = min(burst, max(plan.num_steps, 1))
 
     def run(index: Array, carry: Any) -> Any:
-        uniform = jax.random.uniform(jax.random.fold_in(key, index), (burst, len(reach)), jnp.float32)
+        # A cipher's neighbouring keys are unrelated, and counting is cheaper than splitting.
+        own_key = jax.random.wrap_key_data(key + jnp.uint32([0, 1]) * jnp.uint32(index), impl="threefry2x32")
+        uniform = jax.random.uniform(own_key, (burst, len(reach)), jnp.float32)
         batches = data.rows(draw_ages(uniform, reach, data.discount))
         steps = jnp.minimum(plan.num_steps - index * burst, burst)
         return lax.fori_loop(0, steps, lambda i, carry: step(carry, jax.tree.map(lambda x: x[i], batches)), carry)

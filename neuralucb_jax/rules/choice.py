@@ -33,11 +33,13 @@ class Outlook(NamedTuple):
         return self.mask & jnp.isfinite(self.mean + self.width)
 
 
-def draw_luck(rule: Any, key: Array, num_arms: int, dtype: Any) -> Luck:
+def draw_luck(rule: Any, key: Array, num_arms: int) -> Luck:
     """Turns a decision's key into its random numbers."""
+    if _is_built_in(rule):  # one draw, since deriving a key costs as much as a round of LinUCB
+        uniform = jax.random.uniform(key, (1 + rule._num_uniforms(num_arms),), jnp.float32)
+        return Luck(uniform[0], rule._noise(uniform[1:]))
     tie_key, rule_key = jax.random.split(key)
-    noise = rule._noise(rule_key, num_arms, dtype) if _is_built_in(rule) else rule_key
-    return Luck(jax.random.uniform(tie_key, (), jnp.float32), noise)
+    return Luck(jax.random.uniform(tie_key, (), jnp.float32), rule_key)
 
 
 def choose(rule: Any, luck: Luck, outlook: Outlook) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import erfinv, log_ndtr
 
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax._core.tracing import numerics
@@ -33,9 +33,13 @@ class BuiltInRule(Rule):
 
     @numerics
     def __call__(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
-        return self._scores(self._noise(key, len(mean), mean.dtype), mean, width)
+        uniform = jax.random.uniform(key, (self._num_uniforms(len(mean)),), jnp.float32)
+        return self._scores(self._noise(uniform), mean, width)
 
-    def _noise(self, key: Array, num_arms: int, dtype: Any) -> Array:
+    def _num_uniforms(self, num_arms: int) -> int:
+        raise NotImplementedError
+
+    def _noise(self, uniform: Array) -> Array:
         raise NotImplementedError
 
     def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
@@ -56,8 +60,11 @@ class _SometimesUniform(BuiltInRule):
     def _index(self, mean: Array, width: Array) -> Array:
         raise NotImplementedError
 
-    def _noise(self, key: Array, num_arms: int, dtype: Any) -> Array:
-        return jax.random.uniform(key, (), jnp.float32) < self.epsilon
+    def _num_uniforms(self, num_arms: int) -> int:
+        return 1
+
+    def _noise(self, uniform: Array) -> Array:
+        return uniform[0] < self.epsilon
 
     def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
         return jnp.where(noise, 0, self._index(mean, width))
@@ -97,11 +104,14 @@ class EpsilonGreedy(_SometimesUniform):
 class Thompson(BuiltInRule):
     """Draws each arm's score independently from N(mean, width²)."""
 
-    def _noise(self, key: Array, num_arms: int, dtype: Any) -> Array:
-        return jax.random.normal(key, (num_arms,), dtype)
+    def _num_uniforms(self, num_arms: int) -> int:
+        return num_arms
+
+    def _noise(self, uniform: Array) -> Array:
+        return jnp.sqrt(2.0) * erfinv(2 * uniform - 1 + 2.0**-23)  # the middle of each step, so that none is infinite
 
     def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
-        return mean + width * noise
+        return mean + width * noise.astype(mean.dtype)
 
     def _probabilities(self, mean: Array, width: Array, allowed: Array) -> Array:
         """Cuts the range of the winning score into intervals, and shares each among the arms by their hazards."""

@@ -14,7 +14,7 @@ from neuralucb_jax.simulation.rollout import Trace, advance, first_state
 
 CHUNK_ROUNDS = 1_000
 # A CPU runs a batch member by member. That shares the cost of each step's dispatch, until the states leave the cache.
-_CPU_BATCH_BYTES = 2**19
+_CPU_BATCH_BYTES = 2**22
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
