@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core.settings import check_choice, static
+from neuralucb_jax._core.settings import check_choice, check_count, static
 from neuralucb_jax._core.tracing import all_finite, compiled, repeat, tree_where
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.state import State
@@ -28,6 +28,7 @@ from neuralucb_jax.networks.replay import Replay, Rows
 from neuralucb_jax.networks.training import Data, Descent, Plan, descend
 
 _MOST_ROUNDS_AT_ONCE = 64
+_SAMPLE_ROWS = 32  # on which a training is judged
 _BLOWN_UP = 100  # a training that multiplies 1 + the loss by this much is undone
 
 
@@ -48,7 +49,8 @@ class NeuralUCB(Agent, kw_only=True):
     It takes the settings of `Agent`, and these.
 
     Args:
-        exploration: None is 0.3 for the squared loss and 0.6 for the logistic.
+        exploration: None is 0.3 for the squared loss. For the logistic it is 0.6, rising from 7 arms to 1.2 at 28.
+        regularization: λ, in Z and in the penalty on the weights. None is 1, or 0.25 with a context per arm.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.
         covariance: "full", "dual" (as exact, for large networks), "last_layer" or "diagonal". "auto" is "last_layer"
@@ -56,7 +58,8 @@ class NeuralUCB(Agent, kw_only=True):
         loss: "squared" for any real reward, or "logistic" for rewards from 0 to 1.
         normalize: standardises features and rewards, from the past only.
         optimizer: a function from the learning rate to an optax optimiser. By default Adam with b1 = 0.7.
-        learning_rate: what `optimizer` is called with.
+        learning_rate: what `optimizer` is called with. None is 0.006 for the squared loss and 0.01 for the logistic,
+            and a third of that with a context per arm.
         train_every: the observations between trainings.
         train_steps: the gradient steps in each training.
         batch_size: the rows in each step.
@@ -67,12 +70,13 @@ class NeuralUCB(Agent, kw_only=True):
     _features_at_start: ClassVar[bool] = False
 
     exploration: float = None  # type: ignore[assignment]
+    regularization: float = None  # type: ignore[assignment]
     network: Any = static(default=MLP())
     covariance: str = static(default="auto")
     loss: str = static(default="squared")
     normalize: bool = static(default=True)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
-    learning_rate: float = 6e-3
+    learning_rate: float = None  # type: ignore[assignment]
     train_every: int = static(default=10)
     train_steps: int = static(default=10)
     batch_size: int = static(default=64)
@@ -80,8 +84,9 @@ class NeuralUCB(Agent, kw_only=True):
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
-        if self.exploration is None:
-            self._set("exploration", LOSSES[self.loss].exploration)
+        for name, value in self._defaults().items():
+            if getattr(self, name) is None:
+                self._set(name, value)
         super().__post_init__()
         check_network(self.network)
         check_choice("covariance", self.covariance, ("auto", "full", "dual", "last_layer", "diagonal"))
@@ -91,6 +96,15 @@ class NeuralUCB(Agent, kw_only=True):
         self._count("train_every")
         self._count("buffer_size")
         self._check_steps()
+
+    def _defaults(self) -> dict[str, float]:
+        loss = LOSSES[self.loss]
+        if self.num_arms is None:
+            # All arms share one Z. Those that pay would keep new features, and so the bonus, if θ moved faster.
+            return {"exploration": loss.exploration, "regularization": 0.25, "learning_rate": loss.learning_rate / 3}
+        # The more arms, the further below the leader's logit the others fall.
+        crowd = min(max(check_count("num_arms", self.num_arms) / 7, 1), 4) ** 0.5 if self.loss == "logistic" else 1
+        return {"exploration": crowd * loss.exploration, "regularization": 1.0, "learning_rate": loss.learning_rate}
 
     def _check_steps(self) -> None:
         self._number("learning_rate", "[0, inf)")
@@ -217,19 +231,17 @@ class NeuralUCB(Agent, kw_only=True):
         )
         params, descent = self._fit(old.key, data, state, num_steps)
 
-        sample = data.rows(jnp.arange(16) * (data.stored - 1) // 15)
-        before, after = (
-            1 + jnp.mean(data.losses(theta, sample)) for theta in (state.params, self._position(params, descent))
-        )
-        sound = all_finite((params, descent, after)) & ~(after > _BLOWN_UP * before)
+        sample = data.rows(jnp.arange(_SAMPLE_ROWS) * data.stored // _SAMPLE_ROWS)
+        position = params if descent is None else optax.tree.add(params, descent.lead)
+        before, after = (data.losses(theta, sample) for theta in (state.params, position))
+        if descent is not None and self._scales_rewards:
+            descent = descent.noting(before)
+        sound = all_finite((params, descent, after)) & ~(jnp.mean(after) > _BLOWN_UP * (1 + jnp.mean(before)))
         params, descent, scaler = tree_where(sound, (params, descent, scaler), (state.params, old.descent, old.scaler))
         training = old.replace(key=old.key + jnp.uint32([1, 0]), descent=descent, scaler=scaler)
         return self._with_gamma(
             state.replace(params=params, training=training, num_diverged=state.num_diverged + ~sound)
         )
-
-    def _position(self, params: Any, descent: Descent | None) -> Any:
-        return params if descent is None else optax.tree.add(params, descent.lead)
 
     def _fit(self, key: Array, data: Data, state: State, num_steps: Any) -> tuple[Any, Descent | None]:
         steps = self.train_steps if num_steps is None else num_steps

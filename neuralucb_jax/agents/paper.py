@@ -20,12 +20,10 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
 
     _family: ClassVar[str] = "NeuralUCB.paper"
 
-    exploration: float = 1.0
     radius: ConfidenceRadius | None = ConfidenceRadius(noise=0.03, norm=0.1)
     covariance: str = static(default="full")
     normalize: bool = static(default=False)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=optax.sgd)
-    learning_rate: Any = None
     train_every: int = static(default=1)
     train_steps: Any = static(default=200)
     batch_size: Any = static(default=None)
@@ -51,6 +49,9 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
             rate = self.learning_rate * self.network.width * self.regularization
             if isinstance(rate, float) and rate >= 1:
                 raise ValueError(f"The optimisation term needs ηmλ < 1, but it is {rate:g}. Lower learning_rate.")
+
+    def _defaults(self) -> dict[str, float]:
+        return {"exploration": 1.0, "regularization": 1.0}
 
     def _check_steps(self) -> None:
         if self.learning_rate is not None:

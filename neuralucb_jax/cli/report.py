@@ -91,20 +91,21 @@ def write_run(folder: Path, results: dict[str, Any], agents: dict[str, Any], cur
     with replacing(folder / "results.json") as file:
         file.write(json.dumps({**results, "settings": settings}, indent=2).encode() + b"\n")
     figure = Figure(figsize=(7, 4), layout="constrained")
-    draw_curves(figure.subplots(), _caption(results), curves).legend(frameon=False)
+    draw_curves(figure.subplots(), _caption(results), curves, results["rounds"]).legend(frameon=False)
     with replacing(folder / "regret.png") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a file's name may be in a script that the font lacks
         figure.savefig(file, dpi=130)
 
 
-def draw_curves(axes: Any, title: str, curves: dict[str, Curve]) -> Any:
-    """Draws each curve with a band of two standard errors."""
+def draw_curves(axes: Any, title: str, curves: dict[str, Curve], num_rounds: int) -> Any:
+    """Draws each curve, whose points span the rounds evenly, with a band of two standard errors."""
     for index, (name, (mean, stderr)) in enumerate(curves.items()):
         shown = np.unique(np.linspace(0, len(mean) - 1, 500).astype(int))
+        rounds = np.linspace(1, num_rounds, len(mean))[shown]
         style = {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "--"}
-        axes.plot(shown + 1, mean[shown], label=name, **style)
+        axes.plot(rounds, mean[shown], label=name, **style)
         band = (mean - 2 * stderr)[shown], (mean + 2 * stderr)[shown]
-        axes.fill_between(shown + 1, *band, color=style["color"], alpha=0.2, linewidth=0)
+        axes.fill_between(rounds, *band, color=style["color"], alpha=0.2, linewidth=0)
     axes.set_title(title, parse_math=False, fontsize=11)
     axes.set(xlabel="round", ylabel="cumulative regret (± 2 standard errors)", xlim=(0, None), ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)

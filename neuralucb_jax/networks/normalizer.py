@@ -8,8 +8,9 @@ from jax import Array, lax
 
 _HELD = 2  # how many of each column's highest and lowest values stay out of its moments
 _CLIP = 4.0
-_DISTRUST = 30
-_TRUST_ROUNDS = 300
+_DISTRUST = 60
+_SECOND_LOOK = 5
+_TRUST_ROUNDS = 100
 _WIDE = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
 
 
@@ -19,6 +20,7 @@ class Moments(struct.PyTreeNode):
     weight: Array
     mean: Array  # [columns]
     variance: Array
+    nonzero: Array  # the share of values that are not 0
     low: Array  # the range of the values in the moments
     high: Array
     held_low: Array  # [held, columns], the most extreme first
@@ -32,7 +34,9 @@ class Moments(struct.PyTreeNode):
             return jnp.full((*rows, num_columns), value, dtype)
 
         inf = jnp.inf
-        return cls(jnp.zeros((), dtype), full(0), full(0), full(inf), full(-inf), full(inf, _HELD), full(-inf, _HELD))
+        return cls(
+            jnp.zeros((), dtype), full(0), full(0), full(0), full(inf), full(-inf), full(inf, _HELD), full(-inf, _HELD)
+        )
 
     def add(self, contexts: Array, rewards: Array, valid: Array, discount: Array | None) -> Self:
         """Takes in the `valid` rows, in order."""
@@ -57,6 +61,7 @@ class Moments(struct.PyTreeNode):
                 weight=weight,
                 mean=m.mean + share * gap,
                 variance=(1 - share) * (m.variance + share * gap**2),
+                nonzero=m.nonzero + share * ((x != 0) - m.nonzero),
                 low=jnp.where(released, jnp.minimum(m.low, x), m.low),
                 high=jnp.where(released, jnp.maximum(m.high, x), m.high),
                 held_low=-low,
@@ -68,8 +73,24 @@ class Moments(struct.PyTreeNode):
 
     @property
     def best_reward_recurs(self) -> Array:
-        """Says whether the highest reward was seen more than once, as a ceiling is and a noisy reward is not."""
-        return self.held_high[0, -1] == self.held_high[1, -1]
+        """Says whether the highest reward was seen more than once, as a ceiling is. One wild value is overlooked."""
+        second = self.held_high[1, -1]
+        return (second == self.held_high[0, -1]) | (second == self.high[-1])
+
+
+def _departure(m: Moments) -> Array:
+    """Returns how far each column goes when it leaves its resting value, or 0 if it has none or a long tail.
+
+    One-hot columns and pixels rest at an end of their range, and an arm's own block of features rests at 0. A z-score
+    would blow up the rarest of these the most.
+    """
+    tiny, width = jnp.finfo(m.mean.dtype).tiny, jnp.where(m.high > m.low, m.high - m.low, 1)
+    from_end = jnp.minimum(m.variance / jnp.maximum(jnp.minimum(m.mean - m.low, m.high - m.mean), tiny), width)
+    from_zero = jnp.where((m.low < 0) & (m.high > 0), jnp.sqrt(m.variance / jnp.maximum(m.nonzero, tiny)), 0)
+    return jnp.maximum(
+        1.5 * min(len(width) / _WIDE, 1) ** 0.5 * from_end * jnp.clip(4 * from_end / width - 2, 0, 1),
+        from_zero * jnp.clip(20 * from_zero / width - 1, 0, 1),
+    )
 
 
 class Scaler(struct.PyTreeNode):
@@ -95,13 +116,8 @@ class Scaler(struct.PyTreeNode):
         most = jnp.max(seen, axis=0, where=jnp.isfinite(seen), initial=-jnp.inf)
         varies, span = (m.high > m.low) & (m.variance > 0), jnp.maximum(most - least, 0)
         center = jnp.where(m.weight > 0, m.mean, jnp.where(most >= least, least + span / 2, 0))
-        # A column that rests at one end of its range, as one-hot columns and pixels do, is scaled by the size of its
-        # departures, if they span most of its range. A z-score would blow up the rarest columns the most.
-        to_end = jnp.minimum(m.mean - m.low, m.high - m.mean)
-        departure = jnp.minimum(m.variance / jnp.maximum(to_end, jnp.finfo(to_end.dtype).tiny), m.high - m.low)
-        departure *= 1.5 * jnp.clip(4 * departure / jnp.where(varies, m.high - m.low, 1) - 2, 0, 1)
         spread = jnp.sqrt(m.variance)
-        scale = jnp.where(varies, jnp.maximum(spread, departure).at[-1].set(spread[-1]), span)
+        scale = jnp.where(varies, jnp.maximum(spread, _departure(m)).at[-1].set(spread[-1]), span)
         # A held reward counts as somewhat more than any other. Once it recurs, it counts in full.
         margin = m.high[-1] - m.low[-1]
         trusted = jnp.stack([m.low[-1] - margin, m.high[-1] + margin])
@@ -115,7 +131,9 @@ class Scaler(struct.PyTreeNode):
         # Rewards without a ceiling may hide far larger ones, so their spread so far is distrusted, less as it lasts.
         # The peak stands in for it, because the spread collapses once the agent settles on an arm.
         allowance = 1 + _DISTRUST / (1 + count / _TRUST_ROUNDS)
-        open_ended = allowance * jnp.maximum(fitted.reward_scale, fitted.peak_reward_scale)
+        unit = jnp.maximum(fitted.reward_scale, fitted.peak_reward_scale)
+        # A held reward far above the others may be a mistake or a discovery. It earns a bounded second look.
+        open_ended = allowance * jnp.clip((most[-1] - center[-1]) / 10, unit, _SECOND_LOOK * unit)
         growth = jnp.sqrt(1 + jnp.log1p(count / 10_000))  # as the theory's radius does, so no arm is given up for good
         return fitted.replace(optimism=growth * jnp.where(m.best_reward_recurs, fitted.reward_scale, open_ended))
 

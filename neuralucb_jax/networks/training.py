@@ -18,7 +18,7 @@ _STEPS_DRAWN_AT_ONCE = 16
 _ROWS_AT_ONCE = 256
 _NEWEST_ROWS = 10  # an eighth of each batch comes from these, so that a surprise is learned from at once
 _AVERAGED_SHARE = 0.04  # θ is the optimiser's mean position over about this share of the steps so far
-_NOISE_PENALTY = 30.0
+_NOISE_PENALTY = 20.0
 
 
 class Data(NamedTuple):
@@ -57,12 +57,17 @@ class Descent(struct.PyTreeNode):
     optimizer: Any
     lead: Any  # the optimiser's position less θ, so that a θ which the user replaces is where training goes on
     steps: Array
-    loss: Array  # a running mean
+    noise: Array  # a running estimate of the variance that θ leaves unexplained
 
     @classmethod
     def create(cls, optimizer: optax.GradientTransformation, params: Any, dtype: Any) -> "Descent":
         """Returns the state before any step."""
         return cls(optimizer.init(params), jax.tree.map(jnp.zeros_like, params), *jnp.zeros(2, dtype))
+
+    def noting(self, losses: Array) -> "Descent":
+        """Updates the noise from some rows' squared losses. The low power keeps a few large misses from counting."""
+        variance = 4.38 * jnp.mean(losses**0.25) ** 4  # the factor is right for normal noise
+        return self.replace(noise=self.noise + (variance - self.noise) / 8)
 
 
 class Plan(NamedTuple):
@@ -81,27 +86,28 @@ def descend(
     """Takes minibatch steps on the mean loss + cλ‖weights‖²/(2n), and moves θ part of the way to where they end.
 
     `longest_memory` bounds, in steps, how far back θ's average reaches. If `is_noisy`, what the network cannot explain
-    is taken for noise, and strengthens the penalty.
+    is taken for noise, and sets the penalty and the decay.
     """
     n, size = data.weight, plan.batch_size or 1
-    noise = jnp.where(is_noisy, _NOISE_PENALTY * jnp.minimum(2 * descent.loss, 1) ** 2, 0)
-    penalty = data.loss.penalty * (1 + noise) * plan.regularization / n
-    kept = jnp.maximum(1 - plan.learning_rate * data.loss.decay * jnp.sqrt(1000 / (n + 100)), 0)
+    noise = jnp.minimum(descent.noise, 1)
+    penalty = (data.loss.penalty * plan.regularization + jnp.where(is_noisy, _NOISE_PENALTY * noise, 0)) / n
+    decay = data.loss.decay * jnp.where(is_noisy, 2 * noise, 1)
+    kept = jnp.maximum(1 - plan.learning_rate * decay * jnp.sqrt(1000 / (n + 100)), 0)
     reach = jnp.where(jnp.arange(size) < size // 8, jnp.minimum(data.stored, _NEWEST_ROWS), data.stored)
 
-    def step(carry: tuple[Any, Any, Array], rows: Rows) -> tuple[Any, Any, Array]:
-        position, optimizer, mean_loss = carry
-        loss, slope = jax.value_and_grad(lambda p: jnp.mean(data.losses(p, rows)))(position)
+    def step(carry: tuple[Any, Any], rows: Rows) -> tuple[Any, Any]:
+        position, optimizer = carry
+        slope = jax.grad(lambda p: jnp.mean(data.losses(p, rows)))(position)
         slope = jax.tree.map(lambda g, p: g + penalty * p if p.ndim > 1 else g, slope, position)
         updates, optimizer = plan.optimizer.update(slope, optimizer, position)
         position = jax.tree.map(lambda p: kept * p if p.ndim > 1 else p, optax.apply_updates(position, updates))
-        return position, optimizer, mean_loss + (loss - mean_loss) / 30
+        return position, optimizer
 
-    start = optax.tree.add(params, descent.lead), descent.optimizer, descent.loss
-    position, optimizer, loss = _on_minibatches(key, data, plan, reach, step, start)
+    start = optax.tree.add(params, descent.lead), descent.optimizer
+    position, optimizer = _on_minibatches(key, data, plan, reach, step, start)
     share = plan.num_steps / (plan.num_steps + _AVERAGED_SHARE * jnp.minimum(descent.steps, longest_memory))
     params = optax.incremental_update(position, params, share)
-    return params, Descent(optimizer, optax.tree.sub(position, params), descent.steps + plan.num_steps, loss)
+    return params, Descent(optimizer, optax.tree.sub(position, params), descent.steps + plan.num_steps, descent.noise)
 
 
 def descend_from_start(key: Array, data: Data, plan: Plan, initial: Any, scale: Array | float) -> Any:
