@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Collection, Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ class Settings:
     checks there see only what a user passed to the constructor or to `replace`.
     """
 
-    __dataclass_fields__: Any
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
         dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
@@ -114,7 +114,7 @@ def describe(name: str, value: Any) -> dict[str, str]:
         parts.pop("parent", None)  # Linen's link to the enclosing module
         label = type(value).__name__
     elif isinstance(value, functools.partial):
-        parts, label = {"function": value.func, **dict(enumerate(value.args)), **value.keywords}, "partial"  # type: ignore[dict-item]
+        parts, label = {"function": value.func, "args": value.args, **value.keywords}, "partial"
     elif isinstance(value, tuple | list) and not all(isinstance(item, numbers.Number) for item in value):
         parts, label = {str(index): item for index, item in enumerate(value)}, "sequence"
     elif value is None or isinstance(value, str | numbers.Number | tuple | list):

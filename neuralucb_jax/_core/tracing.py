@@ -61,7 +61,13 @@ def repeat(times: Array, step: Callable[[Array, T], T], value: T) -> T:
     Under `vmap`, `lax.cond` would run its branch every time. This runs it only while some member needs it.
     """
     times = jnp.asarray(times, jnp.int32)
-    return jax.lax.fori_loop(jnp.int32(0), batch_max(times), lambda i, v: tree_where(i < times, step(i, v), v), value)
+
+    def body(i: Array, old: T) -> T:
+        # Tied to i, no part of the step can be hoisted out of the loop, where it would run even for 0 times.
+        _, tied = jax.lax.optimization_barrier((i, old))
+        return jax.tree.map(lambda a, b, c: c if a is b else jnp.where(i < times, a, c), step(i, tied), tied, old)
+
+    return jax.lax.fori_loop(jnp.int32(0), batch_max(times), body, value)
 
 
 def all_finite(tree: Any) -> Array:

@@ -63,8 +63,8 @@ class Agent(Settings):
         row = inputs.example_context(context, self.num_arms)
         self = cast_floats(self, row.dtype)
         signature = Signature(row.shape, tuple(self._static_settings().items()))
-        zeros = [jnp.zeros((), jnp.int32) for _ in range(3)]
-        blank = State(None, None, jnp.ones((), row.dtype), *zeros, None, signature)
+        zero = jnp.zeros((), jnp.int32)
+        blank = State(None, None, jnp.ones((), row.dtype), zero, zero, zero, None, signature)
         return self._with_gamma(self._init(key, blank))
 
     @compiled

@@ -189,6 +189,8 @@ class NeuralUCB(Agent, kw_only=True):
         gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients
         features = gradients(state.training.initial if self._features_at_start else state.params, contexts, heads)
         outputs = model.predict(state.params, contexts, heads)
+        if self.normalize:  # an untrained network's opinion must not outweigh the bonus
+            outputs *= jnp.where(scaler.is_fitted, 1, 0.02)
         return scaler.rewards(outputs) if self._scales_rewards else outputs, features
 
     def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:

@@ -107,7 +107,7 @@ class LinUCB(RidgeAgent):
 
 
 class KernelUCB(RidgeAgent, kw_only=True):
-    """Kernel ridge regression with its posterior width, also known as GP-UCB. Arms that share a context are independent.
+    """Kernel ridge regression with its posterior width, or GP-UCB. Arms that share a context are independent.
 
     Args:
         kernel: "rbf", "ntk" (the infinite-width kernel of `NTKMLP`), or a function of two contexts to a scalar.

@@ -1,4 +1,4 @@
-"""Environments: pytrees with `num_arms`, `init(key)` for a problem instance, and `draw(key, instance, t)` for a round."""
+"""Environments: pytrees with `num_arms`, `init(key)` for an instance, and `draw(key, instance, t)` for a round."""
 
 from neuralucb_jax.envs.base import Environment, Round
 from neuralucb_jax.envs.classification import Classification, from_file

@@ -26,7 +26,7 @@ class Round(NamedTuple):
 
 
 class Environment(Settings):
-    """The base of an environment: a frozen dataclass and a pytree, so its data is an argument of the compiled program."""
+    """The base of an environment: a frozen dataclass and a pytree, so its data is never compiled in."""
 
     def init(self, key: Array) -> Any:
         """Draws a problem instance, which is any pytree."""

@@ -21,7 +21,7 @@ def check_network(network: Any) -> None:
     """Refuses what is none of the three kinds."""
     is_pair = isinstance(network, tuple) and len(network) == 2 and all(map(callable, network))
     is_class = isinstance(network, type) and issubclass(network, nn.Module)
-    is_nnx_instance = any(base.__module__.startswith("flax.nnx") for base in type(network).__mro__)
+    is_nnx_instance = not isinstance(network, type) and any("flax.nnx" in c.__module__ for c in type(network).__mro__)
     if is_class or is_nnx_instance or not (is_pair or callable(network)):
         raise ValueError(
             "network must be a Linen module such as MLP(), a function from nnx.Rngs to an NNX module, or an "
@@ -71,7 +71,7 @@ def _from_nnx(factory: Callable[..., Any]) -> Functions:
         return factory(rngs=nnx.Rngs(key)) if by_keyword else factory(nnx.Rngs(key))
 
     def init(key: Array, context: Array) -> Any:
-        _, params, rest = nnx.split(build(key), nnx.Param, ...)
+        _, params, *rest = nnx.split(build(key), nnx.Param, ...)
         if jax.tree.leaves(rest):
             raise _stateful("variables that are not nnx.Param, such as batch statistics or random streams")
         return nnx.to_pure_dict(params)

@@ -59,7 +59,9 @@ class Model:
             leaves, structure = jax.tree.flatten(params)
 
             def one(context: Array, head: Array) -> Array:
-                gradient = jax.grad(lambda leaves: self._apply(structure.unflatten(leaves), context)[head])(leaves)
+                gradient = jax.grad(lambda leaves: self._apply(jax.tree.unflatten(structure, leaves), context)[head])(
+                    leaves
+                )
                 return jnp.concatenate([gradient[i].reshape(-1, self.num_outputs)[:, head] for i in self.last_layer])
 
             vectors = jax.vmap(jax.vmap(one, (None, 0)))(contexts, heads)

@@ -1,5 +1,6 @@
 """Standardises features and rewards from the past alone, unmoved by a few wild values."""
 
+import functools
 from typing import Self
 
 import jax.numpy as jnp
@@ -106,8 +107,8 @@ class Scaler(struct.PyTreeNode):
     @classmethod
     def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
         """Returns the scaler for the rounds before the first training."""
-        zeros = [jnp.zeros(shape, dtype) for shape in (num_columns, num_columns, 2, ())]
-        return cls(jnp.bool(False), *zeros, jnp.ones((), dtype))
+        zeros = functools.partial(jnp.zeros, dtype=dtype)
+        return cls(jnp.bool(False), zeros(num_columns), zeros(num_columns), zeros(2), zeros(()), jnp.ones((), dtype))
 
     def refit(self, m: Moments, count: Array, kept: Array | float) -> Self:
         """Follows the moments of `count` observations. `kept` is the share of the peak that a discount leaves."""

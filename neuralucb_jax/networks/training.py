@@ -27,14 +27,14 @@ class Data(NamedTuple):
     model: Model
     loss: Loss
     replay: Replay
-    count: Array  # of all observations ever
-    discount: Array | None
+    num_observations: Array
+    discount: Any  # None is a static 1
     standardise: Callable[[Rows], Rows]
 
     @property
     def stored(self) -> Array:
         """The rows in the buffer, or 1 if there are none."""
-        return jnp.clip(self.count, 1, self.replay.size)
+        return jnp.clip(self.num_observations, 1, self.replay.size)
 
     @property
     def weight(self) -> Array:
@@ -43,7 +43,7 @@ class Data(NamedTuple):
 
     def rows(self, ages: Array) -> Rows:
         """Reads standardised rows, in the shape of `ages`."""
-        rows = self.standardise(self.replay.take(self.count, ages.reshape(-1)))
+        rows = self.standardise(self.replay.take(self.num_observations, ages.reshape(-1)))
         return jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
 
     def losses(self, params: Any, rows: Rows) -> Array:
@@ -147,7 +147,7 @@ def _on_minibatches(key: Array, data: Data, plan: Plan, reach: Array, step: Call
 
 
 def _full_slope(data: Data) -> Callable[[Any], Any]:
-    """Returns the summed loss's gradient as a function of θ. Its cost follows the rows stored, not the buffer's size."""
+    """Returns the summed loss's gradient as a function of θ. Its cost follows the rows stored."""
     size = min(_ROWS_AT_ONCE, data.replay.size)
     num_pieces = batch_max(-(-data.stored // size))
 

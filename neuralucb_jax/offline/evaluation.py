@@ -105,7 +105,7 @@ def _checked(contexts: Any, num_arms: int, actions: Any, rewards: Any, propensit
 
 
 @compiled
-def _score(key: Array, agent: Any, state: Any, contexts: Array, masks: Array, actions: Array) -> Array:
+def _score(key: Array, agent: Any, state: Any, contexts: Any, masks: Any, actions: Any) -> Array:
     """Returns [3, rows]: the logged action's probability and predicted reward, and the policy's predicted reward."""
 
     def one(row: tuple[Array, Array, Array]) -> Array:

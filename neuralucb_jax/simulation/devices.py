@@ -35,7 +35,7 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
 
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
     """Splits arrays along their first axis over the devices, or else gives each device all of them."""
-    return jax.device_put(tree, NamedSharding(mesh, _RUNS if by_run else _SHARED))
+    return jax.device_put(jax.tree.map(jax.numpy.asarray, tree), NamedSharding(mesh, _RUNS if by_run else _SHARED))
 
 
 def gather(tree: Any) -> Any:

@@ -48,7 +48,7 @@ class _Keys(NamedTuple):
 def rollout(
     key: Array, agent: Any, env: Any, num_rounds: int, *, state: Any = None, start: ArrayLike = 0
 ) -> tuple[Any, Trace]:
-    """Plays `num_rounds` rounds, and returns the final state and the trace. It is pure, so it can be jitted and vmapped.
+    """Plays `num_rounds` rounds, and returns the final state and the trace. It can be jitted and vmapped.
 
     With `a, b, c, d = jax.random.split(key, 4)`, it calls `agent.init` with a, `env.init` with b, and in round t
     `env.draw` with `fold_in(c, t)` and `agent.select` with `fold_in(d, t)`. So all agents meet the same rounds.
@@ -131,7 +131,7 @@ def advance(key: Array, agent: Any, env: Any, state: Any, start: Array, count: A
 
 
 @functools.partial(compiled, static_argnames="num_rounds")
-def _rollout(key: Array, agent: Any, env: Any, state: Any, start: Array, num_rounds: int) -> tuple[Any, Trace]:
+def _rollout(key: Array, agent: Any, env: Any, state: Any, start: Any, num_rounds: int) -> tuple[Any, Trace]:
     state = first_state(key, agent, env) if state is None else state
     return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds)
 

@@ -53,7 +53,9 @@ def load(path: str | os.PathLike[str], like: T) -> T:
                 "Build `like` with the same agent, and a context of the same shape and dtype."
             )
     stored = dict(zip(header["arrays"], arrays, strict=True))
-    return jax.tree.structure(like).unflatten(_from_plain(stored[name], leaf) for name, leaf in leaves.items())
+    return jax.tree.unflatten(
+        jax.tree.structure(like), [_from_plain(stored[name], leaf) for name, leaf in leaves.items()]
+    )
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -127,5 +129,5 @@ def _as_plain(leaf: Any) -> np.ndarray:
 
 def _from_plain(array: np.ndarray, like: Any) -> Any:
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
     return array.view(like.dtype) if isinstance(like, np.ndarray | np.generic) else jnp.asarray(array.view(like.dtype))

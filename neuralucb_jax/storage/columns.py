@@ -26,7 +26,7 @@ class _Cells(NamedTuple):
     """A column of text as its distinct values."""
 
     values: list[str]  # folded, and "" for a gap
-    index: np.ndarray  # [rows] into `values`
+    codes: np.ndarray  # [rows] into `values`
     numbers: dict[str, np.ndarray]  # `values` as read with each decimal mark, NaN where that fails
 
 
@@ -55,7 +55,7 @@ class Columns:
             numbers = self.table.columns[name].astype(float)
         else:
             cells = self._cells[name]
-            numbers = self._reading(name)[cells.index]
+            numbers = self._reading(name)[cells.codes]
             self.refuse(
                 name,
                 np.isnan(numbers) & ~self.gaps(name),
@@ -71,7 +71,7 @@ class Columns:
         """Marks the rows where a column's value is missing."""
         if name not in self._cells:
             return np.isnan(self.table.columns[name])
-        return np.array([not value for value in self._cells[name].values])[self._cells[name].index]
+        return np.array([not value for value in self._cells[name].values])[self._cells[name].codes]
 
     def categories(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, int]:
         """Numbers the distinct values among `rows` in sorted order, and counts them. 1 and 1.0 are one value."""
@@ -80,7 +80,7 @@ class Columns:
             cells = self._cells[name]
             numbers = max(cells.numbers.values(), key=lambda numbers: np.isfinite(numbers).sum())
             exact = (np.abs(numbers) < 2**53) | [not value for value in cells.values]
-            values = np.unique(numbers if exact.all() else cells.values, return_inverse=True)[1][cells.index]
+            values = np.unique(numbers if exact.all() else cells.values, return_inverse=True)[1][cells.codes]
         distinct, codes = np.unique(values[rows], return_inverse=True)
         return codes, len(distinct)
 
@@ -123,7 +123,7 @@ class Columns:
             return True
         cells = self._cells[name]
         is_number = ~np.isnan(cells.numbers["."]) | ~np.isnan(cells.numbers[","])
-        return bool(2 * is_number[cells.index].sum() >= (~self.gaps(name)).sum())
+        return bool(2 * is_number[cells.codes].sum() >= (~self.gaps(name)).sum())
 
     def _reading(self, name: str) -> np.ndarray:
         """Reads a column's distinct values with the decimal mark that the column, or else the file, shows."""
@@ -134,7 +134,7 @@ class Columns:
         if not self._file_mark and self.table.delimiter != ";":
             self.refuse(
                 name,
-                differs[cells.index],
+                differs[cells.codes],
                 "may have a decimal comma or a thousands separator",
                 "Save the numbers with a decimal point and no separators.",
             )
@@ -162,7 +162,7 @@ def _parse(column: np.ndarray) -> _Cells:
 
 def _evident_mark(columns: list[_Cells]) -> str | None:
     """Returns the decimal mark under which more cells are numbers, if there is one."""
-    point, comma = (sum(int((~np.isnan(c.numbers[mark]))[c.index].sum()) for c in columns) for mark in ".,")
+    point, comma = (sum(int((~np.isnan(c.numbers[mark]))[c.codes].sum()) for c in columns) for mark in ".,")
     return None if point == comma else "." if point > comma else ","
 
 

@@ -1,0 +1,1 @@
+"""Run each from the project's root: `python -m benchmarks.speed`, `.regret` or `.paper`."""

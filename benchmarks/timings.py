@@ -1,0 +1,157 @@
+"""Each measurement of `speed`. It runs them one to a process, so that each has its own devices and peak memory."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import neuralucb_jax as nj
+from benchmarks import common, peers
+from neuralucb_jax.cli.catalog import features_for
+
+KEY = jax.random.key(0)
+PEER_ROUNDS = 2000
+
+
+def timed(function, repeats=3):
+    """Returns the best time of a call, the first call's extra time, which is compilation, and the result."""
+    times = []
+    for _ in range(1 + repeats):
+        began = time.perf_counter()
+        result = jax.block_until_ready(function())
+        times.append(time.perf_counter() - began)
+    return min(times[1:]), max(times[0] - min(times[1:]), 0), result
+
+
+def shuttle(folder):
+    env = common.dataset("shuttle", folder)
+    return env.replace(features=features_for(nj.LinUCB(), np.asarray(env.features)))
+
+
+def rounds_of(env, count):
+    """Returns the contexts and the labels that `rollout` meets under KEY."""
+    drawn = jax.vmap(env.draw, (None, None, 0))(KEY, env.init(jax.random.split(KEY, 4)[1]), jnp.arange(count))
+    return np.asarray(drawn.context), np.asarray(drawn.rewards.argmax(axis=1))
+
+
+def run_of(agent, env, rounds, seeds, repeats=3):
+    if seeds == 1:
+        seconds, compiling, trace = timed(lambda: nj.rollout(KEY, agent, env, rounds)[1], repeats)
+    else:
+        seconds, compiling, trace = timed(lambda: nj.simulate(KEY, agent, env, rounds, seeds), repeats)
+    return {"round": seconds / rounds / seeds, "compile": compiling, "regret": float(trace.regret.sum()) / seeds}
+
+
+def peer_rounds(folder):
+    contexts, labels = rounds_of(shuttle(folder), PEER_ROUNDS)
+    return {"contexts": contexts.tolist(), "labels": labels.tolist(), "num_arms": 7}
+
+
+def like_calvera(folder):
+    """The same network, inputs, diagonal Z, batch size and steps."""
+    agent = nj.NeuralUCB(network=nj.networks.MLP(activation=jax.nn.relu), covariance="diagonal")
+    env = shuttle(folder).replace(per_arm=True)
+    state = nj.rollout(KEY, agent, env, 100)[0]
+    contexts = [np.kron(np.eye(7, dtype=np.float32), x) for x in rounds_of(shuttle(folder), 2000)[0]]
+    seconds, compiling, _ = timed(lambda: [int(agent.select(KEY, state, x).action) for x in contexts])
+    return {**run_of(agent, env, PEER_ROUNDS, 16), "select": seconds / len(contexts), "select compile": compiling}
+
+
+def default_seeds(folder):
+    return run_of(nj.NeuralUCB(7), shuttle(folder), PEER_ROUNDS, 16)
+
+
+def single_runs(folder):
+    env, results = shuttle(folder), {}
+    for name, agent, loop in (
+        ("lin", nj.LinUCB(7), peers.numpy_linucb),
+        ("neural", nj.NeuralUCB(7), peers.numpy_neuralucb),
+    ):
+        contexts, labels = rounds_of(env, PEER_ROUNDS)
+        loops = [peers.play(*loop(7, 10), contexts.astype(float if name == "lin" else "f"), labels) for _ in range(3)]
+        results |= {name: run_of(agent, env, PEER_ROUNDS, 1, 10), f"numpy {name}": min(loops, key=lambda r: r["round"])}
+    return results
+
+
+def product_rate():
+    """Returns the floating-point operations per second of a large float32 matrix product."""
+    a = jnp.ones((3072, 3072), jnp.float32)
+    return 2 * len(a) ** 3 / timed(lambda: jnp.matmul(a, a, precision="highest"))[0]
+
+
+def full_z(folder):
+    agent = nj.NeuralUCB(7, covariance="full", train_every=50)
+    p, g = 100 * 55 + 7 * 101, jax.random.normal(KEY, (30, 7, 100 * 55 + 7 * 101))
+
+    @jax.jit
+    def textbook(inverse, g):
+        def step(inverse, g):
+            products = jnp.matmul(g, inverse, precision="highest")
+            variances = jnp.sum(products * g, axis=1)
+            u = products[variances.argmax()]
+            return inverse - jnp.outer(u, u / (1 + variances.max())), None
+
+        return lax.scan(step, inverse, g)[0]
+
+    identity, ours = jnp.eye(p), run_of(agent, common.dataset("covertype", folder), 500, 1, 2)
+    floor = 2 * (7 + 2) * p**2 / product_rate()  # a product for each arm's width, and two for the update
+    return {**ours, "textbook": timed(lambda: textbook(identity, g))[0] / len(g), "floor": floor}
+
+
+def dual(folder):
+    agent, env, rounds = nj.NeuralUCB(10, covariance="dual"), common.dataset("mnist", folder), 10_000
+    run = jax.jit(lambda env: nj.rollout(KEY, agent, env, rounds)[1])
+    began = time.perf_counter()
+    run = run.lower(env).compile()
+    compiled = time.perf_counter()
+    regret = float(run(env).regret.sum())
+    seconds, peak = time.perf_counter() - compiled, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    floor = 10 * rounds**3 / 3 / product_rate()
+    peak *= 1 if sys.platform == "darwin" else 1024
+    return {
+        "round": seconds / rounds,
+        "compile": compiled - began,
+        "regret": regret,
+        "floor": floor / rounds,
+        "peak": peak,
+    }
+
+
+def updates(folder):
+    contexts, labels = rounds_of(shuttle(folder), 1000)
+
+    def stepping(agent, stacked):
+        update = jax.jit(jax.vmap(agent.update, (0, None, None, None)) if stacked else agent.update, donate_argnums=0)
+        init = jax.vmap(agent.init, (0, None)) if stacked else agent.init
+        states = [init(jax.random.split(KEY, 8) if stacked else KEY, contexts[0])]
+
+        def run():
+            for context, label in zip(contexts, labels, strict=True):
+                states[0] = update(states[0], context, label, 1.0)
+            return states[0]
+
+        seconds, compiling, _ = timed(run)
+        return {"round": seconds / len(labels) / (8 if stacked else 1), "compile": compiling}
+
+    small, large = (nj.NeuralUCB(7, buffer_size=size) for size in (1000, 500_000))
+    return {"one": stepping(small, False), "stacked": stepping(small, True), "large": stepping(large, False)}
+
+
+def growth(folder):
+    def seconds(rounds=2000, seeds=4, arms=4):
+        return (
+            run_of(nj.NeuralUCB(), nj.envs.Synthetic("square", num_arms=arms), rounds, seeds)["round"] * rounds * seeds
+        )
+
+    base = seconds()
+    return {"rounds": seconds(rounds=20_000) / base, "seeds": seconds(seeds=40) / base, "arms": seconds(arms=40) / base}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](Path(sys.argv[2]) if len(sys.argv) > 2 else None)))

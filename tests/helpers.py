@@ -1,0 +1,85 @@
+"""Small agents of every kind, and ways to drive and compare them."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import neuralucb_jax as nj
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+ARMS, FEATURES = 3, 4
+SMALL = {"network": nj.networks.MLP((8,)), "train_every": 4, "train_steps": 2, "batch_size": 8, "buffer_size": 16}
+AGENTS = {
+    "lin": nj.LinUCB(ARMS),
+    "lin-per-arm-radius": nj.LinUCB(radius=nj.ConfidenceRadius()),
+    "lin-ts-discount": nj.LinTS(ARMS, discount=0.9),
+    "kernel-rbf": nj.KernelUCB(ARMS, buffer_size=16),
+    "kernel-ntk": nj.KernelUCB(kernel="ntk", buffer_size=16),
+    "ucb0": nj.NeuralUCB0(network=nj.networks.NTKMLP(8)),
+    "neural": nj.NeuralUCB(ARMS, **SMALL),
+    "neural-dual": nj.NeuralUCB(ARMS, covariance="dual", **SMALL),
+    "ntk-full": nj.NTKUCB(covariance="full", **SMALL),
+    "neural-ts-discount": nj.NeuralTS(discount=0.9, **SMALL),
+    "epsilon-diagonal-logistic": nj.NeuralEpsilonGreedy(ARMS, covariance="diagonal", loss="logistic", **SMALL),
+    "paper": nj.NeuralUCB.paper(4, 2, train_steps=3, buffer_size=16),
+}
+
+
+def feedback(agent, rounds, seed=0, dtype=np.float32):
+    """Returns contexts, actions and rewards that every agent takes."""
+    rng = np.random.default_rng(seed)
+    shape = (rounds, FEATURES) if agent.num_arms else (rounds, ARMS, FEATURES)
+    actions = rng.integers(ARMS, size=rounds, dtype=np.int32)
+    return rng.normal(size=shape).astype(dtype), actions, rng.random(rounds).astype(dtype)
+
+
+def trained(agent, rounds=10, seed=0):
+    contexts, actions, rewards = feedback(agent, rounds, seed)
+    state = agent.init(jax.random.key(seed), np.zeros(contexts.shape[1:], "f"))
+    for row in zip(contexts, actions, rewards, strict=True):
+        state = agent.update(state, *row)
+    return state
+
+
+def blobs(rows=600, seed=0):
+    """Returns a classification task with three overlapping classes."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(ARMS, size=rows)
+    return nj.envs.Classification(
+        (rng.normal(size=(rows, FEATURES)) + 2.5 * np.eye(FEATURES)[labels]).astype("f"), labels
+    )
+
+
+def assert_close(actual, expected, tolerance=2e-3):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), actual, expected)
+
+
+def assert_same(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it as ignored
+
+
+def python(*arguments, **environment):
+    """Starts Python in a process of its own."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, preexec_fn=_heed_ctrl_c, **pipes)
+
+
+def output_of(process):
+    out, error = process.communicate(timeout=400)
+    assert process.returncode == 0, error
+    return out

@@ -1,0 +1,90 @@
+import json
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from neuralucb_jax import cli
+from tests.helpers import blobs, output_of, python
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in a folder that has a data set, and returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "_configure_jax", lambda: None)
+    env = blobs()
+    np.savetxt(
+        "$a_{b$.csv", np.c_[1000 * env.features + 5000, env.labels], delimiter=",", header="a,b,c,d,y", comments=""
+    )
+
+    def run(line):
+        monkeypatch.setattr("sys.argv", ["neuralucb", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
+    line = "run $a_{b$.csv --label y --rounds 300 --seeds 2"
+    status, out, error = command(f"{line} --json --out results")
+    assert (status, out) == command(f"{line} --json")[:2] and status == 0 and "600 rows" in error
+    results = json.loads(out)
+    assert (results["arms"], results["features"], results["rounds"]) == (3, 4, 300)
+    curves = np.genfromtxt(tmp_path / "results" / "curves.csv", delimiter=",", skip_header=1)
+    assert curves[-1] == pytest.approx(
+        [300, *(value for agent in results["agents"].values() for value in agent.values())]
+    )
+    assert max(curves[-1, [1, 3]]) < 70  # LinUCB too, which takes standardised columns and an intercept
+    assert json.loads((tmp_path / "results" / "results.json").read_text())["agents"] == results["agents"]
+    assert sorted(path.name for path in (tmp_path / "results").iterdir()) == [
+        "curves.csv",
+        "regret.png",
+        "results.json",
+    ]
+    assert f"{results['agents']['lin-ucb']['regret_mean']:.1f}" in command(line)[1]
+
+
+def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command):
+    env, actions = blobs(3000), np.random.default_rng(1).integers(3, size=3000)
+    rows = np.c_[env.features, actions, actions == env.labels, np.full(3000, 1 / 3)]
+    np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
+    results = json.loads(command("evaluate logs.csv --agents lin-ucb --json")[1])
+    assert results["logged"]["value"] == pytest.approx(1 / 3, abs=0.03)
+    assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 4, abs=0.08)
+    assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]
+    rows[40, -1] = 0
+    np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
+    assert "column 'propensity', row 42" in command("evaluate logs.csv")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run whel", "Did you mean 'wheel'"),
+        ("run wheel --agents linucb", "Did you mean 'lin-ucb'"),
+        ("run $a_{b$.csv --label z", "no column 'z'"),
+        ("run missing.csv", "no such file"),
+        ("run wheel --rounds 0", "--rounds"),
+        ("run wheel --colour", "--colour"),
+        ("run wheel --out $a_{b$.csv", "is a file"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(command, line, message):
+    status, out, error = command(line)
+    assert (status, out, len(error.splitlines())) == (2, "", 1) and message in error
+
+
+def test_ctrl_c_keeps_the_progress_without_a_traceback(tmp_path):
+    line = "-m", "neuralucb_jax", "run", "linear", "--agents", "lin-ucb", "--seeds", "3", "--rounds", "60000"
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    process = python(*line, "--out", tmp_path, **cache)
+    while process.poll() is None and not any(tmp_path.glob(".progress/*.npz")):
+        time.sleep(0.005)
+    process.send_signal(signal.SIGINT)
+    error = process.communicate()[1]
+    assert process.returncode == 130 and "goes on where it stopped" in error and "Traceback" not in error
+    assert output_of(python(*line, "--out", tmp_path, **cache)) == output_of(python(*line, **cache))

@@ -1,0 +1,80 @@
+"""Mistakes that can be known before running raise ValueError, with the cause."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import neuralucb_jax as nj
+from neuralucb_jax._core.machine import require
+from tests.helpers import KEY, blobs
+
+X, LIN = np.ones(4), nj.LinUCB(3)
+
+
+def state():
+    return LIN.init(KEY, X)
+
+
+def with_network(network, **settings):
+    return nj.NeuralUCB(3, network=network, **settings).init(KEY, X)
+
+
+MISTAKES = {
+    "regularization must be a number in": lambda: nj.LinUCB(regularization=0),
+    "exploration must be": lambda: LIN.replace(exploration=np.nan),
+    "discount must be": lambda: nj.NeuralUCB(discount=1.1),
+    "num_arms must be a whole number": lambda: nj.NeuralUCB(2.5),
+    "no setting 'explore'": lambda: LIN.replace(explore=1),
+    "covariance must be one of": lambda: nj.NeuralUCB(covariance="exact"),
+    "loss must be one of": lambda: nj.NeuralUCB(loss="hinge"),
+    "normalize must be True or False": lambda: nj.NeuralUCB(normalize="no"),
+    "optax.sgd, and not": lambda: nj.NeuralUCB(optimizer=optax.sgd(0.1)),
+    "rule must be an instance": lambda: nj.LinUCB(rule=nj.rules.Thompson),
+    "epsilon must be": lambda: nj.rules.UCB(2),
+    "failure_probability must be": lambda: nj.ConfidenceRadius(failure_probability=0),
+    "width must be even": lambda: nj.NeuralUCB.paper(5, 2),
+    "needs ηmλ < 1": lambda: nj.NeuralUCB.paper(20, 2, learning_rate=0.1, optimization_term=True),
+    'use covariance="dual"': lambda: nj.NeuralUCB(10, covariance="full").init(KEY, np.ones(7840)),
+    "smaller buffer_size": lambda: nj.NeuralUCB(10, buffer_size=10**9).init(KEY, np.ones(7840)),
+    "pass num_arms": lambda: nj.LinUCB().init(KEY, X),
+    r"has shape \(5,\), but this state needs \[4\]": lambda: LIN.select(KEY, state(), np.ones(5)),
+    "mask is .* must be booleans": lambda: LIN.select(KEY, state(), X, np.ones(3)),
+    "action must be an integer": lambda: LIN.update(state(), X, 1.0, 1),
+    "use update_batch": lambda: LIN.update(state(), X, 1, np.ones(2)),
+    "real numbers": lambda: LIN.select(KEY, state(), X * 1j),
+    "made with agent=LinUCB": lambda: nj.NeuralUCB(3).select(KEY, state(), X),
+    "made with num_arms=3": lambda: nj.LinUCB(4).select(KEY, state(), X),
+    "use jax.vmap": lambda: LIN.select(KEY, jax.tree.map(lambda x: x[None], state()), X),
+    "num_steps must be": lambda: nj.NeuralUCB(3).train(with_network(nj.networks.MLP()), 1.5),
+    "one number for each of 3 arms": lambda: with_network(nn.Dense(2)),
+    "batch_stats.*LayerNorm": lambda: with_network(nn.Sequential((nn.BatchNorm(False), nn.Dense(3)))),
+    "random numbers.*Dropout": lambda: with_network(nn.Sequential((nn.Dropout(0.5, deterministic=False), nn.Dense(3)))),
+    "not nnx.Param": lambda: with_network(
+        lambda rngs: nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
+    ),
+    "function from nnx.Rngs": lambda: with_network(nnx.Linear(4, 3, rngs=nnx.Rngs(0))),
+    "does not end in a dense layer": lambda: with_network(
+        (lambda k, x: np.ones((4, 2, 3)), lambda p, x: x @ p[:, 0]), covariance="last_layer"
+    ),
+    "environment has 3 arms": lambda: nj.rollout(KEY, nj.LinUCB(4), blobs(), 5),
+    "agent must be a pytree": lambda: nj.rollout(KEY, nj.LinUCB, blobs(), 5),
+    "num_rounds must be": lambda: nj.simulate(KEY, LIN, blobs(), 0),
+    "'train_every'.*is static": lambda: nj.simulate(KEY, nj.NeuralUCB(3), blobs(), 5, sweep={"train_every": [1]}),
+    "regularization must be": lambda: nj.simulate(KEY, LIN, blobs(), 5, sweep={"regularization": [1, 0]}),
+    r"features\[1\] holds a NaN": lambda: nj.envs.Classification([[1.0], [np.nan]], [0, 1]),
+    "function must be one of": lambda: nj.envs.Synthetic("cubic"),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        MISTAKES[message]()
+
+
+def test_a_missing_extra_says_how_to_install_it():
+    with pytest.raises(ImportError, match=r'pip install ".\[files\]"'):
+        require("no_such_package", "files")

@@ -1,0 +1,153 @@
+"""The agents against float64 NumPy, written from the equations."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import neuralucb_jax as nj
+from neuralucb_jax.networks import MLP, NTKMLP
+from tests.helpers import ARMS, FEATURES, KEY, SMALL, assert_close, feedback, trained
+
+
+def variances(z, vectors):
+    return np.sum(vectors * np.linalg.solve(z, vectors.T).T, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("covariance", "num_arms", "discount"),
+    [
+        ("full", None, 1),
+        ("full", ARMS, 0.98),
+        ("last_layer", ARMS, 1),
+        ("dual", ARMS, 1),
+        ("dual", None, 0.98),
+        ("diagonal", ARMS, 0.98),
+    ],
+)
+def test_bonus_matches_a_float64_solve_through_trainings(covariance, num_arms, discount):
+    settings = {**SMALL, "buffer_size": 300, "network": MLP((8, 6)), "discount": discount}
+    agent = nj.NeuralUCB(num_arms, covariance=covariance, regularization=0.3, exploration=0.7, **settings)
+    contexts, _, rewards = feedback(agent, 300)
+    state, total = agent.init(KEY, contexts[0]), 0
+    first = state.params
+    for context, reward in zip(contexts, 5 * rewards, strict=True):
+        g, decision = np.asarray(agent.gradients(state, context), float), agent.select(KEY, state, context)
+        z = 0.3 * np.eye(g.shape[1]) + total
+        widths = np.sqrt(variances(np.diag(np.diag(z)) if covariance == "diagonal" else z, g))
+        np.testing.assert_allclose(decision.bonus, 0.7 * state.gamma * widths, rtol=1e-3)
+        total = discount * total + np.outer(g[decision.action], g[decision.action])
+        state = agent.update(state, context, decision.action, reward)
+    assert np.abs(ravel_pytree(state.params)[0] - ravel_pytree(first)[0]).max() > 0.05
+
+
+@pytest.mark.parametrize(("num_arms", "discount"), [(None, 1), (ARMS, 1), (ARMS, 0.97)])
+def test_linucb_makes_the_choices_of_numpy(num_arms, discount):
+    agent = nj.LinUCB(num_arms, exploration=0.8, regularization=4, discount=discount)
+    contexts, _, noise = feedback(agent, 400)
+    state, size = agent.init(KEY, contexts[0]), FEATURES * (num_arms or 1)
+    total, target, truth = np.zeros((size, size)), np.zeros(size), np.linspace(-3, 5, size)
+    for context, error in zip(contexts, noise, strict=True):
+        x, z = np.kron(np.eye(ARMS), context) if num_arms else context.astype(float), 4 * np.eye(size) + total
+        mean, bonus = x @ np.linalg.solve(z, target), 0.8 * np.sqrt(variances(z, x))
+        decision = agent.select(KEY, state, context)
+        assert_close((decision.mean, decision.bonus), (mean, bonus), 1e-3)
+        assert (mean + bonus)[decision.action] == pytest.approx(max(mean + bonus), abs=1e-9)
+        played = x[decision.action]
+        reward = played @ truth + error
+        total, target = discount * total + np.outer(played, played), discount * target + reward * played
+        state = agent.update(state, context, decision.action, reward)
+
+
+def test_a_million_nearly_collinear_updates_keep_the_variance_within_a_percent():
+    rng, agent = np.random.default_rng(0), nj.LinUCB(regularization=1e-3)
+    x = (rng.normal(size=(10**6, 1)) * rng.normal(size=6) + 1e-2 * rng.normal(size=(10**6, 6))).astype("f")
+
+    def step(state, row):
+        return agent.update(state, row[None], 0, 1.0), agent.select(KEY, state, row[None]).bonus[0]
+
+    state, bonuses = jax.lax.scan(step, agent.init(KEY, x[:1]), x)
+    probes, z = np.concatenate([x[:20], rng.normal(size=(20, 6))]), 1e-3 * np.eye(6) + x.T.astype(float) @ x
+    np.testing.assert_allclose(agent.select(KEY, state, probes).bonus ** 2, variances(z, probes), rtol=0.01)
+    assert (bonuses > 0).all()
+
+
+@pytest.mark.parametrize(
+    "network", [MLP((5, 6), num_outputs=ARMS), NTKMLP(6, 3, True, True, ARMS), MLP((), num_outputs=ARMS)]
+)
+def test_factored_gradients_equal_vmap_of_grad(network):
+    agent = nj.NeuralUCB(ARMS, network=network, covariance="diagonal", normalize=False)
+    x = feedback(agent, 1)[0][0]
+    state = agent.init(KEY, x)
+    plain = jax.vmap(lambda arm: ravel_pytree(jax.grad(lambda p: network.apply(p, x)[arm])(state.params))[0])
+    assert_close(agent.gradients(state, x), plain(jnp.arange(ARMS)) / np.sqrt(getattr(network, "width", 1)), 1e-5)
+    assert_close(agent.select(KEY, state, x).mean, network.apply(state.params, x), 1e-5)
+
+
+@pytest.mark.parametrize("covariance", ["last_layer", "dual"])
+def test_the_built_in_network_equals_the_same_one_written_by_a_user(covariance):
+    class Own(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.tanh(nn.Dense(8)(x))
+            return nn.Dense(ARMS)(x)
+
+    agents = [nj.NeuralUCB(ARMS, covariance=covariance, **{**SMALL, "network": n}) for n in (MLP((8,), nn.tanh), Own())]
+    assert_close(*(agent.select(KEY, trained(agent), np.ones(FEATURES)) for agent in agents))
+
+
+def test_ntkucb_keeps_the_gradients_of_its_start_while_its_mean_learns():
+    agent, x = nj.NTKUCB(ARMS, normalize=False, **SMALL), np.ones(FEATURES)
+    start, later = trained(agent, 0), trained(agent, 20)
+    np.testing.assert_array_equal(agent.gradients(start, x), agent.gradients(later, x))
+    assert np.abs(agent.select(KEY, start, x).mean - agent.select(KEY, later, x).mean).max() > 0.02
+
+
+@pytest.mark.parametrize("covariance", ["full", "dual"])
+def test_neuralucb0_equals_kernelucb_on_the_empirical_ntk(covariance):
+    network = NTKMLP(8)
+    agent = nj.NeuralUCB0(network=network, covariance=covariance, exploration=1, buffer_size=64)
+
+    def kernel(x, y):
+        return nj.theory.empirical_ntk(network, network.init(KEY, x), jnp.stack([x, y]))[0, 1]
+
+    twin, probe = nj.KernelUCB(kernel=kernel, exploration=1, buffer_size=64), feedback(agent, 1, seed=9)[0][0]
+    assert_close(*(one.select(KEY, trained(one, 40), probe) for one in (agent, twin)))
+
+
+def test_kernelucb_is_kernel_ridge_regression_on_the_rows_it_keeps():
+    agent = nj.KernelUCB(length_scale=1.5, regularization=0.2, exploration=1, buffer_size=300)
+    contexts, actions, rewards = feedback(agent, 330)
+    decision = agent.select(
+        KEY, agent.observe_batch(agent.init(KEY, contexts[0]), contexts, actions, rewards), contexts[0]
+    )
+    past = contexts[np.arange(330), actions][75:].astype(float)  # the oldest quarter went when it was full
+
+    def rbf(a, b):
+        return np.exp(-np.sum((a[:, None] - b) ** 2, axis=-1) / (2 * 1.5**2))
+
+    gram, k = rbf(past, past) + 0.2 * np.eye(len(past)), rbf(contexts[0], past)
+    assert_close(decision.mean, k @ np.linalg.solve(gram, rewards[75:]))
+    assert_close(decision.bonus, np.sqrt((1 - variances(gram, k)) / 0.2))
+
+
+def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
+    network = MLP((8,), num_outputs=ARMS)
+    agent, x = nj.NeuralUCB(ARMS, network=network, loss="logistic", normalize=False, exploration=2), np.ones(FEATURES)
+    state = agent.init(KEY, x)
+    f, w = network.apply(state.params, x), 2 * np.linalg.norm(agent.gradients(state, x), axis=1)
+    decision, mean = agent.select(KEY, state, x), 1 / (1 + np.exp(-f))
+    assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
+
+
+def test_select_batch_counts_each_pick_as_if_it_were_observed():
+    for covariance in ("last_layer", "full", "dual", "diagonal"):
+        agent = nj.NeuralUCB(ARMS, covariance=covariance, **SMALL)
+        contexts = feedback(agent, 8)[0]
+        state = agent.init(KEY, contexts[0])
+        batch = agent.select_batch(KEY, state, contexts)
+        for context, action, bonus in zip(contexts, batch.action, batch.bonus, strict=True):
+            assert_close(agent.select(KEY, state, context).bonus, bonus)
+            state = agent.observe(state, context, action, 0.0)

@@ -1,0 +1,22 @@
+import pytest
+
+from examples import from_logs, own_network, rl_pipeline, serving
+
+
+def test_in_an_rl_pipeline_the_bandit_beats_uniform_picks():
+    returns = rl_pipeline.main(num_steps=200, num_seeds=2)
+    assert returns["NeuralUCB"] > returns["uniform"] + 0.05
+
+
+def test_in_serving_it_beats_uniform_picks():
+    rates = serving.main(num_requests=200)
+    assert rates["NeuralUCB"] > 1.5 * rates["uniform"]
+
+
+def test_from_logs_the_estimate_is_near_the_truth():
+    values = from_logs.main(num_rows=4000)
+    assert values["truth"] > 0.8 and values["doubly_robust"] == pytest.approx(values["truth"], abs=0.04)
+
+
+def test_each_kind_of_network_learns_from_images():
+    assert min(own_network.main(num_rounds=600).values()) > 0.85

@@ -1,0 +1,117 @@
+import gzip
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from neuralucb_jax.envs import from_file
+
+ROWS = [
+    ["size", "town", "label"],
+    [1.5, "Köln", "yes"],
+    [-2.25, "Bern", "no"],
+    [1200.5, "Köln", "no"],
+    [4, "Bern", "yes"],
+]
+CLEAN = "".join(",".join(map(str, row)) + "\n" for row in ROWS)
+FEATURES, LABELS = [[1.5, 0, 1], [-2.25, 1, 0], [1200.5, 0, 1], [4, 1, 0]], [1, 0, 0, 1]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN.encode(),
+    "tsv.gz": gzip.compress(CLEAN.replace(",", "\t").encode()),
+    "decimal commas": GERMAN.encode(),
+    "thousands": GERMAN.replace("1200", "1.200").encode(),
+    "quoted thousands": CLEAN.replace("1200.5", '"1,200.5"').encode(),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "title": ("Sales, 2025\n\n" + CLEAN).encode(),
+    "blank rows": CLEAN.replace("\n", "\n,,\n\n").encode(),
+    "header's case": CLEAN.replace("label", " Label ").encode(),
+    "label's case": CLEAN.replace("yes", "Yes ", 1).encode(),
+    "id": "".join(f"{i or 'ID'},{line}\n" for i, line in enumerate(CLEAN.splitlines())).encode(),
+    "unlabelled row": (CLEAN + "7,Bern,?\n").encode(),
+}
+
+
+def read(tmp_path, content, **options):
+    (tmp_path / "data").write_bytes(content.encode() if isinstance(content, str) else content)
+    return from_file(tmp_path / "data", **{"label": "label", **options})
+
+
+def assert_clean(env):
+    assert (env.features.tolist(), env.labels.tolist()) == (FEATURES, LABELS)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_text_as_people_save_it_reads_as_the_clean_file(tmp_path, form):
+    assert_clean(read(tmp_path, SAVED[form]))
+
+
+def test_parquet_xlsx_and_npz_read_as_the_clean_file(tmp_path):
+    columns = {name: list(values) for name, *values in zip(*ROWS, strict=True)}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    np.savez(tmp_path / "a.npz", X=FEATURES, label=columns["label"])
+    book = openpyxl.Workbook()
+    for row in [["A title"], [], *ROWS]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    for suffix in ("parquet", "npz", "xlsx"):
+        assert_clean(from_file(tmp_path / f"a.{suffix}"))
+
+
+def test_gaps_are_filled_and_counted_in_one_line(tmp_path, capsys):
+    env = read(tmp_path, "id,a,b,label\n1,1,x,0\n2,NA,?,1\n3,5,x,0\n4,,x,1\n5,2,x,\n")
+    assert env.features.tolist() == [[1, 0, 1], [3, 1, 0], [5, 0, 1], [3, 0, 1]]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(part in line for part in ("4 rows", "3 missing values", "'id' (an ID)", "1 rows without a label"))
+
+
+def test_columns_can_be_dropped_or_read_as_text(tmp_path):
+    np.testing.assert_array_equal(
+        read(tmp_path, CLEAN, drop=["Town"], categorical=["size"]).features, np.eye(4)[[1, 0, 3, 2]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("-2.25", "two"), "column 'size', row 3: 'two' is not a number"),
+        (CLEAN.replace("-2.25", "inf"), "column 'size', row 3"),
+        ('a,label\n"1,234",x\n5,y\n', "column 'a', row 2.*decimal comma or a thousands"),
+        (CLEAN.replace("Bern,no", "no"), "row 3 has 2 cells"),
+        (CLEAN.replace("label", "lable"), "Did you mean 'lable'"),
+        (CLEAN.replace("town", "Size"), "2 columns are named 'size'"),
+        (CLEAN.replace("yes", "no"), "1 distinct values"),
+        ("a,label\n" + "".join(f"1,{i}\n" for i in range(1001)), "from 2 to 1,000 arms"),
+        ("a,label\n" + "".join(f"w{i // 2},{i % 2}\n" for i in range(4004)), "Column 'a' alone has 2,002"),
+        ("1,2,3\n4,5,6\n", "Add a header"),
+        ("", "empty"),
+        (gzip.compress(CLEAN.encode())[:-12], "truncated"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "huge.csv", "wb") as file:
+        file.truncate(2**30)
+    with pytest.raises(ValueError, match="over the limit of 256 MiB"):
+        from_file(tmp_path / "huge.csv")
+
+
+@given(st.integers(0, len(CLEAN)), st.binary(max_size=4) | st.sampled_from([b'"', b"\n", b",", b";", b"\r"]))
+def test_any_damage_gives_finite_data_or_a_value_error(tmp_path_factory, position, inserted):
+    try:
+        env = read(tmp_path_factory.mktemp("f"), SAVED["clean"][:position] + inserted + SAVED["clean"][position:])
+    except ValueError as error:
+        assert str(error).startswith("Cannot read")
+    else:
+        assert np.isfinite(env.features).all()

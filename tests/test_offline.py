@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+import neuralucb_jax as nj
+from neuralucb_jax.offline import evaluate, warm_start
+from tests.helpers import AGENTS, ARMS, KEY, assert_close, blobs, feedback, trained
+
+ENV, LIN = blobs(20_000), AGENTS["lin"]
+FEATURES, LABELS = np.asarray(ENV.features), np.asarray(ENV.labels)
+
+
+def logs(rows, seed):
+    """A policy that favours arm 0."""
+    rng, policy = np.random.default_rng(seed), np.array([0.6, 0.25, 0.15])
+    chosen, actions = rng.integers(len(LABELS), size=rows), rng.choice(ARMS, rows, p=policy)
+    return FEATURES[chosen], actions, 1.0 * (actions == LABELS[chosen]), policy[actions]
+
+
+@pytest.mark.parametrize("method", ["ips", "snips", "doubly_robust"])
+def test_the_95_percent_interval_covers_the_truth_that_often(method):
+    agent = LIN.replace(rule=nj.rules.UCB(0.2))
+    state = warm_start(agent, agent.init(KEY, FEATURES[0]), *logs(60, 999)[:3])
+    truth = jax.vmap(agent.probabilities, (None, 0))(state, FEATURES)[np.arange(len(LABELS)), LABELS].mean()
+    estimates = [evaluate(agent, state, *logs(1000, seed), method=method) for seed in range(300)]
+    assert 0.91 <= np.mean([abs(value - truth) <= 1.96 * stderr for value, stderr, _ in estimates]) <= 0.985
+
+
+def test_replay_estimates_what_a_learning_agent_earns_live():
+    value, stderr, kept = evaluate(LIN, LIN.init(KEY, FEATURES[0]), *logs(6000, 0), method="replay")
+    assert kept == pytest.approx(6000 * 0.15, rel=0.1)
+    assert value == pytest.approx(nj.simulate(KEY, LIN, ENV, 900, 8).rewards.mean(), abs=3 * stderr)
+
+
+def test_a_warm_agent_has_less_regret_than_a_cold_one():
+    agent = nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)))
+    cold = agent.init(KEY, FEATURES[0])
+    warm = warm_start(agent, cold, *logs(2000, 0)[:3])
+    assert warm.num_observations == 2000 and cold.num_observations == 0
+    warm_regret, cold_regret = (nj.rollout(KEY, agent, ENV, 150, state=s)[1].regret.sum() for s in (warm, cold))
+    assert warm_regret < 0.7 * cold_regret
+
+
+def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
+    agent = AGENTS["neural"]
+    contexts, actions, rewards = feedback(agent, 700)
+    rewards[3] = np.nan
+    np.save(tmp_path / "x.npy", contexts)
+    state = warm_start(agent, trained(agent, 0), np.load(tmp_path / "x.npy", mmap_mode="r"), actions, rewards)
+    assert (state.num_observations, state.num_rejected) == (699, 1)
+    every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, contexts), float)
+    g = np.delete(every[np.arange(700), actions], 3, axis=0)
+    widths = np.sqrt(np.sum(every[0] @ np.linalg.inv(np.eye(g.shape[1]) + g.T @ g) * every[0], axis=1))
+    assert_close(agent.select(KEY, state, contexts[0]).bonus / (agent.exploration * state.gamma), widths)
+
+
+def test_a_tiny_effective_sample_warns():
+    with pytest.warns(UserWarning, match="effective sample size of"):
+        evaluate(LIN, trained(LIN), *logs(30, 0))
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "name"),
+    [(3, 0, "propensity"), (3, np.nan, "propensity"), (2, np.inf, "reward"), (1, 3, "action"), (0, np.nan, "context")],
+)
+def test_a_bad_row_is_named(column, value, name):
+    columns = logs(30, 0)
+    columns[column][17] = value
+    with pytest.raises(ValueError, match=f"The {name} in row 17"):
+        evaluate(LIN, trained(LIN), *columns)

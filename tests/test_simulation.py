@@ -1,0 +1,134 @@
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import struct
+
+import neuralucb_jax as nj
+from tests.helpers import AGENTS, ARMS, KEY, assert_close, assert_same, blobs, output_of, python
+
+LIN = AGENTS["lin"]
+
+
+class Always(struct.PyTreeNode):
+    """An agent that owes the library nothing."""
+
+    arm: int
+
+    def init(self, key, context):
+        return jnp.int32(0)
+
+    def select(self, key, state, context, mask=None):
+        return nj.Decision(self.arm, None, None, 1.0)
+
+    def update(self, state, context, action, reward):
+        return state + 1
+
+
+def test_simulate_is_rollout_for_each_seed_and_point_across_chunks():
+    sweep, env = {"exploration": [0.0, 2.0], "rule.epsilon": [0.0, 0.1, 0.5]}, blobs()
+    shares = []
+    result = nj.simulate(KEY, LIN, env, 1100, 2, sweep=sweep, progress=shares.append)
+    assert result.cumulative_regret.shape == (2, 3, 2, 1100)
+    assert shares == sorted(shares) and shares[0] < shares[-1] == 1
+    agent = LIN.replace(exploration=2.0, rule=nj.rules.UCB(0.1))
+    assert_close(jax.tree.map(lambda x: x[1, 1, 1], result), nj.rollout(jax.random.split(KEY)[1], agent, env, 1100)[1])
+
+
+def test_a_rollout_goes_on_from_a_state_in_the_middle_of_a_block():
+    agent, env = AGENTS["neural"], blobs()
+    middle, first = nj.rollout(KEY, agent, env, 15)
+    end, second = nj.rollout(KEY, agent, env, 15, state=middle, start=15)
+    assert_close((end, jax.tree.map(np.append, first, second)), nj.rollout(KEY, agent, env, 30))
+
+
+def test_regret_is_against_expected_rewards_for_any_pytree_agent():
+    state, trace = nj.rollout(KEY, Always(0), nj.envs.Wheel(noise=5.0), 2000)
+    assert state == 2000 and trace.rewards.std() == pytest.approx(5, rel=0.1)
+    assert np.unique(trace.regret).tolist() == pytest.approx([0, 48.8])
+    assert np.mean(trace.regret > 0) == pytest.approx(1 - 0.9**2, abs=0.03)
+
+
+def test_rollout_never_bypasses_an_overridden_method():
+    class Stubborn(nj.LinUCB):
+        def select(self, key, state, context, mask=None):
+            return super().select(key, state, context, jnp.arange(ARMS) == 2)
+
+    class Counting(nj.NeuralUCB):
+        def train(self, state, num_steps=None):
+            return state.replace(num_diverged=state.num_diverged + 1)
+
+    assert (nj.rollout(KEY, Stubborn(ARMS), blobs(), 20)[1].actions == 2).all()
+    assert nj.rollout(KEY, Counting(ARMS, network=nj.networks.MLP(())), blobs(), 35)[0].num_diverged == 3
+
+
+def test_the_program_holds_no_data_and_does_not_grow_with_the_rounds():
+    def lines(rows, rounds):
+        return len(jax.jit(nj.rollout, static_argnums=3).lower(KEY, LIN, blobs(rows), rounds).as_text())
+
+    assert lines(60_000, 100_000) < 1.05 * lines(600, 1000)
+
+
+def test_an_interrupted_simulation_goes_on_where_it_stopped(tmp_path):
+    def interrupt(share):
+        raise KeyboardInterrupt
+
+    arguments, shares = (KEY, LIN, blobs(), 3000, 2), []
+    with pytest.raises(KeyboardInterrupt):
+        nj.simulate(*arguments, progress=interrupt, checkpoint=tmp_path)
+    other = KEY, LIN.replace(exploration=0), *arguments[2:]
+    assert_same(nj.simulate(*other, checkpoint=tmp_path), nj.simulate(*other))
+    assert_same(nj.simulate(*arguments, progress=shares.append, checkpoint=tmp_path), nj.simulate(*arguments))
+    assert shares == pytest.approx([2 / 3, 1])
+
+
+SPLIT = """
+import sys, jax
+if len(sys.argv) > 1:
+    address = "127.0.0.1:" + sys.argv[1]
+    jax.distributed.initialize(
+        address, 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+import neuralucb_jax as nj
+trace = nj.simulate(jax.random.key(0), nj.LinUCB(), nj.envs.Linear(), 50, 5)
+print("result", jax.device_count(), *trace.regret.sum(axis=1))
+"""
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    ranks = [(port, 0), (port, 1)] if hosts == 2 else [()]
+    processes = [python("-c", SPLIT, *rank, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu") for rank in ranks]
+    expected = nj.simulate(KEY, nj.LinUCB(), nj.envs.Linear(), 50, 5).regret.sum(axis=1)
+    for process in processes:
+        devices, *regrets = map(float, output_of(process).split("result")[1].splitlines()[0].split())
+        assert devices == 2 * hosts
+        assert_close(np.array(regrets), expected)
+
+
+def rounds_of(env, count):
+    instance = env.init(KEY)
+    return instance, jax.vmap(env.draw, (0, None, 0))(jax.random.split(KEY, count), instance, jnp.arange(count))
+
+
+def test_a_data_set_is_shown_whole_in_a_new_order_on_each_pass():
+    _, drawn = rounds_of(nj.envs.Classification(np.arange(101)[:, None], np.where(np.arange(101) < 30, "b", "a")), 202)
+    first, second = np.asarray(drawn.context).reshape(2, 101)
+    assert sorted(first) == sorted(second) == list(range(101)) and np.mean(first == second) < 0.1
+    np.testing.assert_array_equal(drawn.rewards[:, 1], drawn.context[:, 0] < 30)
+
+
+@pytest.mark.parametrize("name", ["square", "quadratic", "cosine"])
+def test_the_synthetic_tasks_are_the_papers(name):
+    a, (x, expected, rewards, _) = jax.device_get(rounds_of(nj.envs.Synthetic(name), 2000))
+    if name == "quadratic":
+        assert_close(expected, np.einsum("tki,ji,jl,tkl->tk", x, a, a, x))
+    else:
+        assert_close(expected, 10 * (x @ a) ** 2 if name == "square" else np.cos(3 * x @ a))
+    assert x.shape == (2000, 4, 20) and np.std(rewards - expected) == pytest.approx(1, abs=0.03)
+    assert np.mean(np.linalg.norm(x, axis=-1) ** 20) == pytest.approx(0.5, abs=0.02)  # uniform in the ball
