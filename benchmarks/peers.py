@@ -68,7 +68,7 @@ def numpy_neuralucb(num_arms, size):
 def contextualbandits_linucb(num_arms, size):
     from contextualbandits.online import LinUCB
 
-    model = LinUCB(num_arms, alpha=1.0, lambda_=1.0, fit_intercept=False, ucb_from_empty=True, random_state=0, njobs=1)
+    model = LinUCB(num_arms, alpha=1.0, lambda_=1.0, fit_intercept=False, ucb_from_empty=True, random_state=1, njobs=1)
     return lambda x: int(model.predict(x[None])[0]), lambda x, a, r: model.partial_fit(
         x[None], np.array([a]), np.array([r])
     )

@@ -1,0 +1,66 @@
+"""Writes docs/api.md from the docstrings. Run `python -m docs.reference` from the project's root."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+
+import neuralucb_jax as nj
+
+MODULES = [nj, nj.envs, nj.networks, nj.rules, nj.offline, nj.theory]
+
+
+def public() -> Iterator[tuple[str, Any]]:
+    """Yields each public name with its object. A class is followed by the methods that it brings."""
+    seen = set()
+    for module in MODULES:
+        for name in sorted(module.__all__, key=lambda name: (name != "Agent", name != "NeuralUCB", name)):
+            value, path = getattr(module, name), f"{module.__name__}.{name}".replace("neuralucb_jax", "nj")
+            if not inspect.ismodule(value):
+                yield path, value
+            for owner in getattr(value, "__mro__", ()):
+                if owner not in seen and owner.__module__.startswith("neuralucb_jax"):
+                    seen.add(owner)
+                    for method in vars(owner):
+                        member = getattr(value, method, None)
+                        is_method = isinstance(member, property) or inspect.isroutine(member) or hasattr(member, "lower")
+                        is_field = method in getattr(value, "__dataclass_fields__", ())
+                        if is_method and not is_field and not method.startswith("_") and member.__doc__:
+                            yield f"{path}.{method}", member
+
+
+def parameters(value: Any) -> list[str]:
+    """Spells a signature without its annotations."""
+    if isinstance(value, property):
+        return []
+    spelled: list[str] = []
+    for p in inspect.signature(value).parameters.values():
+        is_linens = isinstance(value, type) and issubclass(value, nn.Module) and p.name in ("parent", "name")
+        if p.name != "self" and not p.name.startswith("_") and not is_linens:
+            spelled += ["*"] * (p.kind is p.KEYWORD_ONLY and "*" not in spelled)
+            spelled.append("**" * (p.kind is p.VAR_KEYWORD) + p.name + f"={_shown(p.default)}" * (p.default is not p.empty))
+    return spelled
+
+
+def _shown(default: Any) -> str:
+    if dataclasses.is_dataclass(default):
+        return f"{type(default).__name__}()"
+    return getattr(default.func if isinstance(default, functools.partial) else default, "__name__", repr(default))
+
+
+def page() -> str:
+    """Returns the whole reference."""
+    parts = ["# API reference", "Made from the docstrings by `python -m docs.reference`. `nj` is `neuralucb_jax`."]
+    for name, value in public():
+        text = inspect.cleandoc(value.__doc__).replace("\n        ", " ").replace("\n    ", "\n- ")
+        call = "" if isinstance(value, property) else f"`{name.split('.')[-1]}({', '.join(parameters(value))})`\n\n"
+        parts.append(f"{'###' if name.split('.')[-2][0].isupper() else '##'} {name}\n\n{call}{text}")
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(page(), encoding="utf-8")

@@ -1,0 +1,30 @@
+"""The baselines are real ones, and an interrupted benchmark goes on. Nothing is timed here."""
+
+import numpy as np
+import pytest
+
+import neuralucb_jax as nj
+from benchmarks import peers, regret
+from benchmarks.baselines import GLMUCB, Bootstrap
+from tests.helpers import ARMS, FEATURES, KEY, blobs
+
+MEMBER = nj.NeuralUCB.paper(8, 2, num_arms=ARMS, covariance="diagonal", batch_size=16, train_steps=30, buffer_size=400)
+
+
+@pytest.mark.parametrize("agent", [GLMUCB(0.3, num_arms=ARMS), Bootstrap(MEMBER, size=3, train_every=20)])
+def test_the_papers_baselines_learn(agent):
+    assert nj.rollout(KEY, agent, blobs(), 400)[1].regret[200:].mean() < 0.2
+
+
+@pytest.mark.parametrize("loop", [peers.numpy_linucb, peers.numpy_neuralucb])
+def test_the_numpy_loops_learn(loop):
+    env = blobs()
+    assert peers.play(*loop(ARMS, FEATURES), np.asarray(env.features), np.asarray(env.labels))["regret"] < 120
+
+
+def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):
+    arguments = f"--tasks digits --columns LinUCB --rounds 100 --seeds 2 --out {tmp_path}".split()
+    regret.main(arguments)
+    first = capsys.readouterr()
+    regret.main(arguments)
+    assert "digits, LinUCB" in first.err and capsys.readouterr() == (first.out, "")
