@@ -84,7 +84,6 @@ class Results:
             with replacing(self.path) as file:
                 file.write(json.dumps(self.known).encode())
             print(f"{name}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
-            jax.clear_caches()  # or hundreds of programs would stay in memory
         return np.array(self.known[name])
 
 

@@ -21,10 +21,11 @@ NEURAL = {
     "default": nj.NeuralUCB,
     "logistic": functools.partial(nj.NeuralUCB, loss="logistic"),
     "diagonal": functools.partial(nj.NeuralUCB, covariance="diagonal"),
-    "exact": functools.partial(nj.NeuralUCB, covariance="dual"),
+    "exact": functools.partial(nj.NeuralUCB, covariance="full"),
     "greedy": functools.partial(nj.NeuralUCB, exploration=0),
     "NeuralTS": nj.NeuralTS,
 }
+LARGE = ["mushroom", "adult", "covertype", "mnist", "letter", "digits"]  # their exact Z is kept in the dual form
 LINUCB_GRID = {"exploration": [0.1, 0.3, 1, 3], "regularization": [1, 30]}
 
 
@@ -53,12 +54,13 @@ def square_cb(key, env, shared, num_rounds):
     return regret
 
 
-def final_regrets(column, env, key, num_rounds, num_seeds):
+def final_regrets(task, column, env, key, num_rounds, num_seeds):
     """Returns each seed's regret. The linear learners get standardised features, and LinUCB its best grid point."""
     shared = env.draw(key, env.init(key), 0).context.ndim == 1
     num_arms = env.num_arms if shared else None
     if column in NEURAL:
-        return nj.simulate(key, NEURAL[column](num_arms), env, num_rounds, num_seeds).regret.sum(axis=-1)
+        agent = NEURAL[column](num_arms, **({"covariance": "dual"} if column == "exact" and task in LARGE else {}))
+        return nj.simulate(key, agent, env, num_rounds, num_seeds).regret.sum(axis=-1)
     if column == "uniform":
         return nj.simulate(key, nj.LinUCB(num_arms, rule=nj.rules.UCB(1)), env, num_rounds, num_seeds).regret.sum(
             axis=-1
@@ -73,9 +75,9 @@ def final_regrets(column, env, key, num_rounds, num_seeds):
 
 def seeds_for(task, column, asked):
     """The wheel's rare failures need many seeds. The slowest cells get a quarter of them."""
-    if column == "exact" or (task == "mnist" and column in ("LinUCB", "SquareCB")):
+    if (column == "exact" and task in LARGE) or (task == "mnist" and column in ("LinUCB", "SquareCB")):
         return max(asked // 4, 2)
-    return 4 * asked if task.startswith("wheel") and column != "SquareCB" else asked
+    return 4 * asked if task.startswith("wheel") and column not in ("exact", "SquareCB") else asked
 
 
 def main(arguments=None):
@@ -92,9 +94,10 @@ def main(arguments=None):
 
     def regrets(task, column, num_seeds):
         def compute():
+            jax.clear_caches()  # or a hundred programs would stay in memory
             env = SYNTHETIC[task]() if task in SYNTHETIC else common.dataset(task, options.data_dir)
             num_rounds = options.rounds if task in SYNTHETIC else min(options.rounds, len(env.labels))
-            return final_regrets(column, env, key, num_rounds, num_seeds)
+            return final_regrets(task, column, env, key, num_rounds, num_seeds)
 
         return results.get(f"{task}, {column}, {options.rounds} rounds, {num_seeds} seeds from {options.seed}", compute)
 

@@ -54,8 +54,9 @@ def peer_rounds(folder):
 
 
 def like_calvera(folder):
-    """The same network, inputs, diagonal Z, batch size and steps."""
+    """The same network, inputs, diagonal Z, bonus, batch size and steps."""
     agent = nj.NeuralUCB(network=nj.networks.MLP(activation=jax.nn.relu), covariance="diagonal")
+    agent = agent.replace(exploration=0.01, regularization=1e-4)  # its bonus is √(λν gᵀZ⁻¹g)
     env = shuttle(folder).replace(per_arm=True)
     state = nj.rollout(KEY, agent, env, 100)[0]
     contexts = [np.kron(np.eye(7, dtype=np.float32), x) for x in rounds_of(shuttle(folder), 2000)[0]]

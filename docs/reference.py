@@ -27,7 +27,9 @@ def public() -> Iterator[tuple[str, Any]]:
                     seen.add(owner)
                     for method in vars(owner):
                         member = getattr(value, method, None)
-                        is_method = isinstance(member, property) or inspect.isroutine(member) or hasattr(member, "lower")
+                        is_method = (
+                            isinstance(member, property) or inspect.isroutine(member) or hasattr(member, "lower")
+                        )
                         is_field = method in getattr(value, "__dataclass_fields__", ())
                         if is_method and not is_field and not method.startswith("_") and member.__doc__:
                             yield f"{path}.{method}", member
@@ -42,7 +44,9 @@ def parameters(value: Any) -> list[str]:
         is_linens = isinstance(value, type) and issubclass(value, nn.Module) and p.name in ("parent", "name")
         if p.name != "self" and not p.name.startswith("_") and not is_linens:
             spelled += ["*"] * (p.kind is p.KEYWORD_ONLY and "*" not in spelled)
-            spelled.append("**" * (p.kind is p.VAR_KEYWORD) + p.name + f"={_shown(p.default)}" * (p.default is not p.empty))
+            spelled.append(
+                "**" * (p.kind is p.VAR_KEYWORD) + p.name + f"={_shown(p.default)}" * (p.default is not p.empty)
+            )
     return spelled
 
 

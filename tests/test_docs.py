@@ -21,7 +21,9 @@ def test_a_pages_code_runs(name, tmp_path, monkeypatch):
 
 
 def test_every_link_leads_to_a_file():
-    links = [(path, link) for path in PAGES.values() for link in re.findall(r"\]\(([\w./]+)[#)]", path.read_text("utf-8"))]
+    links = [
+        (path, link) for path in PAGES.values() for link in re.findall(r"\]\(([\w./]+)[#)]", path.read_text("utf-8"))
+    ]
     assert links and [link for path, link in links if not (path.parent / link).exists()] == []
 
 

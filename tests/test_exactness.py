@@ -142,12 +142,25 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
     assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
 
 
-def test_select_batch_counts_each_pick_as_if_it_were_observed():
-    for covariance in ("last_layer", "full", "dual", "diagonal"):
-        agent = nj.NeuralUCB(ARMS, covariance=covariance, **SMALL)
-        contexts = feedback(agent, 8)[0]
-        state = agent.init(KEY, contexts[0])
-        batch = agent.select_batch(KEY, state, contexts)
-        for context, action, bonus in zip(contexts, batch.action, batch.bonus, strict=True):
-            assert_close(agent.select(KEY, state, context).bonus, bonus)
-            state = agent.observe(state, context, action, 0.0)
+@pytest.mark.parametrize(
+    ("covariance", "rows"), [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 90)]
+)
+def test_select_batch_counts_each_pick_as_if_it_were_observed(covariance, rows):
+    agent = nj.NeuralUCB(ARMS, covariance=covariance, **{**SMALL, "buffer_size": 100})
+    contexts, actions, rewards = feedback(agent, 1 + rows)
+    state = agent.observe(agent.init(KEY, contexts[0]), contexts[0], actions[0], rewards[0])
+    batch = agent.select_batch(KEY, state, contexts[1:])
+    for context, action, bonus in zip(contexts[1:], batch.action, batch.bonus, strict=True):
+        assert_close(agent.select(KEY, state, context).bonus, bonus)
+        state = agent.observe(state, context, action, rewards[0])
+
+
+@pytest.mark.parametrize(("num_arms", "discount"), [(None, 1.0), (2, 0.99), (ARMS, 1.0)])
+def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
+    agent = nj.NeuralUCB(num_arms, discount=discount, normalize=False, exploration=1, regularization=1, **SMALL)
+    contexts, actions, rewards = feedback(agent, 151)
+    start, actions = agent.init(KEY, contexts[0]), actions % 2
+    every = np.asarray(jax.vmap(agent.gradients, (None, 0))(start, contexts), float)
+    g = every[np.arange(151), actions] * discount ** (np.arange(151)[::-1, None] / 2)
+    bonus = agent.select(KEY, agent.observe_batch(start, contexts, actions, rewards), contexts[0]).bonus
+    np.testing.assert_allclose(bonus**2, variances(np.eye(g.shape[1]) + g.T @ g, every[0]), rtol=1e-3)

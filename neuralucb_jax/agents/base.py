@@ -71,15 +71,20 @@ class Agent(Settings):
     def select(self, key: Array, state: State, context: ArrayLike, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
         self, contexts = self._prepare(state, context, batched=False)
-        outlook = self._outlook(state, contexts, mask)
-        luck = draw_luck(self.rule, key, len(outlook.mean))
-        return self._decide(luck, outlook)
+        outlook = self._outlook(state, self._predict_all(state, contexts), mask)
+        # In a branch of its own, the choice's many tiny steps run in turn. Handing them to other threads would cost a
+        # CPU more than the whole network does.
+        return lax.cond(
+            jnp.any(outlook.allowed),
+            lambda: self._decide(draw_luck(self.rule, key, len(outlook.mean)), outlook),
+            lambda: Decision(jnp.int32(-1), *self._in_reward_units(*outlook[:2]), jnp.zeros((), contexts.dtype)),
+        )
 
     @compiled
     def probabilities(self, state: State, context: ArrayLike, mask: ArrayLike | None = None) -> Array:
         """Returns the probability with which `select` plays each arm: [arms]."""
         self, contexts = self._prepare(state, context, batched=False)
-        return policy(self.rule, self._outlook(state, contexts, mask))
+        return policy(self.rule, self._outlook(state, self._predict_all(state, contexts), mask))
 
     @compiled
     def select_batch(self, key: Array, state: State, contexts: ArrayLike, mask: ArrayLike | None = None) -> Decision:
@@ -90,7 +95,9 @@ class Agent(Settings):
         """
         self, contexts = self._prepare(state, contexts, batched=True)
         masks = inputs.as_mask("mask", mask, (len(contexts), self._arms_in(contexts)))
-        return self._pick_in_turn(jax.random.split(key, len(contexts)), state, contexts, masks)
+        return self._pick_in_turn(
+            jax.random.split(key, len(contexts)), state, self._predict_all(state, contexts), masks
+        )
 
     @functools.partial(compiled, static_argnames="k")
     def select_top(
@@ -102,7 +109,9 @@ class Agent(Settings):
         """
         self, contexts = self._prepare(state, context, batched=False)
         masks = inputs.as_mask("mask", mask, (self._arms_in(contexts),))[None]
-        return self._pick_in_turn(jax.random.split(key, check_count("k", k)), state, contexts, masks)
+        return self._pick_in_turn(
+            jax.random.split(key, check_count("k", k)), state, self._predict_all(state, contexts), masks
+        )
 
     @compiled
     def gradients(self, state: State, context: ArrayLike) -> Array:
@@ -154,7 +163,7 @@ class Agent(Settings):
         raise NotImplementedError
 
     def _predict(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        """Returns the means [rows, arms] as the rule sees them, and the vectors g."""
+        """Returns the means [rows, arms] as the rule sees them, and the vectors g, prepared by Z."""
         raise NotImplementedError
 
     def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:
@@ -220,28 +229,28 @@ class Agent(Settings):
     def _width(self, state: State, variance: Array) -> Array:
         return self.exploration * state.gamma * jnp.sqrt(variance)
 
-    def _outlook(self, state: State, contexts: Array, mask: Any) -> Outlook:
-        mean, features = self._predict_all(state, contexts)
+    def _outlook(self, state: State, predicted: tuple[Array, Features], mask: Any) -> Outlook:
+        mean, features = predicted
         width = self._width(state, state.covariance.variance(features)[0])
         return Outlook(mean[0], width, state.num_observations, inputs.as_mask("mask", mask, width.shape))
 
     def _decide(self, luck: Luck, outlook: Outlook) -> Decision:
         action = choose(self.rule, luck, outlook)
         mean, bonus = self._in_reward_units(outlook.mean, outlook.width)
-        return Decision(action, mean, bonus, propensity(self.rule, luck, outlook, action))
+        return Decision(action, mean, bonus, propensity(self.rule, luck, outlook, action).astype(mean.dtype))
 
     def _pick_in_turn(
-        self, keys: Array, state: State, contexts: Array, masks: Array, rewards: Array | None = None
+        self, keys: Array, state: State, predicted: tuple[Array, Features], masks: Array, rewards: Array | None = None
     ) -> Decision:
         """Makes a pick for each key: one from each context, or all from a single context, without repeats.
 
         Given the `rewards` [batch, arms] that the picks will earn, it decides as if each were observed at once.
         """
-        mean, features = self._predict_all(state, contexts)
+        mean, features = predicted
         counts = self._takes_features(state, features)
         if rewards is not None:
             counts &= self._takes_reward(rewards)
-        is_slate = len(contexts) < len(keys)
+        is_slate = len(mean) < len(keys)
 
         def pick(carry: Any, turn: tuple[Array, Luck]) -> tuple[Any, Decision]:
             (scratch, count, free), (slot, luck) = carry, turn
@@ -265,12 +274,15 @@ class Agent(Settings):
         longest = jnp.finfo(features.dtype).max / 64 * jnp.minimum(state.covariance.regularization, 1)
         return features.squared_norm() <= longest
 
-    def _observe(self, state: State, contexts: Array, actions: Array, rewards: Array, valid: Array) -> State:
+    def _observe(
+        self, state: State, contexts: Array, actions: Array, rewards: Array, valid: Array, known: Features | None = None
+    ) -> State:
+        """`known` holds every arm's features, if a choice under this same state has just found them."""
         in_range = (actions >= 0) & (actions < self._arms_in(contexts))
-        heads = jnp.where(in_range, actions, 0)
+        heads = arms = jnp.where(in_range, actions, 0)
         if self.num_arms is None:
-            contexts, heads = jax.vmap(lambda arms, arm: arms[arm])(contexts, heads), jnp.zeros_like(heads)
-        features = self._predict(state, contexts, heads[:, None])[1]
+            contexts, heads = jax.vmap(lambda all_, arm: all_[arm])(contexts, arms), jnp.zeros_like(arms)
+        features = self._predict(state, contexts, heads[:, None])[1] if known is None else known.played(arms)
         sound = in_range & inputs.is_moderate(contexts, 1) & self._takes_reward(rewards)
         taken = valid & sound & self._takes_features(state, features)[:, 0]
         rows = jax.tree.map(lambda x: jnp.where(taken, x.T, 0).T, Rows(contexts, heads, rewards))

@@ -157,7 +157,7 @@ class NeuralUCB(Agent, kw_only=True):
             scaler=Scaler.create(*columns) if self.normalize else None,
         )
         state = state.replace(params=params, training=self._start_training(training, params, state.gamma.dtype))
-        example, ridge = self._predict(state, *state._blank_row())[1], jnp.asarray(self.regularization)
+        example, ridge = self._evaluate(state, *state._blank_row())[1], jnp.asarray(self.regularization)
         match self._form(model):
             case "dual":
                 return state.replace(covariance=DualCovariance.create(example, ridge, self.buffer_size))
@@ -184,6 +184,10 @@ class NeuralUCB(Agent, kw_only=True):
         return self.covariance
 
     def _predict(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
+        means, features = self._evaluate(state, contexts, heads)
+        return means, state.covariance.prepare(features)
+
+    def _evaluate(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
         model, scaler = self._model(state), state.training.scaler
         contexts = scaler.features(contexts) if self.normalize else contexts
         gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients

@@ -74,8 +74,11 @@ def _own_round(agent: Agent, block: Block) -> Any:
 
     def play_round(i: Array, state: Any) -> tuple[Any, Array]:
         luck, context, rewards, mask = jax.tree.map(lambda x: x[i], (lucks, *block[1:]))
-        action = choose(agent.rule, luck, agent._outlook(state, context[None], mask))
-        observed = agent._observe(state, context[None], action[None], rewards[action][None], jnp.ones(1, bool))
+        predicted = agent._predict_all(state, context[None])
+        action = choose(agent.rule, luck, agent._outlook(state, predicted, mask))
+        observed = agent._observe(
+            state, context[None], action[None], rewards[action][None], jnp.ones(1, bool), predicted[1]
+        )
         return agent._catch_up(state, observed, 1), action
 
     return play_round
@@ -86,7 +89,8 @@ def _at_once(agent: Agent, state: Any, block: Block, limit: Array) -> tuple[Any,
     played = jnp.minimum(limit, agent._rounds_until_training(state))
     if (headroom := state.covariance.headroom()) is not None:
         played = jnp.minimum(played, headroom + 1)
-    actions = agent._pick_in_turn(block.keys, state, block.contexts, block.masks, block.rewards).action
+    predicted = agent._predict_all(state, block.contexts)
+    actions = agent._pick_in_turn(block.keys, state, predicted, block.masks, block.rewards).action
     rewards = jnp.take_along_axis(block.rewards, jnp.maximum(actions, 0)[:, None], axis=1)[:, 0]
-    observed = agent._observe(state, block.contexts, actions, rewards, jnp.arange(len(actions)) < played)
+    observed = agent._observe(state, block.contexts, actions, rewards, jnp.arange(len(actions)) < played, predicted[1])
     return agent._catch_up(state, observed, 1), actions, played

@@ -53,7 +53,7 @@ class RidgeAgent(Agent):
         return state.replace(params=self._as_params(covariance.init_weights()), covariance=covariance)
 
     def _predict(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        features = self._features(state, contexts, heads)
+        features = state.covariance.prepare(self._features(state, contexts, heads))
         return state.covariance.predict(self._weights(state), features), features
 
     def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:
@@ -150,7 +150,7 @@ class KernelUCB(RidgeAgent, kw_only=True):
 
 
 class NeuralUCB0(RidgeAgent, kw_only=True):
-    """NeuralUCB₀: LinUCB on a network's gradient at θ₀. The network is never trained, and `params` is μ̂.
+    """NeuralUCB₀: LinUCB on a network's gradient at θ₀. The network is never trained.
 
     Args:
         network: as for `NeuralUCB`.

@@ -29,6 +29,9 @@ class Covariance(Protocol):
     def log_det(self) -> Array:
         """log(det Z / det λI)."""
 
+    def prepare(self, features: Features) -> Features:
+        """Does the work on `features` that the methods below share. They take only features prepared by this Z."""
+
     def variance(self, features: Features) -> Array:
         """Returns gᵀZ⁻¹g: [rows, arms]."""
 

@@ -27,6 +27,9 @@ class DiagonalCovariance(struct.PyTreeNode):
     def log_det(self) -> Array:
         return jnp.asarray(sum(jnp.sum(jnp.log1p(total / self.regularization)) for total in self.sums))
 
+    def prepare(self, features: Features) -> Features:
+        return features
+
     def variance(self, features: Features) -> Array:
         terms = [
             jnp.sum((left**2 @ (1 / (self.regularization + total))) * right**2, axis=-1)

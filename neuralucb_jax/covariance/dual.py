@@ -1,16 +1,18 @@
 """The exact Z⁻¹ in kernel form, for vectors too long for a matrix.
 
-By Woodbury's identity, gᵀZ⁻¹g = (g·g − |W k|²)/λ, where k holds g's products with the t past vectors, and the lower
-triangular W has WᵀW = (K + λI)⁻¹ for their Gram matrix K. W is stored in square tiles, and every loop stops at the
-last tile in use, so that the cost follows t and not the capacity.
+By Woodbury's identity, gᵀZ⁻¹g = (g·g − |L⁻¹k|²)/λ, where k holds g's products with the t past vectors, and
+L Lᵀ = K + λI for their Gram matrix K. L is stored in square tiles, and every loop stops at the last tile in use, so
+that the cost follows t and not the capacity.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.tracing import batch_max
@@ -19,16 +21,17 @@ from neuralucb_jax.covariance.features import Factor, Features
 
 _TILE = 256
 _REBUILD_ROWS = 64
-# g·g − |W k|² is lost in rounding when λ is below about this many roundings of g·g. Such a row gets that much ridge.
+_FEW_CANDIDATES = 256  # up to this many, all their products are taken at once
+# g·g − |L⁻¹k|² is lost in rounding when λ is below about this many roundings of g·g. Such a row gets that much ridge.
 _LEAST_RIDGE = 100
 
 
 class DualCovariance(struct.PyTreeNode):
-    """The past vectors, oldest first, and W. When full, it forgets the oldest quarter."""
+    """The past vectors, oldest first, and L. When full, it forgets the oldest quarter."""
 
     past: tuple[Factor, ...]  # [slots, 1, ·]
     rewards: Array  # [slots], for `regress`
-    tiles: Array  # [tiles, τ, τ], W's lower triangle, row after row
+    tiles: Array  # [tiles, τ, τ], L's lower triangle, row after row
     count: Array
     regularization: Array
     log_det: Array
@@ -41,7 +44,7 @@ class DualCovariance(struct.PyTreeNode):
         tile, dtype = -(-capacity // across), example.dtype
         tile += -tile % 16
         slots, num_tiles = across * tile, _first_tile(across)
-        per_slot = sum(side.shape[-1] for side in jax.tree.leaves(example))
+        per_slot = sum(side.shape[-1] for side in jax.tree.leaves(example.factors))
         check_fits(
             (num_tiles * tile**2 + slots * per_slot) * dtype.itemsize,
             f"The dual form needs {{size}} for buffer_size={capacity:,}",
@@ -51,19 +54,21 @@ class DualCovariance(struct.PyTreeNode):
         tiles = jnp.zeros((num_tiles, tile, tile), dtype)
         return cls(past, jnp.zeros(slots, dtype), tiles, jnp.int32(0), regularization, jnp.zeros((), dtype), capacity)
 
+    def prepare(self, features: Features) -> Features:
+        return features.replace(whitened=self._whiten(features))
+
     def variance(self, features: Features) -> Array:
-        explained = jnp.sum(self._whiten(features) ** 2, axis=0).reshape(features.shape)
-        return jnp.maximum(features.squared_norm() - explained, 0) / self.regularization
+        return jnp.maximum(self._left_over(features), 0) / self.regularization
 
     def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
         return self.regress(self.init_weights(), features, jnp.zeros(len(valid), features.dtype), valid, discount)[0]
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
         rows, arms = features.shape
-        whitened = self._whiten(features)
-        left_over = features.squared_norm() - jnp.sum(whitened**2, axis=0).reshape(rows, arms)
+        whitened = features.whitened.reshape(rows * arms, -1)
+        explained = self._inner(whitened, whitened) if len(whitened) <= _FEW_CANDIDATES else None
         picks = jnp.zeros((num_picks, rows, arms), features.dtype)
-        return _Scratch(features, whitened, left_over, picks, self.regularization)
+        return _Scratch(self, features, explained, self._left_over(features), picks)
 
     def headroom(self) -> Array:
         return self.capacity - self.count
@@ -72,12 +77,12 @@ class DualCovariance(struct.PyTreeNode):
         return jnp.zeros_like(self.rewards)
 
     def predict(self, weights: Array, features: Features) -> Array:
-        return (weights @ self._products(features).reshape(len(weights), -1)).reshape(features.shape)
+        return self._over_tiles(jnp.matmul, features.whitened, weights)
 
     def regress(
         self, weights: Array, features: Features, rewards: Array, valid: Array, discount: Array | None
     ) -> tuple[Self, Array]:
-        """The weights are (K + λI)⁻¹ r, one for each past vector."""
+        """The weights are L⁻¹r, one for each past vector."""
         kept = jnp.ones((), features.dtype)
         if discount is not None:
             kept, shares = fading(valid, discount)
@@ -87,8 +92,10 @@ class DualCovariance(struct.PyTreeNode):
         quarter = -(-self.capacity // 4)
         forgotten = -(-jnp.maximum(total - self.capacity, 0) // quarter) * quarter
         valid &= self.count + jnp.cumsum(valid) > forgotten
-        self, weights = self._rebuild(weights, features, (forgotten > 0) | (kept < 1), forgotten, kept)
-        return self._append(weights, features, rewards, valid)
+        due = (forgotten > 0) | (kept < 1)
+        self, weights = self._rebuild(weights, features, due, forgotten, kept)
+        whitened = jnp.where(due, self._whiten(features, only_if=due), features.whitened)
+        return self._append(weights, features.replace(whitened=whitened), rewards, valid)
 
     def _rebuild(self, weights: Array, like: Features, due: Array, first: Array, kept: Array) -> tuple[Self, Array]:
         """If `due`, starts again from the past vectors from `first` on, faded to the share `kept`."""
@@ -100,22 +107,22 @@ class DualCovariance(struct.PyTreeNode):
             z, weights = carry
             index = chunk * size + jnp.arange(size)
             factors, rewards = jax.tree.map(lambda x: x.at[first + index].get(mode="clip"), (z.past, z.rewards))
-            features = like.replace(factors=factors).scaled(jnp.sqrt(kept))
+            features = z.prepare(Features(factors, kernel=like.kernel).scaled(jnp.sqrt(kept)))
             return z._append(weights, features, rewards * jnp.sqrt(kept), index < remaining)
 
         emptied = self.replace(count=jnp.where(due, 0, self.count), log_det=jnp.where(due, 0, self.log_det))
         return lax.fori_loop(0, batch_max(-(-remaining // size)), again, (emptied, jnp.where(due, 0, weights)))
 
     def _append(self, weights: Array, features: Features, rewards: Array, valid: Array) -> tuple[Self, Array]:
-        """Gives W a row for each valid vector, by one step of a blocked Cholesky factorisation."""
+        """Gives L a row for each valid vector, by one step of a blocked Cholesky factorisation."""
         features, tile = features.where(valid), self.tiles.shape[-1]
         rows, slots = len(valid), len(self.rewards)
         slot = jnp.where(valid, self.count + jnp.cumsum(valid) - 1, slots)
-        whitened = self._whiten(features)
-        prior = features.squared_norm()[:, 0]
-        schur = features.gram(features)[:, 0, :, 0] - whitened.T @ whitened
-        inverse, variances = _inverse_cholesky(schur, prior, self.regularization)
-        new_rows = inverse @ (-self._times_w(whitened.T)).at[jnp.arange(rows), slot].set(1, mode="drop")
+        whitened, prior = features.whitened[:, 0], features.squared_norm()[:, 0]
+        schur = features.gram(features)[:, 0, :, 0] - self._inner(whitened, whitened)
+        corner, variances = _cholesky(schur, prior, self.regularization)
+        new_rows = whitened.at[:, slot].set(corner, mode="drop")
+        errors = jnp.where(valid, rewards, 0) - self._over_tiles(jnp.matmul, whitened, weights)
 
         across = jnp.arange(slots // tile)
         within = valid[:, None] & (across <= (slot // tile)[:, None])
@@ -131,53 +138,45 @@ class DualCovariance(struct.PyTreeNode):
             count=self.count + jnp.sum(valid, dtype=jnp.int32),
             log_det=self.log_det + jnp.sum(jnp.log1p(variances)),
         )
-        return grown, weights + (new_rows @ all_rewards) @ new_rows
+        return grown, weights.at[slot].set(solve_triangular(corner, errors, lower=True), mode="drop")
 
-    def _in_use(self) -> tuple[Array, Array]:
-        """Returns how many rows of tiles hold observations, and which slots do: [tiles across, τ, 1]."""
-        tile = self.tiles.shape[-1]
-        return batch_max(-(-self.count // tile)), (jnp.arange(len(self.rewards)) < self.count).reshape(-1, tile, 1)
+    def _left_over(self, features: Features) -> Array:
+        """Returns g·g − |L⁻¹k|²: [rows, arms]."""
+        return features.squared_norm() - self._over_tiles(lambda v: jnp.sum(v**2, axis=-1), features.whitened)
 
-    def _products(self, features: Features) -> Array:
-        """Returns k for each row and arm: [tiles across, τ, rows * arms]."""
-        across, used = self._in_use()
-        tile = used.shape[1]
+    def _inner(self, a: Array, b: Array) -> Array:
+        return self._over_tiles(lambda a, b: a @ b.T, a, b)
 
-        def fill(i: Array, products: Array) -> Array:
-            past = features.replace(
-                factors=jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * tile, tile), self.past)
-            )
-            block = jnp.where(used[i], past.gram(features).reshape(tile, -1), 0)
-            return lax.dynamic_update_index_in_dim(products, block, i, 0)
+    def _over_tiles(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Sums `function` of each tile's part of the arrays [..., slots], over the tiles in use."""
 
-        rows, arms = features.shape
-        return lax.fori_loop(0, across, fill, jnp.zeros((len(used), tile, rows * arms), features.dtype))
+        def term(i: Any) -> Array:
+            return function(*(self._part(x, i) for x in arrays))
 
-    def _whiten(self, features: Features) -> Array:
-        """Returns W k: [slots, rows * arms]."""
-        across, used = self._in_use()
+        across = batch_max(-(-self.count // self.tiles.shape[-1]))
+        return lax.fori_loop(0, across, lambda i, total: total + term(i), jnp.zeros_like(jax.eval_shape(term, 0)))
 
-        def fill(step: Array, k: Array) -> Array:
-            i = across - 1 - step  # from the bottom up, since a row needs only the products above it
-            total = lax.fori_loop(
-                0, i + 1, lambda j, s: s + self.tiles[_first_tile(i) + j] @ k[j], jnp.zeros_like(k[0])
-            )
-            return lax.dynamic_update_index_in_dim(k, jnp.where(used[i], total, 0), i, 0)
+    def _part(self, x: Array, i: Any, axis: int = -1) -> Array:
+        return lax.dynamic_slice_in_dim(x, i * self.tiles.shape[-1], self.tiles.shape[-1], axis)
 
-        return lax.fori_loop(0, across, fill, self._products(features)).reshape(len(self.rewards), -1)
+    def _whiten(self, features: Features, only_if: Array | bool = True) -> Array:
+        """Returns L⁻¹k by forward substitution: [rows, arms, slots], and 0 in the unused slots."""
+        (rows, arms), tile = features.shape, self.tiles.shape[-1]
 
-    def _times_w(self, rows: Array) -> Array:
-        """Returns `rows` [n, slots], which are zero in the unused slots, times W."""
-        across, used = self._in_use()
+        def fill(i: Array, solved: Array) -> Array:
+            past = Features(jax.tree.map(lambda x: self._part(x, i, 0), self.past), kernel=features.kernel)
+            k = past.gram(features).reshape(tile, rows * arms).T
+            k = lax.fori_loop(0, i, lambda j, k: k - self._part(solved, j) @ self.tiles[_first_tile(i) + j].T, k)
+            used = i * tile + jnp.arange(tile) < self.count
+            diagonal = jnp.where(used[:, None], self.tiles[_first_tile(i) + i], jnp.eye(tile, dtype=k.dtype))
+            # LAPACK reads by columns, so in this form neither array is transposed in memory.
+            part = solve_triangular(diagonal.T, jnp.where(used, k, 0).T, trans="T").T
+            return lax.dynamic_update_slice_in_dim(solved, part, i * tile, 1)
 
-        def fill(j: Array, x: Array) -> Array:
-            total = lax.fori_loop(
-                j, across, lambda i, s: s + x[i] @ self.tiles[_first_tile(i) + j], jnp.zeros_like(x[0])
-            )
-            return lax.dynamic_update_index_in_dim(x, total, j, 0)
-
-        tiled = rows.reshape(len(rows), len(used), -1).swapaxes(0, 1)
-        return lax.fori_loop(0, across, fill, tiled).swapaxes(0, 1).reshape(rows.shape)
+        across = batch_max(jnp.where(only_if, -(-self.count // tile), 0))
+        return lax.fori_loop(0, across, fill, jnp.zeros((rows * arms, len(self.rewards)), features.dtype)).reshape(
+            rows, arms, -1
+        )
 
 
 def _first_tile(row: Any) -> Any:
@@ -185,44 +184,48 @@ def _first_tile(row: Any) -> Any:
 
 
 def _pivot(left_over: Array, prior: Array, regularization: Array) -> Array:
-    """Returns a new vector's diagonal entry in the Cholesky factor of K + λI, from g·g − |W k|² and g·g."""
+    """Returns a new vector's diagonal entry in the Cholesky factor of K + λI, from g·g − |L⁻¹k|² and g·g."""
     ridge = jnp.maximum(regularization, _LEAST_RIDGE * jnp.finfo(prior.dtype).eps * prior)
     return jnp.sqrt(jnp.abs(left_over) + ridge)
 
 
-def _inverse_cholesky(schur: Array, prior: Array, regularization: Array) -> tuple[Array, Array]:
-    """Returns L⁻¹ for L Lᵀ = `schur` + λI, and each row's gᵀZ⁻¹g given those before it.
+def _cholesky(schur: Array, prior: Array, regularization: Array) -> tuple[Array, Array]:
+    """Returns the factor of `schur` + λI, and each row's gᵀZ⁻¹g given those before it.
 
     A library's Cholesky gives NaN where rounding leaves a pivot negative. This one goes on.
     """
-    size = len(schur)
+    index = jnp.arange(len(schur))
 
-    def step(inverse: Array, i: Array) -> tuple[Array, Array]:
-        w = inverse @ schur[i]
-        left_over = schur[i, i] - jnp.sum(w**2)
-        row = (jax.nn.one_hot(i, size, dtype=w.dtype) - w @ inverse) / _pivot(left_over, prior[i], regularization)
-        return lax.dynamic_update_index_in_dim(inverse, row, i, 0), jnp.maximum(left_over, 0) / regularization
+    def step(upper: Array, i: Array) -> tuple[Array, Array]:
+        left_over = schur[i] - upper[:, i] @ upper
+        pivot = _pivot(left_over[i], prior[i], regularization)
+        row = jnp.where(index > i, left_over / pivot, jnp.where(index == i, pivot, 0))
+        return lax.dynamic_update_index_in_dim(upper, row, i, 0), jnp.maximum(left_over[i], 0) / regularization
 
-    return lax.scan(step, jnp.zeros_like(schur), jnp.arange(size))
+    upper, variances = lax.scan(step, jnp.zeros_like(schur), index)
+    return upper.T, variances
 
 
 class _Scratch(struct.PyTreeNode):
-    """Extends W k by one entry for each pick."""
+    """Extends L⁻¹k by one entry for each pick."""
 
+    covariance: DualCovariance
     features: Features
-    whitened: Array  # [slots, rows * arms]
-    left_over: Array  # [rows, arms], g·g − |W k|²
+    explained: Array | None  # [rows * arms, rows * arms], the products of the candidates' L⁻¹k
+    left_over: Array  # [rows, arms]
     picks: Array  # [picks, rows, arms]
-    regularization: Array
 
     def variance(self, row: Array) -> Array:
-        return jnp.maximum(self.left_over[row], 0) / self.regularization
+        return jnp.maximum(self.left_over[row], 0) / self.covariance.regularization
 
     def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
         picked, shape = self.features.pick(row, arm), self.left_over.shape
-        explained = (self.whitened[:, row * shape[1] + arm] @ self.whitened).reshape(shape)
+        if self.explained is None:
+            explained = self.covariance._over_tiles(jnp.matmul, self.features.whitened, picked.whitened[0, 0])
+        else:
+            explained = self.explained[row * shape[1] + arm].reshape(shape)
         explained += jnp.tensordot(self.picks[:, row, arm], self.picks, 1)
-        pivot = _pivot(self.left_over[row, arm], picked.squared_norm()[0, 0], self.regularization)
+        pivot = _pivot(self.left_over[row, arm], picked.squared_norm()[0, 0], self.covariance.regularization)
         entry = jnp.where(valid, (picked.gram(self.features)[0, 0] - explained) / pivot, 0)
         picks = lax.dynamic_update_index_in_dim(self.picks, entry, slot, 0)
         return self.replace(left_over=self.left_over - entry**2, picks=picks)

@@ -1,7 +1,7 @@
 """The vectors that enter Z, kept as Kronecker products so that the long vector need not be built."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class Features(struct.PyTreeNode):
     """
 
     factors: tuple[Factor, ...]
+    whitened: Any = None  # [rows, arms, ·], what `Covariance.prepare` worked out for them
     kernel: Callable[[Array, Array], Array] | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
@@ -61,7 +62,8 @@ class Features(struct.PyTreeNode):
     def scaled(self, factor: Array | float) -> Self:
         """Multiplies g by a number, or by one for each row."""
         factor = jnp.asarray(factor, self.dtype).reshape(-1, 1, 1)
-        return self.replace(factors=tuple(Factor(left * factor, right) for left, right in self.factors))
+        factors = tuple(Factor(left * factor, right) for left, right in self.factors)
+        return self.replace(factors=factors, whitened=None if self.whitened is None else self.whitened * factor)
 
     def where(self, valid: Array) -> Self:
         """Zeroes the rows that are not `valid` [rows], whatever they held."""
@@ -70,6 +72,10 @@ class Features(struct.PyTreeNode):
     def pick(self, row: Array, arm: Array) -> Self:
         """Returns one row and arm: [1, 1]."""
         return jax.tree.map(lambda side: side[row, arm if side.shape[1] > 1 else 0][None, None], self)
+
+    def played(self, arms: Array) -> Self:
+        """Returns one of the arms [rows] in each row: [rows, 1]."""
+        return jax.tree.map(lambda x: x[jnp.arange(len(x)), arms, None] if x.shape[1] > 1 else x, self)
 
     def squared_norm(self) -> Array:
         """Returns g·g: [rows, arms]."""

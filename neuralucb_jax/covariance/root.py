@@ -43,8 +43,20 @@ class RootCovariance(struct.PyTreeNode):
         root = jnp.broadcast_to(jnp.eye(n, dtype=dtype) * lax.rsqrt(regularization), (blocks, n, n))
         return cls(root, jnp.zeros_like(root), regularization, jnp.zeros((), dtype))
 
+    def prepare(self, features: Features) -> Features:
+        """Finds v = R g. With a block per arm, `features` holds every arm in order, or else one for each row."""
+        vectors = self._vectors(features)
+        if vectors.shape[1] > 1 and len(self.root) > 1:
+            return features.replace(whitened=jnp.einsum("ran,amn->ram", vectors, self.root))
+        whitened = _times_each(self.root, vectors.reshape(-1, vectors.shape[-1])).reshape(
+            len(vectors), -1, vectors.shape[-1]
+        )
+        if features.shape[1] < len(self.root):
+            whitened = jnp.sum(features.factors[0].left.mT * whitened, axis=1, keepdims=True)
+        return features.replace(whitened=whitened)
+
     def variance(self, features: Features) -> Array:
-        return jnp.sum(self._whiten(features) ** 2, axis=-1)
+        return jnp.sum(features.whitened**2, axis=-1)
 
     def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
         if discount is not None:
@@ -52,11 +64,11 @@ class RootCovariance(struct.PyTreeNode):
             self, features = self._fade(kept), features.scaled(jnp.sqrt(shares))
         features = features.where(valid)
         if len(valid) > 1 and len(self.root) <= 2:
-            return self._add_at_once(features)
+            return self._add_at_once(features, is_prepared=discount is None)
         return self._add_in_turn(features, None, None)[0]
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
-        whitened = self._whiten(features)
+        whitened = features.whitened
         return _Scratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
 
     def headroom(self) -> None:
@@ -96,15 +108,6 @@ class RootCovariance(struct.PyTreeNode):
         one_hot = features.factors[0].left[:, 0]
         return jnp.argmax(one_hot, axis=-1).astype(jnp.int32), jnp.max(one_hot, axis=-1, keepdims=True) * vectors
 
-    def _whiten(self, features: Features) -> Array:
-        """Returns v = R g: [rows, arms, n]. With a block per arm, `features` holds all the arms, in order."""
-        vectors = self._vectors(features)
-        if len(self.root) == 1:
-            return jnp.einsum("ran,mn->ram", vectors, self.root[0])
-        if vectors.shape[1] == 1:
-            return _times_each(self.root, vectors[:, 0])
-        return jnp.einsum("ran,amn->ram", vectors, self.root)
-
     def _add_in_turn(self, features: Features, weights: Any, rewards: Any) -> tuple[Self, Any]:
         """Adds one g gᵀ after another, each to its own block. Any `weights` move by the gain Z⁻¹g times their error."""
 
@@ -129,15 +132,16 @@ class RootCovariance(struct.PyTreeNode):
         )[0]
         return self.replace(root=root, residue=residue, log_det=log_det), weights
 
-    def _add_at_once(self, features: Features) -> Self:
+    def _add_at_once(self, features: Features, is_prepared: bool) -> Self:
         """Does the same with matrix products. They pass over every block, but once for many rows."""
-        num_blocks, n, _ = self.root.shape
+        (num_blocks, n, _), total = self.root.shape, features.shape[0]
+        num_pieces = -(-total // _ROWS_AT_ONCE)
 
-        def piece(z: Self, rows: tuple[Array, Array]) -> tuple[Self, None]:
-            blocks, vectors = rows
+        def piece(z: Self, rows: Features) -> tuple[Self, None]:
+            blocks = z._placed(rows)[0]
             size, stacked = len(blocks), z.root.reshape(-1, n)
             own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
-            whitened = jnp.sum(jnp.where(own, _times_each(z.root, vectors), 0), axis=1, keepdims=True)
+            whitened = (rows if is_prepared and num_pieces == 1 else z.prepare(rows)).whitened
 
             def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
                 scratch = scratch.replace(blocks=blocks[row][None])
@@ -148,15 +152,12 @@ class RootCovariance(struct.PyTreeNode):
             root, residue = _subtract(z.root, z.residue, (left.T @ (right @ stacked)).reshape(z.root.shape))
             return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
 
-        total = features.shape[0]
-        num_pieces = -(-total // _ROWS_AT_ONCE)
-
         def in_pieces(x: Array) -> Array:
             return jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1)).reshape(
                 num_pieces, -1, *x.shape[1:]
             )
 
-        return lax.scan(piece, self, jax.tree.map(in_pieces, self._placed(features)))[0]
+        return lax.scan(piece, self, jax.tree.map(in_pieces, features))[0]
 
     def _fade(self, kept: Array) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
@@ -35,7 +36,14 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
 
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
     """Splits arrays along their first axis over the devices, or else gives each device all of them."""
-    return jax.device_put(jax.tree.map(jax.numpy.asarray, tree), NamedSharding(mesh, _RUNS if by_run else _SHARED))
+    sharding = NamedSharding(mesh, _RUNS if by_run else _SHARED)
+
+    def one(leaf: Any) -> Array:
+        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):  # only plain arrays can be sent across hosts
+            return jax.random.wrap_key_data(one(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        return jax.device_put(jnp.asarray(leaf), sharding)
+
+    return jax.tree.map(one, tree)
 
 
 def gather(tree: Any) -> Any:
