@@ -12,27 +12,30 @@ import flax.linen as nn
 import neuralucb_jax as nj
 
 MODULES = [nj, nj.envs, nj.networks, nj.rules, nj.offline, nj.theory]
+FIRST = ["Agent", "NeuralUCB", "Environment", "Rule"]
 
 
 def public() -> Iterator[tuple[str, Any]]:
     """Yields each public name with its object. A class is followed by the methods that it brings."""
-    seen = set()
     for module in MODULES:
-        for name in sorted(module.__all__, key=lambda name: (name != "Agent", name != "NeuralUCB", name)):
-            value, path = getattr(module, name), f"{module.__name__}.{name}".replace("neuralucb_jax", "nj")
-            if not inspect.ismodule(value):
-                yield path, value
-            for owner in getattr(value, "__mro__", ()):
-                if owner not in seen and owner.__module__.startswith("neuralucb_jax"):
-                    seen.add(owner)
-                    for method in vars(owner):
-                        member = getattr(value, method, None)
-                        is_method = (
-                            isinstance(member, property) or inspect.isroutine(member) or hasattr(member, "lower")
-                        )
-                        is_field = method in getattr(value, "__dataclass_fields__", ())
-                        if is_method and not is_field and not method.startswith("_") and member.__doc__:
-                            yield f"{path}.{method}", member
+        objects = {name: getattr(module, name) for name in module.__all__}
+        for name in sorted(objects, key=lambda name: (name not in FIRST, name)):
+            value, path = objects[name], f"{module.__name__}.{name}".replace("neuralucb_jax", "nj")
+            if inspect.ismodule(value):
+                continue
+            yield path, value
+            for method, member in vars(value).items() if isinstance(value, type) else ():
+                member = getattr(member, "__func__", member)
+                source = member.fget if isinstance(member, property) else member
+                is_ours = (
+                    callable(source)
+                    and getattr(source, "__module__", "").startswith("neuralucb_jax")
+                    and source.__doc__
+                )
+                if is_ours and not method.startswith("_") and method not in getattr(value, "__dataclass_fields__", ()):
+                    yield f"{path}.{method}", member
+            if value is nj.Agent:
+                yield f"{path}.replace", value.replace
 
 
 def parameters(value: Any) -> list[str]:

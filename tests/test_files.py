@@ -64,6 +64,10 @@ def test_parquet_xlsx_and_npz_read_as_the_clean_file(tmp_path):
         assert_clean(from_file(tmp_path / f"a.{suffix}"))
 
 
+def test_a_space_in_a_header_stands_for_an_underscore(tmp_path):
+    assert_clean(read(tmp_path, CLEAN.replace("label", "Is Sold"), label="is_sold"))
+
+
 def test_gaps_are_filled_and_counted_in_one_line(tmp_path, capsys):
     env = read(tmp_path, "id,a,b,label\n1,1,x,0\n2,NA,?,1\n3,5,x,0\n4,,x,1\n5,2,x,\n")
     assert env.features.tolist() == [[1, 0, 1], [3, 1, 0], [5, 0, 1], [3, 0, 1]]
@@ -83,6 +87,7 @@ def test_columns_can_be_dropped_or_read_as_text(tmp_path):
         (CLEAN.replace("-2.25", "two"), "column 'size', row 3: 'two' is not a number"),
         (CLEAN.replace("-2.25", "inf"), "column 'size', row 3"),
         ('a,label\n"1,234",x\n5,y\n', "column 'a', row 2.*decimal comma or a thousands"),
+        ("a;label\n77.516;x\n5;y\n", "column 'a', row 2.*decimal point or a thousands"),
         (CLEAN.replace("Bern,no", "no"), "row 3 has 2 cells"),
         (CLEAN.replace("label", "lable"), "Did you mean 'lable'"),
         (CLEAN.replace("town", "Size"), "2 columns are named 'size'"),

@@ -105,7 +105,7 @@ class Wheel(Environment):
 
     @property
     def num_arms(self) -> int:
-        """5."""
+        """Always 5."""
         return 5
 
     @numerics

@@ -42,8 +42,8 @@ class Columns:
         """Returns the first of `names` that is a column, in the file's own spelling."""
         present = {fold(name): name for name in self.table.columns}
         for name in names:
-            if fold(name) in present:
-                return present[fold(name)]
+            if found := present.get(fold(name)) or present.get(fold(name.replace("_", " "))):
+                return found
         close = difflib.get_close_matches(fold(names[0]), present, n=1)
         listed = ", ".join(map(repr, list(present.values())[:20])) + ", …" * (len(present) > 20)
         hint = f"Did you mean {present[close[0]]!r}?" if close else f"Its columns are {listed}."
@@ -130,15 +130,16 @@ class Columns:
         cells = self._cells[name]
         if mark := _evident_mark([cells]):
             return cells.numbers[mark]
-        differs = (np.abs(cells.numbers["."] - cells.numbers[","]) > 0) & ["," in value for value in cells.values]
-        if not self._file_mark and self.table.delimiter != ";":
-            self.refuse(
-                name,
-                differs[cells.codes],
-                "may have a decimal comma or a thousands separator",
-                "Save the numbers with a decimal point and no separators.",
-            )
-        return cells.numbers[self._file_mark or ("," if differs.any() else ".")]
+        if self._file_mark:
+            return cells.numbers[self._file_mark]
+        # Between semicolons a comma is the decimal mark, and elsewhere a point is. The other one could be either.
+        usual, other = (",", ".") if self.table.delimiter == ";" else (".", ",")
+        doubtful = (np.abs(cells.numbers["."] - cells.numbers[","]) > 0) & [other in value for value in cells.values]
+        problem = f"may have a decimal {'comma' if other == ',' else 'point'} or a thousands separator"
+        self.refuse(
+            name, doubtful[cells.codes], problem, f"Save the numbers with {usual!r} for decimals and no separators."
+        )
+        return cells.numbers[usual]
 
     @functools.cached_property
     def _file_mark(self) -> str | None:
