@@ -202,6 +202,7 @@ def test_no_input_leaves_a_state_that_cannot_go_on(name, damage):
         target = (contexts, rewards)[where % 2].reshape(-1)
         target[where % len(target) :: 1 + where % 5] = value
         state = agent.update_batch(state, contexts, actions, rewards, np.arange(7) != where % 9)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
     count = state.num_observations
     for seed in range(4):
         state = agent.update_batch(state, *feedback(agent, 7, seed), everywhere)

@@ -34,16 +34,23 @@ class Moments(struct.PyTreeNode):
         def full(value: float, *rows: int) -> Array:
             return jnp.full((*rows, num_columns), value, dtype)
 
-        inf = jnp.inf
+        none = float(jnp.finfo(dtype).max)  # stands for no value yet, and keeps the state finite
         return cls(
-            jnp.zeros((), dtype), full(0), full(0), full(0), full(inf), full(-inf), full(inf, _HELD), full(-inf, _HELD)
+            jnp.zeros((), dtype),
+            full(0),
+            full(0),
+            full(0),
+            full(none),
+            full(-none),
+            full(none, _HELD),
+            full(-none, _HELD),
         )
 
     def add(self, contexts: Array, rewards: Array, valid: Array, discount: Array | None) -> Self:
         """Takes in the `valid` rows, in order."""
 
         def hold(held: Array, x: Array) -> tuple[Array, Array]:
-            """Keeps the largest, and lets go of the smallest. That is −∞ while there is room."""
+            """Keeps the largest, and lets go of the smallest. That is no value while there is room."""
             kept = []
             for old in held:
                 kept.append(jnp.maximum(old, x))
@@ -51,10 +58,10 @@ class Moments(struct.PyTreeNode):
             return jnp.stack(kept), x
 
         def step(m: Self, row: tuple[Array, Array]) -> tuple[Self, None]:
-            values, counts = row
-            high, x = hold(m.held_high, jnp.where(counts, values, -jnp.inf))
-            low, x = hold(-m.held_low, jnp.where(jnp.isfinite(x), -x, -jnp.inf))
-            released = jnp.isfinite(x[0])
+            (values, counts), none = row, jnp.finfo(rewards.dtype).max
+            high, x = hold(m.held_high, jnp.where(counts, values, -none))
+            low, x = hold(-m.held_low, jnp.where(x > -none, -x, -none))
+            released = x[0] > -none
             x = jnp.where(released, -x, m.mean)
             weight = jnp.where(released, m.weight * (1 if discount is None else discount) + 1, m.weight)
             share, gap = jnp.where(released, 1 / weight, 0), x - m.mean
@@ -113,8 +120,9 @@ class Scaler(struct.PyTreeNode):
     def refit(self, m: Moments, count: Array, kept: Array | float) -> Self:
         """Follows the moments of `count` observations. `kept` is the share of the peak that a discount leaves."""
         seen = jnp.concatenate([m.held_low, m.held_high, m.low[None], m.high[None]])
-        least = jnp.min(seen, axis=0, where=jnp.isfinite(seen), initial=jnp.inf)
-        most = jnp.max(seen, axis=0, where=jnp.isfinite(seen), initial=-jnp.inf)
+        is_value = jnp.abs(seen) < jnp.finfo(seen.dtype).max
+        least = jnp.min(seen, axis=0, where=is_value, initial=jnp.inf)
+        most = jnp.max(seen, axis=0, where=is_value, initial=-jnp.inf)
         varies, span = (m.high > m.low) & (m.variance > 0), jnp.maximum(most - least, 0)
         center = jnp.where(m.weight > 0, m.mean, jnp.where(most >= least, least + span / 2, 0))
         spread = jnp.sqrt(m.variance)
