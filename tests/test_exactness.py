@@ -61,6 +61,14 @@ def test_linucb_makes_the_choices_of_numpy(num_arms, discount):
         state = agent.update(state, context, decision.action, reward)
 
 
+def test_wide_blocks_updated_one_by_one_match_ridge_regression():
+    agent, x = nj.LinUCB(2), np.random.default_rng(0).normal(size=(30, 100))
+    state = agent.init(KEY, x[0])
+    for t, row in enumerate(x):
+        state = agent.update(state, row, t % 3 - 1, row[0])  # every third action is out of range
+    assert_close(state.params[1], np.linalg.solve(np.eye(100) + x[2::3].T @ x[2::3], x[2::3].T @ x[2::3, 0]), 1e-4)
+
+
 def test_a_million_nearly_collinear_updates_keep_the_variance_within_a_percent():
     rng, agent = np.random.default_rng(0), nj.LinUCB(regularization=1e-3)
     x = (rng.normal(size=(10**6, 1)) * rng.normal(size=6) + 1e-2 * rng.normal(size=(10**6, 6))).astype("f")

@@ -8,13 +8,14 @@ from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core.machine import check_fits
-from neuralucb_jax._core.tracing import repeat
+from neuralucb_jax._core.tracing import batch_max, repeat
 from neuralucb_jax.covariance.base import fading
 from neuralucb_jax.covariance.features import Features
 
 # The most parameters for which "auto" chooses the whole matrix.
 LARGEST_BY_DEFAULT = 2_000
 _ROWS_AT_ONCE = 64
+_CHEAP_TO_COPY = 2**14
 # The least of the past that one fading keeps. With less, the matrix that `_fade` factors is singular in float32.
 _LEAST_KEPT = 1e-5
 
@@ -111,8 +112,8 @@ class RootCovariance(struct.PyTreeNode):
     def _add_in_turn(self, features: Features, weights: Any, rewards: Any) -> tuple[Self, Any]:
         """Adds one g gᵀ after another, each to its own block. Any `weights` move by the gain Z⁻¹g times their error."""
 
-        def step(carry: Any, row: Any) -> tuple[Any, None]:
-            (whole, (root, residue, old), log_det), (block, following, vector, reward) = carry, row
+        def step(i: Array, carry: Any) -> Any:
+            (whole, (root, residue, old), log_det), (block, following, vector, reward) = carry, _block(rows, i)
             v = root @ vector
             variance = jnp.sum(v**2)
             gain, new = (v / (1 + variance)) @ root, None
@@ -122,14 +123,18 @@ class RootCovariance(struct.PyTreeNode):
             part = *_subtract(root, residue, jnp.outer(_contraction(variance) * v, gain)), new
             whole = jax.tree.map(lambda all_, one: lax.dynamic_update_index_in_dim(all_, one, block, 0), whole, part)
             # Reading the next block here, after the write, lets the compiler write in place.
-            return (whole, _block(whole, following), log_det + jnp.log1p(variance)), None
+            return whole, _block(whole, following), log_det + jnp.log1p(variance)
 
         blocks, vectors = self._placed(features)
         whole = self.root, self.residue, weights
         start, rows = (whole, _block(whole, blocks[0]), self.log_det), (blocks, jnp.roll(blocks, -1), vectors, rewards)
-        (root, residue, weights), _, log_det = (
-            lax.scan(step, start, rows) if len(blocks) > 1 else step(start, _block(rows, 0))
-        )[0]
+        if len(blocks) == 1 and self.root.size <= _CHEAP_TO_COPY:
+            end = step(jnp.int32(0), start)
+        else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
+            end = lax.fori_loop(
+                jnp.int32(0), batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32)), step, start
+            )
+        (root, residue, weights), _, log_det = end
         return self.replace(root=root, residue=residue, log_det=log_det), weights
 
     def _add_at_once(self, features: Features, is_prepared: bool) -> Self:
