@@ -132,15 +132,15 @@ def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype
 
 def test_float32_follows_float64(name):
     agent, (rounds, _) = AGENTS[name], by_hand(name)
-    state = rounds[2][0]
+    state = rounds[7][0]
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         state = jax.tree.map(lambda x: np.asarray(x, float if x.dtype.kind == "f" else None), state)
-        for t in (2, 3):
+        for t in range(7, 11):
             state = agent.update(
                 state, rounds[t][2].context, rounds[t][3].action, rounds[t][2].rewards[rounds[t][3].action]
             )
         assert state.gamma.dtype == np.float64
-    assert_close(state, rounds[4][0])
+    assert_close(state, rounds[11][0])
 
 
 def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_at_full_precision(name):
