@@ -96,7 +96,7 @@ def test_columns_can_be_dropped_or_read_as_text(tmp_path):
         ("a,label\n" + "".join(f"w{i // 2},{i % 2}\n" for i in range(4004)), "Column 'a' alone has 2,002"),
         ("1,2,3\n4,5,6\n", "Add a header"),
         ("", "empty"),
-        (gzip.compress(CLEAN.encode())[:-12], "truncated"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "truncated"),
     ],
     ids=lambda value: repr(value)[:30],
 )
