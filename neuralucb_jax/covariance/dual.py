@@ -19,7 +19,6 @@ from neuralucb_jax._core.tracing import batch_max
 from neuralucb_jax.covariance.base import fading
 from neuralucb_jax.covariance.features import Factor, Features
 
-_TILE = 256
 _REBUILD_ROWS = 64
 _FEW_CANDIDATES = 256  # up to this many, all their products are taken at once
 # g·g − |L⁻¹k|² is lost in rounding when λ is below about this many roundings of g·g. Such a row gets that much ridge.
@@ -32,6 +31,7 @@ class DualCovariance(struct.PyTreeNode):
     past: tuple[Factor, ...]  # [slots, 1, ·]
     rewards: Array  # [slots], for `regress`
     tiles: Array  # [tiles, τ, τ], L's lower triangle, row after row
+    inverses: Array  # [slots, τ], the inverse of each tile on L's diagonal
     count: Array
     regularization: Array
     log_det: Array
@@ -40,19 +40,21 @@ class DualCovariance(struct.PyTreeNode):
     @classmethod
     def create(cls, example: Features, regularization: Array, capacity: int) -> Self:
         """Returns λI, with room for `capacity` observations."""
-        across = -(-capacity // _TILE)
+        across = -(-capacity // (512 if capacity > 4096 else 256))  # wide tiles multiply faster, and waste more
         tile, dtype = -(-capacity // across), example.dtype
         tile += -tile % 16
         slots, num_tiles = across * tile, _first_tile(across)
         per_slot = sum(side.shape[-1] for side in jax.tree.leaves(example.factors))
         check_fits(
-            (num_tiles * tile**2 + slots * per_slot) * dtype.itemsize,
+            (num_tiles * tile**2 + slots * (tile + per_slot)) * dtype.itemsize,
             f"The dual form needs {{size}} for buffer_size={capacity:,}",
             "Use a smaller buffer_size.",
         )
         past = jax.tree.map(lambda side: jnp.zeros((slots, 1, side.shape[-1]), dtype), example.factors)
-        tiles = jnp.zeros((num_tiles, tile, tile), dtype)
-        return cls(past, jnp.zeros(slots, dtype), tiles, jnp.int32(0), regularization, jnp.zeros((), dtype), capacity)
+        rewards, tiles, inverses, log_det = (
+            jnp.zeros(shape, dtype) for shape in (slots, (num_tiles, tile, tile), (slots, tile), ())
+        )
+        return cls(past, rewards, tiles, inverses, jnp.int32(0), regularization, log_det, capacity)
 
     def prepare(self, features: Features) -> Features:
         return features.replace(whitened=self._whiten(features))
@@ -117,10 +119,11 @@ class DualCovariance(struct.PyTreeNode):
         """Gives L a row for each valid vector, by one step of a blocked Cholesky factorisation."""
         features, tile = features.where(valid), self.tiles.shape[-1]
         rows, slots = len(valid), len(self.rewards)
-        slot = jnp.where(valid, self.count + jnp.cumsum(valid) - 1, slots)
         whitened, prior = features.whitened[:, 0], features.squared_norm()[:, 0]
         schur = features.gram(features)[:, 0, :, 0] - self._inner(whitened, whitened)
         corner, variances = _cholesky(schur, prior, self.regularization)
+        # Every pivot is positive. Asking makes the writes wait for all the reads, so that they can be in place.
+        slot = jnp.where(valid & (jnp.diagonal(corner) != 0), self.count + jnp.cumsum(valid) - 1, slots)
         new_rows = whitened.at[:, slot].set(corner, mode="drop")
         errors = jnp.where(valid, rewards, 0) - self._over_tiles(jnp.matmul, whitened, weights)
 
@@ -135,10 +138,22 @@ class DualCovariance(struct.PyTreeNode):
             past=past,
             rewards=all_rewards,
             tiles=tiles,
+            inverses=self._inverses_with(new_rows, slot),
             count=self.count + jnp.sum(valid, dtype=jnp.int32),
             log_det=self.log_det + jnp.sum(jnp.log1p(variances)),
         )
         return grown, weights.at[slot].set(solve_triangular(corner, errors, lower=True), mode="drop")
+
+    def _inverses_with(self, new_rows: Array, slot: Array) -> Array:
+        """Extends the diagonal tiles' inverses by `new_rows` [rows, slots] of L. A slot past the end is skipped."""
+        tile = self.tiles.shape[-1]
+
+        def extend(inverses: Array, new: tuple[Array, Array]) -> tuple[Array, None]:
+            (row, slot), (i, within) = new, jnp.divmod(new[1], tile)
+            before = jnp.where(jnp.arange(tile) < within, self._part(row, i), 0) @ self._part(inverses, i, 0)
+            return inverses.at[slot].set(((jnp.arange(tile) == within) - before) / row[slot], mode="drop"), None
+
+        return lax.scan(extend, self.inverses, (new_rows, slot))[0]
 
     def _left_over(self, features: Features) -> Array:
         """Returns g·g − |L⁻¹k|²: [rows, arms]."""
@@ -168,9 +183,11 @@ class DualCovariance(struct.PyTreeNode):
             k = past.gram(features).reshape(tile, rows * arms).T
             k = lax.fori_loop(0, i, lambda j, k: k - self._part(solved, j) @ self.tiles[_first_tile(i) + j].T, k)
             used = i * tile + jnp.arange(tile) < self.count
-            diagonal = jnp.where(used[:, None], self.tiles[_first_tile(i) + i], jnp.eye(tile, dtype=k.dtype))
-            # LAPACK reads by columns, so in this form neither array is transposed in memory.
-            part = solve_triangular(diagonal.T, jnp.where(used, k, 0).T, trans="T").T
+            k, inverse = jnp.where(used, k, 0), self._part(self.inverses, i, 0)
+            # The inverse and one correction are as accurate as a triangular solve. On a CPU that is LAPACK's, whose
+            # threads go on spinning and halve the speed of every product here.
+            part = jnp.where(used, k @ inverse.T, 0)
+            part += jnp.where(used, jnp.where(used, k - part @ self.tiles[_first_tile(i) + i].T, 0) @ inverse.T, 0)
             return lax.dynamic_update_slice_in_dim(solved, part, i * tile, 1)
 
         across = batch_max(jnp.where(only_if, -(-self.count // tile), 0))
