@@ -64,6 +64,21 @@ def test_parquet_xlsx_and_npz_read_as_the_clean_file(tmp_path):
         assert_clean(from_file(tmp_path / f"a.{suffix}"))
 
 
+def test_the_index_that_pandas_appends_is_not_the_label(tmp_path):
+    table = pa.table({"size": [1.5, 2.5, 3.5], "kind": ["Oak", "ash", "oak "], "__index_level_0__": [7, 2, 5]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    env = from_file(tmp_path / "a.parquet")
+    assert (env.classes, env.labels.tolist(), env.features.shape) == (("ash", "Oak"), [1, 0, 1], (3, 1))
+    pq.write_table(table[:0], tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="no rows"):
+        from_file(tmp_path / "a.parquet")
+
+
+def test_a_column_read_as_text_keeps_equal_numbers_apart(tmp_path):
+    env = read(tmp_path, "version,label\n3.1,1\n3.10,1.0\n3.1,2\n", categorical=["version"])
+    assert (env.features.tolist(), env.labels.tolist()) == ([[1, 0], [0, 1], [1, 0]], [0, 0, 1])
+
+
 def test_a_space_in_a_header_stands_for_an_underscore(tmp_path):
     assert_clean(read(tmp_path, CLEAN.replace("label", "Is Sold"), label="is_sold"))
 
@@ -95,6 +110,11 @@ def test_columns_can_be_dropped_or_read_as_text(tmp_path):
         ("a,label\n" + "".join(f"1,{i}\n" for i in range(1001)), "from 2 to 1,000 arms"),
         ("a,label\n" + "".join(f"w{i // 2},{i % 2}\n" for i in range(4004)), "Column 'a' alone has 2,002"),
         ("1,2,3\n4,5,6\n", "Add a header"),
+        ("1.0e+00,-2.5e-01,3\n4,5,6\n", "Add a header"),
+        ("a,label\n45%,x\n5%,y\n", "column 'a', row 2: '45%' is not a number"),
+        ('a,label\n"$1,200",x\n$5,y\n', "column 'a', row 2"),
+        ("a,label\n" + "".join(f"{i if i < 12 else '-'},{i % 2}\n" for i in range(40)), "column 'a', row 14"),
+        ("a,label\n" + "".join(f"{i % 2},{i}\n" for i in range(40)), "40 distinct values in 40 rows"),
         ("", "empty"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "truncated"),
     ],

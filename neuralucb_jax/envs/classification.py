@@ -1,5 +1,6 @@
 """A labelled data set as a bandit: an arm for each class, and a reward of 1 for the right one."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -27,23 +28,20 @@ class Classification(Environment):
         labels: [rows], numbers or text. Unless `num_arms` is given, the arms are the distinct labels in sorted order.
         num_arms: says that the labels are already arms, from 0 to `num_arms` − 1.
         per_arm: gives each arm its own context, with the row in that arm's block, as the paper does.
+        classes: the label of each arm. It is filled in from `labels`.
     """
 
     features: Any
     labels: Any
     num_arms: int = static(default=None)
+    _: dataclasses.KW_ONLY
     per_arm: bool = static(default=False)
+    classes: tuple[Any, ...] = static(default=None)
 
     def __post_init__(self) -> None:
-        features, labels = (
-            x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in (self.features, self.labels)
-        )
-        if (
-            features.dtype.kind not in "biuf"
-            or features.ndim < 2
-            or labels.shape != features.shape[:1]
-            or not features.size
-        ):
+        features, labels = map(_as_array, (self.features, self.labels))
+        is_table = features.dtype.kind in "biuf" and features.ndim >= 2 and features.size
+        if not is_table or labels.shape != features.shape[:1]:
             raise ValueError(
                 f"features is {features.dtype} of shape {features.shape} and labels has shape {labels.shape}. "
                 "Pass numbers [rows, ...] and labels [rows], or read a file with text columns through from_file."
@@ -54,7 +52,12 @@ class Classification(Environment):
         if isinstance(labels, np.ndarray):
             labels = self._as_arms(labels)
         self._count("num_arms")
-        self._set("features", jnp.asarray(features))
+        self._flag("per_arm")
+        self._set("classes", tuple(range(self.num_arms) if self.classes is None else self.classes))
+        if len(self.classes) != self.num_arms:
+            raise ValueError(f"classes has {len(self.classes)} labels, but there are {self.num_arms} arms.")
+        is_long = features.dtype in (np.int64, np.uint64)  # JAX would cut these to their low 32 bits
+        self._set("features", jnp.asarray(features, np.float32 if is_long else None))
         self._set("labels", jnp.asarray(labels, jnp.int32))
 
     def _as_arms(self, labels: np.ndarray) -> np.ndarray:
@@ -63,6 +66,7 @@ class Classification(Environment):
         if self.num_arms is None:
             classes, labels = np.unique(labels, return_inverse=True)
             self._set("num_arms", len(classes))
+            self._set("classes", classes.tolist() if self.classes is None else self.classes)
         elif not np.isin(labels, np.arange(self.num_arms)).all():
             raise ValueError(f"With num_arms={self.num_arms}, every label must be from 0 to {self.num_arms - 1}.")
         return labels
@@ -99,7 +103,11 @@ def from_file(
     data = read_labelled(path, label, drop, categorical)
     if not quiet:
         print(data.summary, file=sys.stderr)
-    return Classification(data.features, data.labels)
+    return Classification(data.features, data.labels, classes=data.classes)
+
+
+def _as_array(values: Any) -> Any:
+    return values if isinstance(values, jax.core.Tracer) else np.asarray(values)
 
 
 def _shuffled(secrets: Array, t: Array, num_rows: int) -> Array:

@@ -1,5 +1,6 @@
 """Environments with a known reward function."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -97,10 +98,12 @@ class Wheel(Environment):
 
     delta: float = 0.9
     noise: float = 0.01
+    _: dataclasses.KW_ONLY
     per_arm: bool = static(default=False)
 
     def __post_init__(self) -> None:
         self._number("delta", "[0, 1]")
+        self._flag("per_arm")
         self._number("noise", "[0, inf)")
 
     @property
@@ -114,9 +117,8 @@ class Wheel(Environment):
         x, arms = _in_ball(context_key, (), 2), jnp.arange(self.num_arms)
         wins = (jnp.linalg.norm(x) > self.delta) & (arms == 1 + 2 * (x[0] < 0) + (x[1] < 0))
         expected = jnp.where(wins, 50, jnp.where(arms == 0, 1.2, 1.0)).astype(x.dtype)
-        return _noisy(
-            noise_key, in_blocks(jnp.append(x, 1), self.num_arms) if self.per_arm else x, expected, self.noise
-        )
+        context = in_blocks(jnp.append(x, 1), self.num_arms) if self.per_arm else x
+        return _noisy(noise_key, context, expected, self.noise)
 
 
 @numerics

@@ -16,6 +16,7 @@ MAX_MATRIX_CELLS = 500_000_000
 _MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"])
 _ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
 _NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?"
+_WITH_UNIT = re.compile(r"[+-]?(?:[$€£¥] ?[+-]?[\d., ']+|[\d., ']+ ?[%$€£¥])")
 _WRITTEN_WITH = {
     ".": re.compile(_NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?"),
     ",": re.compile(_NUMBER.format(point=",", group=".")),
@@ -73,14 +74,18 @@ class Columns:
             return np.isnan(self.table.columns[name])
         return np.array([not value for value in self._cells[name].values])[self._cells[name].codes]
 
-    def categories(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, int]:
-        """Numbers the distinct values among `rows` in sorted order, and counts them. 1 and 1.0 are one value."""
+    def categories(self, name: str, rows: np.ndarray, as_text: bool = False) -> tuple[np.ndarray, int]:
+        """Numbers the distinct values among `rows` in sorted order, and counts them.
+
+        1.1 and 1.10 are one value, unless they are read `as_text`.
+        """
         values = self.table.columns[name]
         if name in self._cells:
             cells = self._cells[name]
             numbers = max(cells.numbers.values(), key=lambda numbers: np.isfinite(numbers).sum())
             exact = (np.abs(numbers) < 2**53) | [not value for value in cells.values]
-            values = np.unique(numbers if exact.all() else cells.values, return_inverse=True)[1][cells.codes]
+            by_number, by_text = (np.unique(keys, return_inverse=True)[1] for keys in (numbers, cells.values))
+            values = (by_number * len(by_text) + by_text * as_text if exact.all() else by_text)[cells.codes]
         distinct, codes = np.unique(values[rows], return_inverse=True)
         return codes, len(distinct)
 
@@ -98,7 +103,7 @@ class Columns:
         for name in names:
             gaps = self.gaps(name)[rows]
             is_text = name in categorical or not self._is_numeric(name)
-            values, width = self.categories(name, rows) if is_text else (self.numbers(name)[rows], 0)
+            values, width = self.categories(name, rows, as_text=True) if is_text else (self.numbers(name)[rows], 0)
             if gaps.all() or (name not in categorical and _is_id(name, values[~gaps], is_text)):
                 useless.append(f"{name!r} ({'empty' if gaps.all() else 'an ID'})")
                 continue
@@ -110,19 +115,23 @@ class Columns:
                 f"no column is left to use as a feature{' after dropping ' * bool(useless)}{', '.join(useless)}."
             )
         _check_width(widths, int(rows.sum()))
-        num_text = sum(map(bool, widths.values()))
-        self.notes.insert(0, f"{len(parts) - num_text} numeric and {num_text} text columns")
+        texts = [repr(name) for name, width in widths.items() if width]
+        listed = f" ({', '.join(texts[:5])}{', …' * (len(texts) > 5)})" * bool(texts)
+        self.notes.insert(0, f"{len(parts) - len(texts)} numeric and {len(texts)} text columns{listed}")
         self.notes += [f"{missing:,} missing values filled"] * bool(missing)
         self.notes += [f"dropped {', '.join(useless)}"] * bool(useless)
         blocks = [v[:, None] == np.arange(width) if width else v[:, None] for v, width in parts]
         return np.concatenate(blocks, axis=1, dtype=np.float32)
 
     def _is_numeric(self, name: str) -> bool:
-        """At least half the filled cells are numbers. The rest are then mistakes, not categories."""
+        """Half the filled cells look like amounts, or nearly all of many values do. The rest are then mistakes."""
         if name not in self._cells:
             return True
         cells = self._cells[name]
         is_number = ~np.isnan(cells.numbers["."]) | ~np.isnan(cells.numbers[","])
+        is_number |= [bool(_WITH_UNIT.fullmatch(value)) for value in cells.values]
+        if is_number.sum() >= 10 * max(np.sum(~is_number), 1):
+            return True
         return bool(2 * is_number[cells.codes].sum() >= (~self.gaps(name)).sum())
 
     def _reading(self, name: str) -> np.ndarray:
@@ -167,12 +176,17 @@ def _evident_mark(columns: list[_Cells]) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
+def hardly_repeats(num_distinct: int, num_rows: int, least: int = 20) -> bool:
+    """Says whether over `least` distinct values are nearly as many as the rows."""
+    return num_distinct > max(0.9 * num_rows, least)
+
+
 def _is_id(name: str, values: np.ndarray, is_text: bool) -> bool:
     """Text that hardly ever repeats, or whole numbers that never do and either count the rows or are named so."""
     distinct = len(np.unique(values))
     named = bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
     if is_text:
-        return distinct > 0.9 * len(values) and (named or distinct > 20)
+        return hardly_repeats(distinct, len(values), least=0 if named else 20)
     counts_rows = len(values) > 20 and bool(np.all(np.diff(values) == 1))
     return distinct == len(values) and bool(np.all(values % 1 == 0)) and (named or counts_rows)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.storage.columns import Columns
+from neuralucb_jax.storage.columns import Columns, hardly_repeats
 from neuralucb_jax.storage.tables import fold, read_table
 
 MAX_ARMS = 1_000
@@ -25,6 +25,7 @@ class Labelled(NamedTuple):
 
     features: np.ndarray
     labels: np.ndarray
+    classes: tuple[str, ...]  # each as it is first written
     summary: str
 
 
@@ -46,14 +47,22 @@ def read_labelled(
         columns = Columns(read_table(path, [label or "label"]))
         if label is None:
             names = list(columns.table.columns)
+            names = [name for name in names if not name.startswith("__index_level_")] or names  # pandas puts these last
             label = next((name for name in names if fold(name) == "label"), names[-1])
         label = columns.find([label], "label")
         rows = ~columns.gaps(label)
         labels, num_arms = _arms(columns, label, rows)
+        if hardly_repeats(num_arms, len(labels)):
+            raise ValueError(
+                f"column {label!r} has {num_arms:,} distinct values in {len(labels):,} rows, so there is nothing to "
+                "learn. Name the column that holds the classes."
+            )
+        firsts = columns.table.columns[label][rows][np.unique(labels, return_index=True)[1]]
         features = _features(columns, [label], drop, categorical, rows)
     if not rows.all():
         columns.notes.append(f"dropped {int((~rows).sum()):,} rows without a label")
-    return Labelled(features, labels, _summary(path, columns, features, f"{num_arms} arms in {label!r}"))
+    summary = _summary(path, columns, features, f"{num_arms} arms in {label!r}")
+    return Labelled(features, labels, tuple(str(cell).strip() for cell in firsts), summary)
 
 
 def read_logs(

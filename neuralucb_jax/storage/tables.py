@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import os
+import re
 import unicodedata
 import zipfile
 import zlib
@@ -21,6 +22,7 @@ from neuralucb_jax._core.machine import require
 MAX_BYTES = 256 * 2**20
 MAX_CELLS = 50_000_000
 _SAMPLE_ROWS = 200
+_LIKE_A_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?")
 _CONVERT = "Save it as CSV, Parquet or xlsx."
 
 
@@ -69,6 +71,8 @@ def _from_parquet(data: bytes) -> Table:
     arrow, parquet = require("pyarrow", "files"), require("pyarrow.parquet", "files")
     file = parquet.ParquetFile(io.BytesIO(data))
     _check_size(0, file.metadata.num_rows * file.metadata.num_columns)
+    if not file.metadata.num_rows:
+        raise ValueError("it has a header and no rows.")
     table, columns = file.read(), []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if arrow.types.is_nested(column.type):
@@ -201,9 +205,8 @@ def _from_records(records: list[tuple[int, list[str]]], expected: Sequence[str])
                 f"row {row} has {len(cells)} cells, but the header in row {header_row} has {len(header)}. "
                 "Mend or delete that row."
             )
-    if all(cell.strip().lstrip("+-").replace(".", "").replace(",", "").isdigit() for cell in header[:-1]) and not (
-        set(map(fold, header)) & set(map(fold, expected))
-    ):
+    is_expected = set(map(fold, header)) & set(map(fold, expected))
+    if all(_LIKE_A_NUMBER.fullmatch(fold(cell)) for cell in header[:-1]) and not is_expected:
         raise ValueError(f"row {header_row} holds numbers where the columns' names belong. Add a header.")
     columns = np.array([cells[: len(header)] for _, cells in body], object).T
     notes = (f"skipped the lines above the header in row {header_row}",) * (start > 0)
