@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 import neuralucb_jax as nj
 from benchmarks import common
 from benchmarks.baselines import GLMUCB, Bootstrap
-from neuralucb_jax.cli.catalog import features_for
+from neuralucb_jax.cli.catalog import task_for
 from neuralucb_jax.cli.report import Curve, draw_curves, table
 
 FUNCTIONS, DATASETS = ["square", "quadratic", "cosine"], ["covertype", "magic", "shuttle", "mnist"]
@@ -59,7 +59,7 @@ def curves_of(task, options, results):
         env, num_arms = nj.envs.Synthetic(task), None
     else:
         env = common.dataset(task, options.data_dir)
-        env, num_arms = env.replace(features=features_for(nj.LinUCB(), np.asarray(env.features))), env.num_arms
+        env, num_arms = task_for(nj.LinUCB(), env), env.num_arms
     num_rounds, num_seeds = options.rounds // (2 if task == "mnist" else 1), options.seeds
     label, network = f"{task}, {num_rounds} rounds", network_agent(task, num_arms)
 

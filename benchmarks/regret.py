@@ -8,7 +8,7 @@ import numpy as np
 import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.machine import require
-from neuralucb_jax.cli.catalog import features_for
+from neuralucb_jax.cli.catalog import task_for
 from neuralucb_jax.cli.report import table
 
 DATASETS = [*common.OPENML, "digits"]
@@ -21,11 +21,10 @@ NEURAL = {
     "default": nj.NeuralUCB,
     "logistic": functools.partial(nj.NeuralUCB, loss="logistic"),
     "diagonal": functools.partial(nj.NeuralUCB, covariance="diagonal"),
-    "exact": functools.partial(nj.NeuralUCB, covariance="full"),
+    "exact": functools.partial(nj.NeuralUCB, covariance="dual"),
     "greedy": functools.partial(nj.NeuralUCB, exploration=0),
     "NeuralTS": nj.NeuralTS,
 }
-LARGE = ["mushroom", "adult", "covertype", "mnist", "letter", "digits"]  # their exact Z is kept in the dual form
 LINUCB_GRID = {"exploration": [0.1, 0.3, 1, 3], "regularization": [1, 30]}
 
 
@@ -59,14 +58,12 @@ def final_regrets(task, column, env, key, num_rounds, num_seeds):
     shared = env.draw(key, env.init(key), 0).context.ndim == 1
     num_arms = env.num_arms if shared else None
     if column in NEURAL:
-        agent = NEURAL[column](num_arms, **({"covariance": "dual"} if column == "exact" and task in LARGE else {}))
-        return nj.simulate(key, agent, env, num_rounds, num_seeds).regret.sum(axis=-1)
+        return nj.simulate(key, NEURAL[column](num_arms), env, num_rounds, num_seeds).regret.sum(axis=-1)
     if column == "uniform":
-        return nj.simulate(key, nj.LinUCB(num_arms, rule=nj.rules.UCB(1)), env, num_rounds, num_seeds).regret.sum(
-            axis=-1
-        )
-    if isinstance(env, nj.envs.Classification):
-        env = env.replace(features=features_for(nj.LinUCB(), np.asarray(env.features)))
+        uniform = nj.LinUCB(num_arms, rule=nj.rules.UCB(epsilon=1))
+        return nj.simulate(key, uniform, env, num_rounds, num_seeds).regret.sum(axis=-1)
+    if column == "LinUCB" or isinstance(env, nj.envs.Classification):  # Vowpal Wabbit has an intercept of its own
+        env = task_for(nj.LinUCB(), env)
     if column == "SquareCB":
         return [square_cb(seed, env, shared, num_rounds) for seed in jax.random.split(key, num_seeds)]
     grid = nj.simulate(key, nj.LinUCB(num_arms), env, num_rounds, num_seeds, sweep=LINUCB_GRID).regret.sum(axis=-1)
@@ -75,9 +72,9 @@ def final_regrets(task, column, env, key, num_rounds, num_seeds):
 
 def seeds_for(task, column, asked):
     """The wheel's rare failures need many seeds. The slowest cells get a quarter of them."""
-    if (column == "exact" and task in LARGE) or (task == "mnist" and column in ("LinUCB", "SquareCB")):
+    if column == "exact" or (task == "mnist" and column in ("LinUCB", "SquareCB")):
         return max(asked // 4, 2)
-    return 4 * asked if task.startswith("wheel") and column not in ("exact", "SquareCB") else asked
+    return 4 * asked if task.startswith("wheel") and column != "SquareCB" else asked
 
 
 def main(arguments=None):
@@ -107,15 +104,11 @@ def main(arguments=None):
         own = regrets(task, column, seeds_for(task, column, options.seeds))
         if task in DATASETS:
             return common.with_error(own)
-        uniform = regrets(task, "uniform", seeds_for(task, "uniform", options.seeds))[
-            : len(own)
-        ]  # a seed keeps its place
-        shares = 100 * own / uniform
-        return (
-            f"{np.median(shares):.1f} / {shares.max():.1f}"
-            if task.startswith("wheel")
-            else common.with_error(shares, ".1f")
-        )
+        uniform = regrets(task, "uniform", seeds_for(task, "uniform", options.seeds))
+        shares = 100 * own / uniform[: len(own)]  # a seed keeps its place
+        if task.startswith("wheel"):
+            return f"{np.median(shares):.1f} / {shares.max():.1f}"
+        return common.with_error(shares, ".1f")
 
     print(common.machine())
     for title, group in (("Regret", DATASETS), ("Percent of uniform play's regret (wheel: median / worst)", SYNTHETIC)):

@@ -24,18 +24,19 @@ def public() -> Iterator[tuple[str, Any]]:
             if inspect.ismodule(value):
                 continue
             yield path, value
-            for method, member in vars(value).items() if isinstance(value, type) else ():
-                member = getattr(member, "__func__", member)
-                source = member.fget if isinstance(member, property) else member
-                is_ours = (
-                    callable(source)
-                    and getattr(source, "__module__", "").startswith("neuralucb_jax")
-                    and source.__doc__
-                )
-                if is_ours and not method.startswith("_") and method not in getattr(value, "__dataclass_fields__", ()):
-                    yield f"{path}.{method}", member
-            if value is nj.Agent:
-                yield f"{path}.replace", value.replace
+            if isinstance(value, type):
+                yield from ((f"{path}.{method}", member) for method, member in _methods(value))
+
+
+def _methods(cls: type) -> Iterator[tuple[str, Any]]:
+    """Yields the documented methods and properties that a class itself defines."""
+    for name in [*vars(cls), *["replace"] * (cls is nj.Agent)]:
+        if name.startswith("_") or name in getattr(cls, "__dataclass_fields__", ()):
+            continue
+        member = getattr(cls, name)
+        source = member.fget if isinstance(member, property) else member
+        if callable(source) and source.__module__.startswith("neuralucb_jax") and source.__doc__:
+            yield name, member
 
 
 def parameters(value: Any) -> list[str]:
@@ -56,7 +57,9 @@ def parameters(value: Any) -> list[str]:
 def _shown(default: Any) -> str:
     if dataclasses.is_dataclass(default):
         return f"{type(default).__name__}()"
-    return getattr(default.func if isinstance(default, functools.partial) else default, "__name__", repr(default))
+    if isinstance(default, functools.partial):
+        return f"partial({_shown(default.func)}, {', '.join(f'{k}={v}' for k, v in default.keywords.items())})"
+    return getattr(default, "__name__", repr(default))
 
 
 def page() -> str:

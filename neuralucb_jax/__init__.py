@@ -4,7 +4,7 @@ from neuralucb_jax import envs, networks, offline, rules, theory
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.neural import NeuralUCB
 from neuralucb_jax.agents.presets import NTKUCB, LinTS, NeuralEpsilonGreedy, NeuralTS
-from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
+from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.simulation.rollout import Trace, rollout
@@ -25,6 +25,7 @@ __all__ = [
     "NeuralTS",
     "NeuralUCB",
     "NeuralUCB0",
+    "Point",
     "State",
     "Trace",
     "envs",

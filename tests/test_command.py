@@ -5,8 +5,10 @@ import time
 import numpy as np
 import pytest
 
+import neuralucb_jax as nj
 from neuralucb_jax import cli
-from tests.helpers import blobs, output_of, python
+from neuralucb_jax.cli import catalog
+from tests.helpers import KEY, blobs, output_of, python
 
 
 @pytest.fixture
@@ -33,6 +35,10 @@ def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
     status, out, error = command(f"{line} --json --out results")
     assert (status, out) == command(f"{line} --json")[:2] and status == 0 and "600 rows" in error
     results = json.loads(out)
+    assert set(results) == {"task", "arms", "features", "rounds", "seeds", "seed", "agents"}
+    assert set(results["agents"]["lin-ucb"]) == {"regret_mean", "regret_stderr"}
+    header = "round,neural-ucb_mean,neural-ucb_stderr,lin-ucb_mean,lin-ucb_stderr\n"
+    assert (tmp_path / "results" / "curves.csv").read_text().startswith(header)
     assert (results["arms"], results["features"], results["rounds"]) == (3, 4, 300)
     curves = np.genfromtxt(tmp_path / "results" / "curves.csv", delimiter=",", skip_header=1)
     assert curves[-1] == pytest.approx(
@@ -53,12 +59,21 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
     rows = np.c_[env.features, actions, actions == env.labels, np.full(3000, 1 / 3)]
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     results = json.loads(command("evaluate logs.csv --agents lin-ucb --json")[1])
-    assert results["logged"]["value"] == pytest.approx(1 / 3, abs=0.03)
+    assert set(results) == {"rows", "arms", "features", "logged", "agents"}
+    assert set(results["agents"]["lin-ucb"]["ips"]) == {"value", "stderr", "effective_sample_size"}
+    assert results["logged"]["value"] == pytest.approx(rows[1500:, -2].mean())
+    assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
     assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 4, abs=0.08)
     assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]
     rows[40, -1] = 0
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     assert "column 'propensity', row 42" in command("evaluate logs.csv")[2]
+
+
+def test_linucb_gets_an_intercept_on_a_built_in_task():
+    agent = nj.LinUCB(5)
+    trace = nj.rollout(KEY, agent, catalog.task_for(agent, nj.envs.Wheel(delta=1)), 600)[1]
+    assert np.mean(trace.actions[300:] == 0) > 0.8  # it pays 1.2 everywhere, and the others 1
 
 
 @pytest.mark.parametrize(
@@ -82,9 +97,11 @@ def test_ctrl_c_keeps_the_progress_without_a_traceback(tmp_path):
     line = "-m", "neuralucb_jax", "run", "linear", "--agents", "lin-ucb", "--seeds", "3", "--rounds", "60000"
     cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     process = python(*line, "--out", tmp_path, **cache)
-    while process.poll() is None and not any(tmp_path.glob(".progress/*.npz")):
+    while process.poll() is None and not any(tmp_path.glob(".progress-*/*.npz")):
         time.sleep(0.005)
     process.send_signal(signal.SIGINT)
     error = process.communicate()[1]
     assert process.returncode == 130 and "goes on where it stopped" in error and "Traceback" not in error
+    output_of(python(*line[:-1], "5", "--out", tmp_path, **cache))
+    assert any(tmp_path.glob(".progress-*/*.npz")), "another run took it away"
     assert output_of(python(*line, "--out", tmp_path, **cache)) == output_of(python(*line, **cache))

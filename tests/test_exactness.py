@@ -172,3 +172,37 @@ def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
     g = every[np.arange(151), actions] * discount ** (np.arange(151)[::-1, None] / 2)
     bonus = agent.select(KEY, agent.observe_batch(start, contexts, actions, rewards), contexts[0]).bonus
     np.testing.assert_allclose(bonus**2, variances(np.eye(g.shape[1]) + g.T @ g, every[0]), rtol=1e-3)
+
+
+def test_the_dual_form_stays_exact_on_long_and_nearly_collinear_vectors():
+    """Applying a tile's inverse without the correction step fails here."""
+    rng, agent = np.random.default_rng(0), nj.KernelUCB(kernel=jnp.dot, exploration=1, buffer_size=600)
+    x = (40 * rng.normal(size=(620, 1)) * np.ones(6) / 6**0.5 + rng.normal(size=(620, 6))).astype("f")
+    state = agent.observe_batch(agent.init(KEY, x[:1]), x[:600, None], np.zeros(600, int), np.ones(600))
+    expected = variances(np.eye(6) + x[:600].T.astype(float) @ x[:600], x[600:])
+    np.testing.assert_allclose(agent.select(KEY, state, x[600:]).bonus ** 2, expected, atol=2e-3)
+
+
+def test_a_kernels_state_keeps_the_length_scale_that_it_was_built_under():
+    agent = nj.KernelUCB(ARMS, buffer_size=16)
+    state, x = trained(agent), np.ones(FEATURES)
+    assert_close(agent.replace(length_scale=0.1).select(KEY, state, x), agent.select(KEY, state, x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ending", "size"),
+    [
+        (lambda h: nn.Dense(1)(h), 8 + 1),
+        (lambda h: nn.Dense(1, use_bias=False)(h)[0], 8),
+        (lambda h: nn.Dense(5)(h) @ nn.Dense(5)(h), 40 + 2 * 45),
+        (lambda h: nn.LayerNorm(use_bias=False)(nn.Dense(1)(h)), 40 + 9 + 1),
+    ],
+)
+def test_auto_takes_the_last_layer_only_if_the_network_ends_in_a_dense_one(ending, size):
+    class Own(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return ending(nn.Dense(8)(x))
+
+    agent, x = nj.NeuralUCB(network=Own()), np.ones((ARMS, FEATURES), "f")
+    assert jax.eval_shape(lambda: agent.gradients(agent.init(KEY, x), x)).shape == (ARMS, size)

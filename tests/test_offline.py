@@ -54,6 +54,30 @@ def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
     assert_close(agent.select(KEY, state, contexts[0]).bonus / (agent.exploration * state.gamma), widths)
 
 
+def test_the_papers_agent_retrains_once_for_a_piece_of_the_logs():
+    agent = AGENTS["paper"]
+    assert_close(
+        warm_start(agent, trained(agent, 0), *feedback(agent, 12)).params,
+        agent.update_batch(trained(agent, 0), *feedback(agent, 12)).params,
+        1e-5,
+    )
+    broken = agent.replace(learning_rate=1e30)  # every training is counted, since it diverges
+    assert warm_start(broken, trained(agent, 0), *feedback(agent, 12)).num_diverged == 1
+
+
+@pytest.mark.parametrize("method", ["ips", "replay"])
+def test_logs_that_never_try_some_of_the_agents_choices_warn(method):
+    contexts, actions, ones = FEATURES[:1000], LABELS[:1000] % 2, np.ones(1000)
+    state = warm_start(LIN, LIN.init(KEY, FEATURES[0]), *logs(1000, 0)[:3])
+    with pytest.warns(UserWarning, match=r"misses about [34]\d% of the agent's choices"):
+        evaluate(LIN, state, contexts, actions, 1.0 * (actions == LABELS[:1000]), ones, method=method)
+
+
+def test_a_table_of_mixed_columns_is_read_as_numbers():
+    contexts, *rest = logs(1000, 0)
+    assert evaluate(LIN, trained(LIN), contexts.astype(object), *rest) == evaluate(LIN, trained(LIN), contexts, *rest)
+
+
 def test_a_tiny_effective_sample_warns():
     with pytest.warns(UserWarning, match="effective sample size of"):
         evaluate(LIN, trained(LIN), *logs(30, 0))

@@ -7,6 +7,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
+from neuralucb_jax.simulation import devices
 from tests.helpers import AGENTS, ARMS, KEY, assert_close, assert_same, blobs, output_of, python
 
 LIN = AGENTS["lin"]
@@ -58,10 +59,20 @@ def test_rollout_never_bypasses_an_overridden_method():
 
     class Counting(nj.NeuralUCB):
         def train(self, state, num_steps=None):
-            return state.replace(num_diverged=state.num_diverged + 1)
+            return state.replace(num_diverged=state.num_diverged + self.replace(train_steps=1).train_steps)
 
     assert (nj.rollout(KEY, Stubborn(ARMS), blobs(), 20)[1].actions == 2).all()
     assert nj.rollout(KEY, Counting(ARMS, network=nj.networks.MLP(())), blobs(), 35)[0].num_diverged == 3
+
+
+def test_a_gamma_that_moves_every_round_is_not_frozen_for_a_block():
+    class ByHand(type(AGENTS["paper"])):
+        def select(self, *arguments):
+            return super().select(*arguments)
+
+    agent = AGENTS["paper"].replace(radius=None, optimization_term=True, exploration=0.01, train_every=20)
+    fast, plain = (nj.rollout(KEY, one, nj.envs.Linear(), 40)[1] for one in (agent, ByHand(**vars(agent))))
+    assert_same(fast.actions, plain.actions)
 
 
 def test_the_program_holds_no_data_and_does_not_grow_with_the_rounds():
@@ -82,6 +93,18 @@ def test_an_interrupted_simulation_goes_on_where_it_stopped(tmp_path):
     assert_same(nj.simulate(*other, checkpoint=tmp_path), nj.simulate(*other))
     assert_same(nj.simulate(*arguments, progress=shares.append, checkpoint=tmp_path), nj.simulate(*arguments))
     assert shares == pytest.approx([2 / 3, 1])
+
+
+def test_progress_is_not_shared_by_closures_of_one_name(tmp_path):
+    for arm in range(2):
+        agent = LIN.replace(rule=lambda key, mean, width, count, arm=arm: 1.0 * (jnp.arange(ARMS) == arm))
+        assert (nj.simulate(KEY, agent, blobs(), 5, checkpoint=tmp_path).actions == arm).all()
+
+
+def test_runs_that_do_not_fit_one_batch_keep_their_places(monkeypatch):
+    whole = nj.simulate(KEY, LIN, blobs(), 30, 7)
+    monkeypatch.setattr(devices, "_CPU_BATCH_BYTES", 2000)
+    assert_close(nj.simulate(KEY, LIN, blobs(), 30, 7), whole)
 
 
 SPLIT = """
@@ -106,8 +129,8 @@ def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
     processes = [python("-c", SPLIT, *rank, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu") for rank in ranks]
     expected = nj.simulate(KEY, nj.LinUCB(), nj.envs.Linear(), 50, 5).regret.sum(axis=1)
     for process in processes:
-        devices, *regrets = map(float, output_of(process).split("result")[1].splitlines()[0].split())
-        assert devices == 2 * hosts
+        count, *regrets = map(float, output_of(process).split("result")[1].splitlines()[0].split())
+        assert count == 2 * hosts
         assert_close(np.array(regrets), expected)
 
 
@@ -121,6 +144,11 @@ def test_a_data_set_is_shown_whole_in_a_new_order_on_each_pass():
     first, second = np.asarray(drawn.context).reshape(2, 101)
     assert sorted(first) == sorted(second) == list(range(101)) and np.mean(first == second) < 0.1
     np.testing.assert_array_equal(drawn.rewards[:, 1], drawn.context[:, 0] < 30)
+
+
+def test_a_data_set_keeps_its_class_names_and_its_large_integers():
+    env = nj.envs.Classification([[1_700_000_000_000], [5]], ["b", "a"])
+    assert env.classes == ("a", "b") and env.features[0, 0] == pytest.approx(1.7e12)
 
 
 @pytest.mark.parametrize("name", ["square", "quadratic", "cosine"])

@@ -21,7 +21,7 @@ from neuralucb_jax.rules.radius import ConfidenceRadius
 
 
 class Agent(Settings):
-    """An immutable pytree of settings, whose methods are pure and jitted.
+    """The base of the library's agents: an immutable pytree of settings, whose methods are pure and jitted.
 
     With `num_arms`, the arms share one context [features]. Without it, each has its own: [arms, features].
 
@@ -29,12 +29,13 @@ class Agent(Settings):
         num_arms: the number of arms that share a context, or None for a context per arm.
         exploration: the bonus's multiplier. 0 is greedy.
         regularization: λ in Z = λI + Σ g gᵀ. It enters the state at `init`.
-        radius: a `ConfidenceRadius` for the theory's γ_t, or None for γ = 1.
+        radius: a `ConfidenceRadius` for the theory's γ_t, or None for γ = 1. `NeuralUCB` scales either by the
+            rewards, under `normalize`.
         rule: turns means and widths into scores. See `neuralucb_jax.rules`.
         discount: below 1, each observation fades the older ones by this factor. λI never fades.
     """
 
-    _family: ClassVar[str]
+    _family: ClassVar[str] = "Agent"
 
     num_arms: int | None = static(default=None)
     _: dataclasses.KW_ONLY
@@ -61,7 +62,7 @@ class Agent(Settings):
     def init(self, key: Array, context: ArrayLike) -> State:
         """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
         row = inputs.example_context(context, self.num_arms)
-        self = cast_floats(self, row.dtype)
+        self = self._in_dtype(row.dtype)
         signature = Signature(row.shape, tuple(self._static_settings().items()))
         zero = jnp.zeros((), jnp.int32)
         blank = State(None, None, jnp.ones((), row.dtype), zero, zero, zero, None, signature)
@@ -159,8 +160,8 @@ class Agent(Settings):
     # or one for each row. With a context per arm, a row is one arm's and the only head is 0.
 
     def _init(self, key: Array, state: State) -> State:
-        """Fills in `params`, `covariance` and `training`."""
-        raise NotImplementedError
+        """Fills in `params`, `covariance` and `_training`."""
+        raise NotImplementedError("Agent is only a base. Use one of its subclasses, such as NeuralUCB.")
 
     def _predict(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
         """Returns the means [rows, arms] as the rule sees them, and the vectors g, prepared by Z."""
@@ -203,7 +204,11 @@ class Agent(Settings):
     def _for_state(self, state: State) -> Self:
         """Checks that the state is this agent's, and returns the agent in the state's dtype."""
         inputs.check_state(state, self._static_settings())
-        return cast_floats(self, state.gamma.dtype)
+        return self._in_dtype(state.gamma.dtype)
+
+    def _in_dtype(self, dtype: Any) -> Self:
+        inputs.check_scalars(self)
+        return cast_floats(self, dtype)
 
     def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[Self, Array]:
         return self._for_state(state), inputs.as_contexts(contexts, state, self.num_arms, batched)

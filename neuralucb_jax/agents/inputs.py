@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax.agents.state import State
+from neuralucb_jax.rules.rules import BuiltInRule
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
 _SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimization_term")
+# A user's subclass may add settings that are arrays. These may not be.
+_NUMERIC = ("exploration", "regularization", "radius", "rule", "discount", "learning_rate", "length_scale")
 
 
 def example_context(context: Any, num_arms: int | None) -> jax.ShapeDtypeStruct:
@@ -22,6 +25,18 @@ def example_context(context: Any, num_arms: int | None) -> jax.ShapeDtypeStruct:
         )
         raise ValueError(f"context has shape {context.shape}, but it must be {wanted}.")
     return jax.ShapeDtypeStruct(shape, jnp.float64 if context.dtype == jnp.float64 else jnp.float32)
+
+
+def check_scalars(agent: Any) -> None:
+    """Refuses a stack of agents outside `vmap`, whose settings would otherwise broadcast against the arms."""
+    for path, leaf in jax.tree_util.tree_leaves_with_path(agent):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        is_users = name.startswith("rule.") and not isinstance(agent.rule, BuiltInRule)
+        if jnp.ndim(leaf) and not is_users and name.split(".")[0] in _NUMERIC:
+            raise ValueError(
+                f"{name} has shape {jnp.shape(leaf)}, but it must be one number. "
+                "To try several, use the `sweep` of simulate, or jax.vmap."
+            )
 
 
 def check_state(state: Any, settings: dict[str, str]) -> None:

@@ -15,6 +15,7 @@ from neuralucb_jax._core.settings import check_choice, check_count, static
 from neuralucb_jax._core.tracing import all_finite, compiled, repeat, tree_where
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.state import State
+from neuralucb_jax.covariance.base import Covariance
 from neuralucb_jax.covariance.diagonal import DiagonalCovariance
 from neuralucb_jax.covariance.dual import DualCovariance
 from neuralucb_jax.covariance.features import Features
@@ -30,6 +31,8 @@ from neuralucb_jax.networks.training import Data, Descent, Plan, descend
 _MOST_ROUNDS_AT_ONCE = 64
 _SAMPLE_ROWS = 32  # on which a training is judged
 _BLOWN_UP = 100  # a training that multiplies 1 + the loss by this much is undone
+_EXACT_EXPLORATION = 0.1  # widths over all of θ are several times the last layer's
+_UNTRAINED_WEIGHT = 0.02  # of the network's outputs before the first training, so that they cannot outweigh the bonus
 
 
 class Training(struct.PyTreeNode):
@@ -49,7 +52,8 @@ class NeuralUCB(Agent, kw_only=True):
     It takes the settings of `Agent`, and these.
 
     Args:
-        exploration: None is 0.3 for the squared loss. For the logistic it is 0.6, rising from 7 arms to 1.2 at 28.
+        exploration: None is 0.3 for the squared loss, or 0.1 if `covariance` is "full" or "dual". For the logistic
+            loss it is 0.6, rising from 7 arms to 1.2 at 28.
         regularization: λ, in Z and in the penalty on the weights. None is 1, or 0.25 with a context per arm.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.
@@ -99,20 +103,23 @@ class NeuralUCB(Agent, kw_only=True):
 
     def _defaults(self) -> dict[str, float]:
         loss = LOSSES[self.loss]
+        exploration = loss.exploration
+        if self.loss == "squared" and self.covariance in ("full", "dual"):
+            exploration = _EXACT_EXPLORATION
         if self.num_arms is None:
             # All arms share one Z. Those that pay would keep new features, and so the bonus, if θ moved faster.
-            return {"exploration": loss.exploration, "regularization": 0.25, "learning_rate": loss.learning_rate / 3}
-        # The more arms, the further below the leader's logit the others fall.
-        crowd = min(max(check_count("num_arms", self.num_arms) / 7, 1), 4) ** 0.5 if self.loss == "logistic" else 1
-        return {"exploration": crowd * loss.exploration, "regularization": 1.0, "learning_rate": loss.learning_rate}
+            return {"exploration": exploration, "regularization": 0.25, "learning_rate": loss.learning_rate / 3}
+        if self.loss == "logistic":  # the more arms, the further below the leader's logit the others fall
+            exploration *= min(max(check_count("num_arms", self.num_arms) / 7, 1), 4) ** 0.5
+        return {"exploration": exploration, "regularization": 1.0, "learning_rate": loss.learning_rate}
 
     def _check_steps(self) -> None:
         self._number("learning_rate", "[0, inf)")
         self._count("train_steps", least=0)
         self._count("batch_size")
 
-    @staticmethod
-    def paper(width: int, depth: int, *, unit_norm: bool = True, **settings: Any) -> "NeuralUCB":
+    @classmethod
+    def paper(cls, width: int, depth: int, *, unit_norm: bool = True, **settings: Any) -> "NeuralUCB":
         """Returns the algorithm of Zhou, Li and Gu to the letter.
 
         It has their mirrored network, the full Z and their γ_t, and after every round it takes J full-batch steps from
@@ -132,6 +139,8 @@ class NeuralUCB(Agent, kw_only=True):
         """
         from neuralucb_jax.agents.paper import PaperNeuralUCB  # a subclass, so it cannot be imported first
 
+        if cls is not NeuralUCB:
+            raise ValueError(f"The paper has no {cls.__name__}. For another rule, use NeuralUCB.paper(..., rule=...).")
         return PaperNeuralUCB.of_size(width, depth, unit_norm, settings)
 
     @compiled
@@ -156,16 +165,17 @@ class NeuralUCB(Agent, kw_only=True):
             moments=Moments.create(*columns) if self.normalize else None,
             scaler=Scaler.create(*columns) if self.normalize else None,
         )
-        state = state.replace(params=params, training=self._start_training(training, params, state.gamma.dtype))
-        example, ridge = self._evaluate(state, *state._blank_row())[1], jnp.asarray(self.regularization)
-        match self._form(model):
-            case "dual":
-                return state.replace(covariance=DualCovariance.create(example, ridge, self.buffer_size))
-            case "diagonal":
-                return state.replace(covariance=DiagonalCovariance.create(example, ridge))
-            case form:
-                blocks = model.num_outputs if form == "last_layer" else 1
-                return state.replace(covariance=RootCovariance.create(example, ridge, blocks))
+        state = state.replace(params=params, _training=self._start_training(training, params, state.gamma.dtype))
+        example = self._evaluate(state, *state._blank_row())[1]
+        return state.replace(covariance=self._covariance(model, example))
+
+    def _covariance(self, model: Model, example: Features) -> Covariance:
+        form, ridge = self._form(model), jnp.asarray(self.regularization)
+        if form == "dual":
+            return DualCovariance.create(example, ridge, self.buffer_size)
+        if form == "diagonal":
+            return DiagonalCovariance.create(example, ridge)
+        return RootCovariance.create(example, ridge, blocks=model.num_outputs if form == "last_layer" else 1)
 
     def _start_training(self, training: Training, params: Any, dtype: Any) -> Training:
         descent = Descent.create(self.optimizer(self.learning_rate), params, dtype)
@@ -175,10 +185,10 @@ class NeuralUCB(Agent, kw_only=True):
         return fit_model(self.network, self.num_arms or 1, state._context)
 
     def _form(self, model: Model) -> str:
+        if self.covariance == "auto" and model.last_layer:
+            return "last_layer"
         if self.covariance == "auto":
-            return (
-                "last_layer" if model.last_layer else "full" if model.num_params <= LARGEST_BY_DEFAULT else "diagonal"
-            )
+            return "full" if model.num_params <= LARGEST_BY_DEFAULT else "diagonal"
         if self.covariance == "last_layer" and not model.last_layer:
             raise ValueError('The network does not end in a dense layer. Use covariance="full", "dual" or "diagonal".')
         return self.covariance
@@ -188,20 +198,20 @@ class NeuralUCB(Agent, kw_only=True):
         return means, state.covariance.prepare(features)
 
     def _evaluate(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        model, scaler = self._model(state), state.training.scaler
+        model, scaler = self._model(state), state._training.scaler
         contexts = scaler.features(contexts) if self.normalize else contexts
         gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients
-        features = gradients(state.training.initial if self._features_at_start else state.params, contexts, heads)
+        features = gradients(state._training.initial if self._features_at_start else state.params, contexts, heads)
         outputs = model.predict(state.params, contexts, heads)
-        if self.normalize:  # an untrained network's opinion must not outweigh the bonus
-            outputs *= jnp.where(scaler.is_fitted, 1, 0.02)
+        if self.normalize:
+            outputs *= jnp.where(scaler.is_fitted, 1, _UNTRAINED_WEIGHT)
         return scaler.rewards(outputs) if self._scales_rewards else outputs, features
 
     def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:
-        training = state.training.replace(replay=state.training.replay.add(state.num_observations, rows, valid))
+        training = state._training.replace(replay=state._training.replay.add(state.num_observations, rows, valid))
         if self.normalize:
             training = training.replace(moments=training.moments.add(rows.contexts, rows.rewards, valid, self.discount))
-        return state.replace(training=training, covariance=state.covariance.add(features, valid, self.discount))
+        return state.replace(_training=training, covariance=state.covariance.add(features, valid, self.discount))
 
     def _catch_up(self, before: State, state: State, most: int) -> State:
         due = state.num_observations // self.train_every - before.num_observations // self.train_every
@@ -222,7 +232,7 @@ class NeuralUCB(Agent, kw_only=True):
     def _train(self, state: State, num_steps: Any) -> State:
         if num_steps is None and self.train_steps == 0:
             return state
-        old = state.training
+        old = state._training
         scaler = old.scaler
         if self.normalize:
             kept = 1.0 if self.discount is None else self.discount**self.train_every
@@ -238,7 +248,7 @@ class NeuralUCB(Agent, kw_only=True):
         params, descent = self._fit(old.key, data, state, num_steps)
 
         sample = data.rows(jnp.arange(_SAMPLE_ROWS) * data.stored // _SAMPLE_ROWS)
-        position = params if descent is None else optax.tree.add(params, descent.lead)
+        position = params if descent is None else descent.position(params)
         before, after = (data.losses(theta, sample) for theta in (state.params, position))
         if descent is not None and self._scales_rewards:
             descent = descent.noting(before)
@@ -246,7 +256,7 @@ class NeuralUCB(Agent, kw_only=True):
         params, descent, scaler = tree_where(sound, (params, descent, scaler), (state.params, old.descent, old.scaler))
         training = old.replace(key=old.key + jnp.uint32([1, 0]), descent=descent, scaler=scaler)
         return self._with_gamma(
-            state.replace(params=params, training=training, num_diverged=state.num_diverged + ~sound)
+            state.replace(params=params, _training=training, num_diverged=state.num_diverged + ~sound)
         )
 
     def _fit(self, key: Array, data: Data, state: State, num_steps: Any) -> tuple[Any, Descent | None]:
@@ -254,7 +264,7 @@ class NeuralUCB(Agent, kw_only=True):
         optimizer = self.optimizer(self.learning_rate)
         plan = Plan(optimizer, self.learning_rate, state.covariance.regularization, steps, self.batch_size)
         memory = data.weight * self.train_steps / self.train_every
-        return descend(key, data, plan, state.params, state.training.descent, memory, self._is_open_ended(state))
+        return descend(key, data, plan, state.params, state._training.descent, memory, self._is_open_ended(state))
 
     def _standard(self, scaler: Scaler, rows: Rows) -> Rows:
         rows = rows.replace(contexts=scaler.fitted_features(rows.contexts)) if self.normalize else rows
@@ -266,14 +276,14 @@ class NeuralUCB(Agent, kw_only=True):
 
     def _is_open_ended(self, state: State) -> Array:
         """Says whether rewards above all those seen are to be expected."""
-        return ~state.training.moments.best_reward_recurs if self._scales_rewards else jnp.bool(False)
+        return ~state._training.moments.best_reward_recurs if self._scales_rewards else jnp.bool(False)
 
     def _gamma(self, state: State) -> Array:
         if not self._scales_rewards:
             return super()._gamma(state)
         if self.radius is not None:
-            return super()._gamma(state) * state.training.scaler.reward_scale
-        return state.training.scaler.optimism
+            return super()._gamma(state) * state._training.scaler.reward_scale
+        return state._training.scaler.optimism
 
     def _takes_reward(self, rewards: Array) -> Array:
         return (rewards >= 0) & (rewards <= 1) if self.loss == "logistic" else super()._takes_reward(rewards)

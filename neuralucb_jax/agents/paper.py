@@ -64,15 +64,18 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
     def _start_training(self, training: Training, params: Any, dtype: Any) -> Training:
         return training.replace(initial=params)
 
-    def _catch_up(self, before: State, state: State, most: int) -> State:
-        return super()._catch_up(before, state, 1)  # each training starts again, so only the last would count
+    def _run_trainings(self, state: State, count: Array) -> State:
+        return super()._run_trainings(state, count > 0)  # each training starts again, so only the last would count
+
+    def _rounds_at_fixed_params(self) -> int:
+        return 0 if self.optimization_term else super()._rounds_at_fixed_params()  # that term moves γ every round
 
     def _fit(self, key: Array, data: Data, state: State, num_steps: Any) -> tuple[Any, None]:
         rate, scale = self._step_size(state, data.weight)
         steps = self._num_steps(state) if num_steps is None else num_steps
         anchor = self.network.width * state.covariance.regularization
         plan = Plan(self.optimizer(rate), rate, anchor, steps, self.batch_size)
-        return descend_from_start(key, data, plan, state.training.initial, scale), None
+        return descend_from_start(key, data, plan, state._training.initial, scale), None
 
     def _gamma(self, state: State) -> Array:
         if not self.optimization_term:

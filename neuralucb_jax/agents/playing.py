@@ -25,7 +25,8 @@ def block_size(agent: Any) -> int | None:
     """Returns the rounds in a block, or None for an agent that must be driven through its public methods."""
     if not isinstance(agent, Agent):
         return None
-    if any(getattr(type(agent), name) is not getattr(Agent, name) for name in ("select", "observe", "update")):
+    methods = (getattr(agent, name) for name in ("select", "observe", "train", "update"))
+    if not all(method.__module__.startswith("neuralucb_jax.") for method in methods):  # the user has overridden one
         return None
     return agent._rounds_at_fixed_params() if _can_batch(agent) else _ROUNDS_AT_ONCE
 

@@ -8,7 +8,11 @@ from neuralucb_jax.rules import EpsilonGreedy, Thompson
 
 
 class NTKUCB(NeuralUCB):
-    """The NTK bandit: a trained network gives the mean, but Z is built from its gradients at θ₀."""
+    """The NTK bandit: a trained network gives the mean, but Z is built from its gradients at θ₀.
+
+    They are taken at the standardised context, which settles as the normaliser does. With `normalize=False` they never
+    move. With `covariance="dual"` or `"full"`, their products are the whole network's tangent kernel.
+    """
 
     _family: ClassVar[str] = "NTKUCB"
     _features_at_start: ClassVar[bool] = True

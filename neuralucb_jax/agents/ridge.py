@@ -15,6 +15,7 @@ from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.covariance import kernels
+from neuralucb_jax.covariance.base import Ridge
 from neuralucb_jax.covariance.dual import DualCovariance
 from neuralucb_jax.covariance.ellipsoid import most_optimistic
 from neuralucb_jax.covariance.features import Features
@@ -45,7 +46,7 @@ class RidgeAgent(Agent):
     def _features(self, state: State, contexts: Array, heads: Array) -> Features:
         raise NotImplementedError
 
-    def _covariance(self, example: Features) -> Any:
+    def _covariance(self, example: Features) -> Ridge:
         raise NotImplementedError
 
     def _init(self, key: Array, state: State) -> State:
@@ -111,7 +112,8 @@ class KernelUCB(RidgeAgent, kw_only=True):
 
     Args:
         kernel: "rbf", "ntk" (the infinite-width kernel of `NTKMLP`), or a function of two contexts to a scalar.
-        length_scale: ℓ of the RBF kernel. None is √(features/2), which suits standardised contexts.
+        length_scale: ℓ of the RBF kernel. It enters the state at `init`. None is √(features/2), which suits
+            standardised contexts.
         depth: L of the NTK.
         buffer_size: the observations kept. When it is full, the oldest quarter is forgotten.
     """
@@ -133,16 +135,20 @@ class KernelUCB(RidgeAgent, kw_only=True):
         self._count("depth")
         self._count("buffer_size")
 
+    def _init(self, key: Array, state: State) -> State:
+        # Z is built under one kernel, so a later change of the setting must not reach it.
+        length_scale = math.sqrt(state._context.size / 2) if self.length_scale is None else self.length_scale
+        return super()._init(key, state.replace(_training=jnp.asarray(length_scale, state.gamma.dtype)))
+
     def _features(self, state: State, contexts: Array, heads: Array) -> Features:
         features = Features.in_blocks(contexts.reshape(len(contexts), 1, -1), heads, self.num_arms or 1)
-        return features.replace(kernel=self._kernel(state._context))
+        return features.replace(kernel=self._kernel(state._context, state._training))
 
-    def _kernel(self, context: jax.ShapeDtypeStruct) -> Callable[[Array, Array], Array]:
+    def _kernel(self, context: jax.ShapeDtypeStruct, length_scale: Array) -> Callable[[Array, Array], Array]:
         if callable(kernel := self.kernel):
             return lambda x, y: jnp.reshape(kernel(x.reshape(context.shape), y.reshape(context.shape)), ())
         if kernel == "ntk":
             return functools.partial(kernels.ntk, depth=self.depth)
-        length_scale = math.sqrt(context.size / 2) if self.length_scale is None else self.length_scale
         return functools.partial(kernels.rbf, length_scale=length_scale)
 
     def _covariance(self, example: Features) -> DualCovariance:
@@ -173,10 +179,10 @@ class NeuralUCB0(RidgeAgent, kw_only=True):
 
     def _init(self, key: Array, state: State) -> State:
         initial = fit_model(self.network, self.num_arms or 1, state._context).init(key)
-        return super()._init(key, state.replace(training=initial))
+        return super()._init(key, state.replace(_training=initial))
 
     def _features(self, state: State, contexts: Array, heads: Array) -> Features:
-        return fit_model(self.network, self.num_arms or 1, state._context).gradients(state.training, contexts, heads)
+        return fit_model(self.network, self.num_arms or 1, state._context).gradients(state._training, contexts, heads)
 
     def _covariance(self, example: Features) -> RootCovariance | DualCovariance:
         if self.covariance == "full" or (self.covariance == "auto" and example.size <= LARGEST_BY_DEFAULT):

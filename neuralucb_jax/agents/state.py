@@ -16,16 +16,16 @@ class Signature(NamedTuple):
 
 
 class State(struct.PyTreeNode):
-    """Everything an agent has learned: an immutable pytree of arrays whose shapes never change.
+    """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
 
     Attributes:
-        params: θ. For `LinUCB` it is μ̂: [features], or [arms, features] with a model per arm.
+        params: θ. For `LinUCB` it is μ̂: [features], or [arms, features] with a model per arm. For `KernelUCB`
+            and `NeuralUCB0` its layout is private.
         covariance: Z⁻¹, in a private layout.
         gamma: γ_t, the radius that multiplies √(gᵀZ⁻¹g).
         num_observations: the rewards learned from.
         num_rejected: the updates refused for a bad context, action or reward.
         num_diverged: the trainings undone.
-        training: what else the model needs, in a private layout.
     """
 
     params: Any
@@ -34,7 +34,7 @@ class State(struct.PyTreeNode):
     num_observations: Array
     num_rejected: Array
     num_diverged: Array
-    training: Any
+    _training: Any  # what else the model needs
     _signature: Signature = struct.field(pytree_node=False, repr=False)
 
     @property

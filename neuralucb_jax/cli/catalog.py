@@ -4,7 +4,10 @@ import difflib
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 import neuralucb_jax as nj
 
@@ -44,6 +47,26 @@ def agent_names(listed: str) -> list[str]:
         if name not in AGENTS:
             raise unknown("agent", name, AGENTS)
     return names
+
+
+class _WithIntercept(nj.envs.Environment):
+    """Another environment, with a 1 at the end of each context."""
+
+    inner: Any
+
+    def init(self, key: Array) -> Any:
+        return self.inner.init(key)
+
+    def draw(self, key: Array, instance: Any, t: ArrayLike) -> nj.envs.Round:
+        drawn = self.inner.draw(key, instance, t)
+        return drawn._replace(context=jnp.concatenate([drawn.context, jnp.ones_like(drawn.context[..., :1])], axis=-1))
+
+
+def task_for(agent: Any, env: Any) -> Any:
+    """Returns the same rounds with the inputs that suit `agent`. A built-in task's are already of a moderate size."""
+    if isinstance(env, nj.envs.Classification):
+        return env.replace(features=features_for(agent, np.asarray(env.features)))
+    return env if getattr(agent, "normalize", False) else _WithIntercept(env)
 
 
 def features_for(agent: Any, features: np.ndarray) -> np.ndarray:

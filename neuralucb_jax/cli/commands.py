@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,15 +68,15 @@ def run(
     env = _environment(task, label, drop or [], categorical or [])
     context = jax.eval_shape(lambda key: env.draw(key, env.init(key), 0).context, jax.random.key(0))
     built = {name: catalog.AGENTS[name](env.num_arms if context.ndim == 1 else None) for name in names}
-    progress = out / ".progress" if out else None
+    # A folder for this command alone, so that finishing it deletes no other's progress.
+    command = zlib.crc32(repr((task, label, names, rounds, seeds, seed, drop, categorical)).encode())
+    progress = out / f".progress-{command:08x}" if out else None
     if progress:
         progress.mkdir(parents=True, exist_ok=True)
 
     curves = {}
     for name, agent in built.items():
-        began, seen = time.perf_counter(), env
-        if isinstance(env, nj.envs.Classification):
-            seen = env.replace(features=catalog.features_for(agent, np.asarray(env.features)))
+        began, seen = time.perf_counter(), catalog.task_for(agent, env)
         trace = nj.simulate(
             jax.random.key(seed), agent, seen, rounds, seeds, progress=sys.stderr.isatty(), checkpoint=progress
         )
@@ -117,11 +118,11 @@ def evaluate(
     estimates: dict[str, Any] = {}
     for name in names:
         agent = catalog.AGENTS[name](num_arms)
+        if getattr(agent, "loss", None) == "logistic" and not ((data.rewards >= 0) & (data.rewards <= 1)).all():
+            raise ValueError(f"{name} needs rewards from 0 to 1. For other rewards, use neural-ucb.")
         columns = catalog.features_for(agent, data.contexts), data.actions, data.rewards, data.propensities
         cold = agent.init(key, columns[0][0])
         warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in columns[:3]))
-        if warm.num_rejected:
-            raise ValueError(f"{name} refused {warm.num_rejected:,} rows. The logistic loss needs rewards from 0 to 1.")
         estimates[name] = {}
         for method in METHODS:
             state, start = (cold, 0) if method == "replay" else (warm, half)
@@ -131,7 +132,9 @@ def evaluate(
                 )
             estimates[name][method] = {field: report.number(value) for field, value in estimate._asdict().items()}
 
-    logged = {"value": data.rewards.mean(), "stderr": data.rewards.std(ddof=1) / np.sqrt(len(data.rewards))}
+    paid = data.rewards[half:]  # the rows on which the fixed agents are judged
+    stderr = report.number(paid.std(ddof=1) / np.sqrt(len(paid))) if len(paid) > 1 else None
+    logged = {"value": paid.mean(), "stderr": stderr, "effective_sample_size": float(len(paid))}
     results = {
         "rows": len(data.actions),
         "arms": num_arms,

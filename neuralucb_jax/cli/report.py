@@ -59,7 +59,7 @@ def regret_table(results: dict[str, Any]) -> str:
 
 def estimate_table(results: dict[str, Any]) -> str:
     """Shows the results of `evaluate`."""
-    estimates = {"logging policy": {"mean": {**results["logged"], "size": results["rows"]}}, **results["agents"]}
+    estimates = {"logging policy": {"second half": results["logged"]}, **results["agents"]}
     rows = [
         [name, method, *map(_shown, estimate.values(), (".4g", ".2g", ",.0f"))]
         for name, methods in estimates.items()

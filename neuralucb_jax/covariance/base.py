@@ -60,7 +60,12 @@ class Ridge(Covariance, Protocol):
         """Does `add`, and moves the weights to μ̂ = Z⁻¹ Σ r g."""
 
 
-def fading(valid: Array, discount: Array) -> tuple[Array, Array]:
-    """Returns what is left, after a batch, of the past [] and of each of the batch's own rows [rows]."""
-    later = jnp.sum(valid) - jnp.cumsum(valid)
-    return discount ** jnp.sum(valid).astype(discount.dtype), discount ** later.astype(discount.dtype)
+def faded(features: Features, valid: Array, discount: Array) -> tuple[Array, Features, Array]:
+    """Applies a batch's discounts.
+
+    Returns the share of the past that is left, the batch's own vectors faded by the rows after them, and the factor
+    [rows] that did so, which their rewards need too.
+    """
+    total = jnp.sum(valid)
+    factors = jnp.sqrt(discount ** (total - jnp.cumsum(valid)).astype(discount.dtype))
+    return discount ** total.astype(discount.dtype), features.scaled(factors), factors

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from neuralucb_jax.covariance.base import fading
+from neuralucb_jax.covariance.base import faded
 from neuralucb_jax.covariance.features import Features
 
 
@@ -40,8 +40,8 @@ class DiagonalCovariance(struct.PyTreeNode):
     def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
         sums = self.sums
         if discount is not None:
-            kept, shares = fading(valid, discount)
-            sums, features = tuple(kept * total for total in sums), features.scaled(jnp.sqrt(shares))
+            kept, features, _ = faded(features, valid, discount)
+            sums = tuple(kept * total for total in sums)
         most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
         sums = tuple(
             jnp.minimum(total + (left[:, 0] ** 2).T @ right[:, 0] ** 2, most)

@@ -16,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.tracing import batch_max
-from neuralucb_jax.covariance.base import fading
+from neuralucb_jax.covariance.base import faded
 from neuralucb_jax.covariance.features import Factor, Features
 
 _REBUILD_ROWS = 64
@@ -87,8 +87,8 @@ class DualCovariance(struct.PyTreeNode):
         """The weights are L⁻¹r, one for each past vector."""
         kept = jnp.ones((), features.dtype)
         if discount is not None:
-            kept, shares = fading(valid, discount)
-            features, rewards = features.scaled(jnp.sqrt(shares)), rewards * jnp.sqrt(shares)
+            kept, features, factors = faded(features, valid, discount)
+            rewards *= factors
         # Forgetting follows the count alone, so a batch leaves the same rows as its members would one by one.
         total = self.count + jnp.sum(valid, dtype=jnp.int32)
         quarter = -(-self.capacity // 4)
@@ -187,13 +187,13 @@ class DualCovariance(struct.PyTreeNode):
             # The inverse and one correction are as accurate as a triangular solve. On a CPU that is LAPACK's, whose
             # threads go on spinning and halve the speed of every product here.
             part = jnp.where(used, k @ inverse.T, 0)
-            part += jnp.where(used, jnp.where(used, k - part @ self.tiles[_first_tile(i) + i].T, 0) @ inverse.T, 0)
+            residual = jnp.where(used, k - part @ self.tiles[_first_tile(i) + i].T, 0)
+            part += jnp.where(used, residual @ inverse.T, 0)
             return lax.dynamic_update_slice_in_dim(solved, part, i * tile, 1)
 
         across = batch_max(jnp.where(only_if, -(-self.count // tile), 0))
-        return lax.fori_loop(0, across, fill, jnp.zeros((rows * arms, len(self.rewards)), features.dtype)).reshape(
-            rows, arms, -1
-        )
+        solved = lax.fori_loop(0, across, fill, jnp.zeros((rows * arms, len(self.rewards)), features.dtype))
+        return solved.reshape(rows, arms, -1)
 
 
 def _first_tile(row: Any) -> Any:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.tracing import batch_max, repeat
-from neuralucb_jax.covariance.base import fading
+from neuralucb_jax.covariance.base import faded
 from neuralucb_jax.covariance.features import Features
 
 # The most parameters for which "auto" chooses the whole matrix.
@@ -49,9 +49,8 @@ class RootCovariance(struct.PyTreeNode):
         vectors = self._vectors(features)
         if vectors.shape[1] > 1 and len(self.root) > 1:
             return features.replace(whitened=jnp.einsum("ran,amn->ram", vectors, self.root))
-        whitened = _times_each(self.root, vectors.reshape(-1, vectors.shape[-1])).reshape(
-            len(vectors), -1, vectors.shape[-1]
-        )
+        n = vectors.shape[-1]
+        whitened = (self.root.reshape(-1, n) @ vectors.reshape(-1, n).T).T.reshape(len(vectors), -1, n)
         if features.shape[1] < len(self.root):
             whitened = jnp.sum(features.factors[0].left.mT * whitened, axis=1, keepdims=True)
         return features.replace(whitened=whitened)
@@ -61,8 +60,8 @@ class RootCovariance(struct.PyTreeNode):
 
     def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
         if discount is not None:
-            kept, shares = fading(valid, discount)
-            self, features = self._fade(kept), features.scaled(jnp.sqrt(shares))
+            kept, features, _ = faded(features, valid, discount)
+            self = self._fade(kept)
         features = features.where(valid)
         if len(valid) > 1 and len(self.root) <= 2:
             return self._add_at_once(features, is_prepared=discount is None)
@@ -86,12 +85,10 @@ class RootCovariance(struct.PyTreeNode):
     ) -> tuple[Self, Array]:
         # Recursive least squares: Z⁻¹ Σ r g, formed directly, would multiply the sum's rounding by 1/λ.
         if discount is not None:
-            kept, shares = fading(valid, discount)
-            self = self._fade(kept)
+            kept, features, factors = faded(features, valid, discount)
+            self, rewards = self._fade(kept), rewards * factors
             pull = (1 - jnp.maximum(kept, _LEAST_KEPT)) * self.regularization
             weights -= jnp.einsum("kmn,km->kn", self.root, pull * jnp.einsum("kmn,kn->km", self.root, weights))
-            features, rewards = features.scaled(jnp.sqrt(shares)), rewards * jnp.sqrt(shares)
-
         return self._add_in_turn(features.where(valid), weights, rewards)
 
     def squared_length(self, weights: Array) -> Array:
@@ -131,9 +128,8 @@ class RootCovariance(struct.PyTreeNode):
         if len(blocks) == 1 and self.root.size <= _CHEAP_TO_COPY:
             end = step(jnp.int32(0), start)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
-            end = lax.fori_loop(
-                jnp.int32(0), batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32)), step, start
-            )
+            turns = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
+            end = lax.fori_loop(jnp.int32(0), turns, step, start)
         (root, residue, weights), _, log_det = end
         return self.replace(root=root, residue=residue, log_det=log_det), weights
 
@@ -158,9 +154,8 @@ class RootCovariance(struct.PyTreeNode):
             return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
 
         def in_pieces(x: Array) -> Array:
-            return jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1)).reshape(
-                num_pieces, -1, *x.shape[1:]
-            )
+            padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(num_pieces, -1, *x.shape[1:])
 
         return lax.scan(piece, self, jax.tree.map(in_pieces, features))[0]
 
@@ -181,11 +176,6 @@ class RootCovariance(struct.PyTreeNode):
 
 def _block(arrays: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), arrays)
-
-
-def _times_each(root: Array, vectors: Array) -> Array:
-    """Multiplies each of `vectors` [rows, n] by each block, without transposing the root: [rows, blocks, n]."""
-    return (root.reshape(-1, root.shape[-1]) @ vectors.T).T.reshape(len(vectors), *root.shape[:2])
 
 
 def _subtract(root: Array, residue: Array, step: Array) -> tuple[Array, Array]:

@@ -15,6 +15,8 @@ from neuralucb_jax.covariance.features import Factor, Features
 from neuralucb_jax.networks.adapters import Functions, as_functions
 from neuralucb_jax.networks.mlp import MLP, NTKMLP
 
+_SAME_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose")
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
@@ -47,8 +49,7 @@ class Model:
         """Returns ∇f for all of θ, in the order of `ravel_pytree`."""
         if type(self.network) in (MLP, NTKMLP):
             return Features(self._factors(params, contexts, heads)).scaled(self._scale)
-        gradient = jax.grad(lambda params, context, head: self._apply(params, context)[head])
-        per_arm = jax.vmap(lambda context, head: ravel_pytree(gradient(params, context, head))[0], (None, 0))
+        per_arm = jax.vmap(lambda context, head: ravel_pytree(self._gradient(params, context, head))[0], (None, 0))
         return Features.whole(jax.vmap(per_arm)(contexts, heads) * self._scale)
 
     def head_gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
@@ -56,12 +57,9 @@ class Model:
         if type(self.network) is MLP:
             vectors = self._factors(params, contexts, heads)[-1].left
         else:
-            leaves, structure = jax.tree.flatten(params)
 
             def one(context: Array, head: Array) -> Array:
-                gradient = jax.grad(lambda leaves: self._apply(jax.tree.unflatten(structure, leaves), context)[head])(
-                    leaves
-                )
+                gradient = jax.tree.leaves(self._gradient(params, context, head))
                 return jnp.concatenate([gradient[i].reshape(-1, self.num_outputs)[:, head] for i in self.last_layer])
 
             vectors = jax.vmap(jax.vmap(one, (None, 0)))(contexts, heads)
@@ -73,16 +71,30 @@ class Model:
         leaves = jax.tree.leaves(self.shapes)
         with jax.disable_jit():  # so that a jitted `apply` is not one opaque step
             program = jax.make_jaxpr(self._apply)(self.shapes, self.context).jaxpr
-        used_at = {id(variable): step for step, equation in enumerate(program.eqns) for variable in equation.invars}
-        order = sorted(range(len(leaves)), key=lambda i: used_at.get(id(program.invars[i]), -1))
-        one_head = self.num_outputs == 1
-        bias = [order.pop()] if len(order) > 1 and leaves[order[-1]].size == self.num_outputs else []
-        shape = leaves[order[-1]].shape
-        is_dense = (len(shape) == 2 and shape[1] == self.num_outputs) or (len(shape) == 1 and one_head)
-        return [*bias, order[-1]] if is_dense else []
+        leaf_of = {id(variable): index for index, variable in enumerate(program.invars[: len(leaves)])}
+        uses = []
+        for equation in program.eqns:
+            for index in [leaf_of[id(variable)] for variable in equation.invars if id(variable) in leaf_of]:
+                if equation.primitive.name in _SAME_VALUES:
+                    leaf_of[id(equation.outvars[0])] = index
+                else:
+                    uses.append((index, equation.primitive.name, equation.outvars[0].aval.size))
+
+        def take_last(primitive: str) -> list[int]:
+            """Takes the leaf used last, if that step makes the heads' outputs and the leaf has a column for each."""
+            if not uses or uses[-1][1:] != (primitive, self.num_outputs):
+                return []
+            has_columns = self.num_outputs == 1 or leaves[uses[-1][0]].shape[-1:] == (self.num_outputs,)
+            return [uses.pop()[0]] if has_columns else []
+
+        bias, weights = take_last("add"), take_last("dot_general")
+        return bias + weights if weights else []
 
     def _apply(self, params: Any, context: Array) -> Array:
         return self.functions.apply(params, context).reshape(self.num_outputs).astype(context.dtype)
+
+    def _gradient(self, params: Any, context: Array, head: Array) -> Any:
+        return jax.grad(lambda params: self._apply(params, context)[head])(params)
 
     @property
     def _scale(self) -> float:

@@ -8,10 +8,10 @@ from flax import struct
 from jax import Array, lax
 
 _HELD = 2  # how many of each column's highest and lowest values stay out of its moments
-_CLIP = 4.0
-_DISTRUST = 60
-_SECOND_LOOK = 5
-_TRUST_ROUNDS = 100
+_CLIP = 4.0  # the largest standardised feature
+_DISTRUST = 60  # how many times their spread so far open-ended rewards may at first be taken to have
+_TRUST_ROUNDS = 100  # that allowance has halved after this many observations
+_SECOND_LOOK = 5  # the most that one reward far above the rest multiplies γ by
 _WIDE = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
 
 
@@ -95,10 +95,10 @@ def _departure(m: Moments) -> Array:
     tiny, width = jnp.finfo(m.mean.dtype).tiny, jnp.where(m.high > m.low, m.high - m.low, 1)
     from_end = jnp.minimum(m.variance / jnp.maximum(jnp.minimum(m.mean - m.low, m.high - m.mean), tiny), width)
     from_zero = jnp.where((m.low < 0) & (m.high > 0), jnp.sqrt(m.variance / jnp.maximum(m.nonzero, tiny)), 0)
-    return jnp.maximum(
-        1.5 * min(len(width) / _WIDE, 1) ** 0.5 * from_end * jnp.clip(4 * from_end / width - 2, 0, 1),
-        from_zero * jnp.clip(20 * from_zero / width - 1, 0, 1),
-    )
+    # A typical departure that is a small part of the range shows a long tail. Ramps, so that no scale jumps.
+    is_flag_like, is_block_like = jnp.clip(4 * from_end / width - 2, 0, 1), jnp.clip(20 * from_zero / width - 1, 0, 1)
+    crowding = 1.5 * min(len(width) / _WIDE, 1) ** 0.5  # the more columns, the less each flag may weigh
+    return jnp.maximum(crowding * from_end * is_flag_like, from_zero * is_block_like)
 
 
 class Scaler(struct.PyTreeNode):
@@ -137,14 +137,18 @@ class Scaler(struct.PyTreeNode):
             reward_range=jnp.where(varies[-1], trusted, center[-1] + jnp.stack([-span[-1], span[-1]])),
             peak_reward_scale=jnp.maximum(kept * self.peak_reward_scale, jnp.where(varies[-1], spread[-1], 0)),
         )
+        return fitted.replace(optimism=fitted._optimism(m, count, best_reward=most[-1]))
+
+    def _optimism(self, m: Moments, count: Array, best_reward: Array) -> Array:
+        """Returns γ for an agent without a radius."""
         # Rewards without a ceiling may hide far larger ones, so their spread so far is distrusted, less as it lasts.
         # The peak stands in for it, because the spread collapses once the agent settles on an arm.
         allowance = 1 + _DISTRUST / (1 + count / _TRUST_ROUNDS)
-        unit = jnp.maximum(fitted.reward_scale, fitted.peak_reward_scale)
+        unit = jnp.maximum(self.reward_scale, self.peak_reward_scale)
         # A held reward far above the others may be a mistake or a discovery. It earns a bounded second look.
-        open_ended = allowance * jnp.clip((most[-1] - center[-1]) / 10, unit, _SECOND_LOOK * unit)
+        open_ended = allowance * jnp.clip((best_reward - self.center[-1]) / 10, unit, _SECOND_LOOK * unit)
         growth = jnp.sqrt(1 + jnp.log1p(count / 10_000))  # as the theory's radius does, so no arm is given up for good
-        return fitted.replace(optimism=growth * jnp.where(m.best_reward_recurs, fitted.reward_scale, open_ended))
+        return growth * jnp.where(m.best_reward_recurs, self.reward_scale, open_ended)
 
     @property
     def reward_scale(self) -> Array:

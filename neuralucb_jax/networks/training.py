@@ -18,7 +18,7 @@ _STEPS_DRAWN_AT_ONCE = 16
 _ROWS_AT_ONCE = 256
 _NEWEST_ROWS = 10  # an eighth of each batch comes from these, so that a surprise is learned from at once
 _AVERAGED_SHARE = 0.04  # θ is the optimiser's mean position over about this share of the steps so far
-_NOISE_PENALTY = 20.0
+_NOISE_PENALTY = 20.0  # added to cλ for rewards that are all noise
 
 
 class Data(NamedTuple):
@@ -64,6 +64,10 @@ class Descent(struct.PyTreeNode):
         """Returns the state before any step."""
         return cls(optimizer.init(params), jax.tree.map(jnp.zeros_like, params), *jnp.zeros(2, dtype))
 
+    def position(self, params: Any) -> Any:
+        """Returns where the optimiser stands, given θ."""
+        return optax.tree.add(params, self.lead)
+
     def noting(self, losses: Array) -> "Descent":
         """Updates the noise from some rows' squared losses. The low power keeps a few large misses from counting."""
         variance = 4.38 * jnp.mean(losses**0.25) ** 4  # the factor is right for normal noise
@@ -75,23 +79,24 @@ class Plan(NamedTuple):
 
     optimizer: optax.GradientTransformation
     learning_rate: Any
-    regularization: Array
+    regularization: Array  # the penalty's strength: λ, or the paper's mλ
     num_steps: Any
     batch_size: int | None
 
 
 def descend(
-    key: Array, data: Data, plan: Plan, params: Any, descent: Descent, longest_memory: Array, is_noisy: Array
+    key: Array, data: Data, plan: Plan, params: Any, descent: Descent, longest_memory: Array, is_open_ended: Array
 ) -> tuple[Any, Descent]:
     """Takes minibatch steps on the mean loss + cλ‖weights‖²/(2n), and moves θ part of the way to where they end.
 
-    `longest_memory` bounds, in steps, how far back θ's average reaches. If `is_noisy`, what the network cannot explain
-    is taken for noise, and sets the penalty and the decay.
+    `longest_memory` bounds, in steps, how far back θ's average reaches. If the rewards are open-ended, what the network
+    cannot explain is taken for noise, and sets the penalty and the decay.
     """
     n, size = data.weight, plan.batch_size or 1
     noise = jnp.minimum(descent.noise, 1)
-    penalty = (data.loss.penalty * plan.regularization + jnp.where(is_noisy, _NOISE_PENALTY * noise, 0)) / n
-    decay = data.loss.decay * jnp.where(is_noisy, 2 * noise, 1)
+    penalty = (data.loss.penalty * plan.regularization + jnp.where(is_open_ended, _NOISE_PENALTY * noise, 0)) / n
+    decay = data.loss.decay * jnp.where(is_open_ended, 2 * noise, 1)
+    # The decay fades as 1/√n, and has its nominal strength near 1,000 rows.
     kept = jnp.maximum(1 - plan.learning_rate * decay * jnp.sqrt(1000 / (n + 100)), 0)
     reach = jnp.where(jnp.arange(size) < size // 8, jnp.minimum(data.stored, _NEWEST_ROWS), data.stored)
 
@@ -103,7 +108,7 @@ def descend(
         position = jax.tree.map(lambda p: kept * p if p.ndim > 1 else p, optax.apply_updates(position, updates))
         return position, optimizer
 
-    start = optax.tree.add(params, descent.lead), descent.optimizer
+    start = descent.position(params), descent.optimizer
     position, optimizer = _on_minibatches(key, data, plan, reach, step, start)
     share = plan.num_steps / (plan.num_steps + _AVERAGED_SHARE * jnp.minimum(descent.steps, longest_memory))
     params = optax.incremental_update(position, params, share)
@@ -111,7 +116,7 @@ def descend(
 
 
 def descend_from_start(key: Array, data: Data, plan: Plan, initial: Any, scale: Array | float) -> Any:
-    """Takes steps from θ₀ on `scale` · (Σ loss + λ‖θ − θ₀‖²/2), over all rows unless the plan has a batch size."""
+    """Takes steps from θ₀ on `scale` · (Σ loss + mλ‖θ − θ₀‖²/2), over all rows unless the plan has a batch size."""
 
     def step(carry: tuple[Any, Any], slope: Any) -> tuple[Any, Any]:
         params, optimizer = carry

@@ -76,7 +76,7 @@ def evaluate(
         kept = _replay(
             key, agent, state, chunks(contexts, allowed, actions, rewards, propensities.min() / propensities)
         )
-        weights, terms = kept[: len(actions)].astype(float), rewards[kept[: len(actions)]]
+        weights, terms = kept[: len(actions)] / propensities.min(), rewards[kept[: len(actions)]]
     else:
         parts = [jax.device_get(_score(key, agent, state, *chunk[:-1])) for chunk in chunks(contexts, allowed, actions)]
         chosen, predicted, expected = np.concatenate(parts, axis=1, dtype=float)[:, : len(actions)]
@@ -140,10 +140,14 @@ def _replay_chunk(key: Array, agent: Any, state: Any, piece: tuple[Array, ...]) 
 
 def _summarise(method: str, terms: np.ndarray, weights: np.ndarray, rewards: np.ndarray) -> Estimate:
     effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+    # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
+    missed, problem = 1 - weights.mean(), ""
     if effective < _FEW_SAMPLES:
         problem = f"has an effective sample size of {effective:.0f}"
-    else:
-        problem = "rests on rounds that all paid the same" * bool(np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards))
+    elif missed > max(4 * weights.std() / np.sqrt(len(weights)), 0.01):
+        problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
+    elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
+        problem = "rests on rounds that all paid the same"
     if problem:
         advice = "so neither it nor its standard error can be trusted. Log more rounds, or explore more in them."
         warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=3)

@@ -55,13 +55,13 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 @_in_place
 def _measure(agent: NeuralUCB, state: State, chunk: tuple[Array, ...]) -> State:
-    moments = agent.observe_batch(state, *chunk).training.moments
-    return state.replace(training=state.training.replace(moments=moments))
+    moments = agent.observe_batch(state, *chunk)._training.moments
+    return state.replace(_training=state._training.replace(moments=moments))
 
 
 @_in_place
 def _rehearse(agent: NeuralUCB, state: State, chunk: tuple[Array, ...], share: Array) -> State:
     seen = agent.observe_batch(state, *chunk)
-    seen = seen.replace(covariance=state.covariance, training=seen.training.replace(moments=state.training.moments))
+    seen = seen.replace(covariance=state.covariance, _training=seen._training.replace(moments=state._training.moments))
     rounds = (seen.num_observations - state.num_observations).astype(share.dtype)
     return agent._run_trainings(seen, jnp.ceil(share * rounds / agent.train_every).astype(jnp.int32))

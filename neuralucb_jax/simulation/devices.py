@@ -15,7 +15,7 @@ from neuralucb_jax.simulation.rollout import Trace, advance, first_state
 
 CHUNK_ROUNDS = 1_000
 # A CPU runs a batch member by member. That shares the cost of each step's dispatch, until the states leave the cache.
-_CPU_BATCH_BYTES = 2**22
+_CPU_BATCH_BYTES = 5 * 2**20
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
@@ -30,7 +30,10 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     budget = _CPU_BATCH_BYTES if on_cpu else device_memory() // 4
     per_device = -(-num_runs // mesh.size)
-    num_batches = -(-per_device // max(budget // max(state_bytes, 1), 1))
+    most = max(budget // max(state_bytes, 1), 1)
+    if on_cpu and per_device > most:  # a short batch is padded, and there every member costs its full time
+        return mesh.size * min(range(most, most // 2, -1), key=lambda width: -per_device % width)
+    num_batches = -(-per_device // most)
     return mesh.size * -(-per_device // num_batches)
 
 

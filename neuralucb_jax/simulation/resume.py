@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from neuralucb_jax._core.settings import describe
-from neuralucb_jax.storage.checkpoint import load, save
+from neuralucb_jax.storage.checkpoint import as_plain, load, save
 
 _LEAST_SECONDS_APART = 1.0
 
 
 class Journal:
-    """Files in a folder, named by a hash of all that decides the result, so that no other run can take them up."""
+    """Files in a folder, named by a hash of all that decides the result, so that no other run can take them up.
 
-    def __init__(self, folder: str | os.PathLike[str], run: Any) -> None:
+    That is the text of the lowered `programs`, which holds the code and the static settings, and their `inputs`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], programs: list[jax.stages.Lowered], inputs: Any) -> None:
         if jax.process_count() > 1:
             raise ValueError("checkpoint works on one host. Across hosts, split the seeds into several calls instead.")
-        digest = hashlib.sha256(repr(_structure(jax.tree.structure(run))).encode())
-        for leaf in map(np.asarray, jax.tree.leaves(run)):
+        digest = hashlib.sha256("".join(program.as_text() for program in programs).encode())
+        for leaf in map(as_plain, jax.tree.leaves(inputs)):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode() + leaf.tobytes())
         self._stem = Path(folder) / digest.hexdigest()[:24]
         self._due = time.monotonic()
@@ -48,9 +49,3 @@ class Journal:
         for path in self._stem.parent.glob(f"{self._stem.name}.*.npz"):
             if path.suffixes[0] != f".{part}":
                 path.unlink()
-
-
-def _structure(tree: Any) -> Any:
-    """Spells out a pytree's classes and static settings, without the addresses that its repr may hold."""
-    kind, static = tree.node_data() or (None, None)
-    return describe("kind", kind), describe("static", static), [_structure(child) for child in tree.children()]

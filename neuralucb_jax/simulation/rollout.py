@@ -82,11 +82,8 @@ def check_players(agent: Any, env: Any) -> None:
 
 def specialised(agent: Any) -> Any:
     """Marks a discount that is known to be 1 as None, so that no code for fading is compiled."""
-    if (
-        block_size(agent)
-        and not isinstance(agent.discount, jax.core.Tracer)
-        and np.all(np.asarray(agent.discount) == 1)
-    ):
+    is_known = block_size(agent) and not isinstance(agent.discount, jax.core.Tracer)
+    if is_known and np.all(np.asarray(agent.discount) == 1):
         agent = copy.copy(agent)
         Agent._set(agent, "discount", None)
     return agent

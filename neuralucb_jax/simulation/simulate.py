@@ -39,7 +39,8 @@ def simulate(
         num_rounds: the rounds in each run.
         num_seeds: the runs at each point of the grid.
         sweep: values for numeric settings, such as {"exploration": [0.1, 1], "rule.epsilon": [0, 0.1]}.
-        progress: True for a bar on stderr, or a function to call with the share done, between chunks.
+        progress: True for a bar on stderr, which needs the "cli" extra,
+            or a function to call with the share done, between chunks.
         checkpoint: a folder for the progress so far. The same call then goes on where it stopped.
 
     Returns:
@@ -50,19 +51,10 @@ def simulate(
     seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
     agents, grid = stack_agents(agent, sweep or {})
     agents, num_runs = specialised(agents), math.prod(grid) * num_seeds
-    journal = None if checkpoint is None else Journal(checkpoint, (jax.random.key_data(seeds), agents, env, num_rounds))
-
-    example = jax.eval_shape(blank_trace, key, env)
-    trace = jax.tree.map(lambda x: np.zeros((num_runs, num_rounds), x.dtype), example)
-    if journal and (finished := journal.read("done", trace)):
-        trace = finished
-    else:
-        with _reporter(progress) as report:
-            state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
-            trace = _play_all(seeds, agents, env, trace, state_bytes, journal, report)
-        if journal:
-            journal.write("done", trace)
-            journal.keep_only("done")
+    trace = jax.tree.map(lambda x: np.zeros((num_runs, num_rounds), x.dtype), jax.eval_shape(blank_trace, key, env))
+    with _reporter(progress) as report:
+        state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
+        trace = _play_all(seeds, agents, env, trace, state_bytes, checkpoint, report)
     return jax.tree.map(lambda x: x.reshape(*grid, num_seeds, num_rounds), trace)
 
 
@@ -72,7 +64,7 @@ def _play_all(
     env: Any,
     trace: Trace,
     state_bytes: int,
-    journal: Journal | None,
+    folder: str | os.PathLike[str] | None,
     report: Callable[[float], None],
 ) -> Trace:
     """Fills `trace` [runs, rounds], a batch of runs at a time and a chunk of rounds at a time."""
@@ -84,10 +76,15 @@ def _play_all(
         chosen = seeds[runs % len(seeds)], jax.tree.map(lambda x: x[runs // len(seeds)], agents)
         return devices.place(mesh, chosen, by_run=True)
 
-    first, start, states, part = 0, 0, None, f"width{width}"
-    if journal:
-        like = np.zeros(2, np.int64), jax.eval_shape(devices.first_states, mesh, *batch(0), env), trace
-        if saved := journal.read(part, like):
+    first, start, states, journal = 0, 0, None, None
+    if folder is not None:
+        runs = batch(0)
+        states, starting = devices.first_states(mesh, *runs, env), devices.first_states.lower(mesh, *runs, env)
+        playing = devices.play_chunk.lower(mesh, *runs, states, env, np.int32(0), np.int32(0))
+        journal = Journal(folder, [starting, playing], (seeds, agents, env, np.int64(num_rounds)))
+        if finished := journal.read("done", trace):
+            return finished
+        if saved := journal.read("partial", (np.zeros(2, np.int64), states, trace)):
             (first, start), states, trace = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
     while first < num_runs:
         runs, real = batch(first), min(width, num_runs - first)
@@ -99,9 +96,12 @@ def _play_all(
                 whole[first : first + real, start : start + count] = new[:real, :count]
             start += count
             if journal and journal.is_due:
-                journal.write(part, (np.array([first, start], np.int64), states, trace))
+                journal.write("partial", (np.array([first, start], np.int64), states, trace))
             report((first + real * start / num_rounds) / num_runs)
         first, start, states = first + width, 0, None
+    if journal:
+        journal.write("done", trace)
+        journal.keep_only("done")
     return trace
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import zipfile
 from typing import Any, TypeVar
 
@@ -15,13 +16,15 @@ T = TypeVar("T")
 
 FORMAT = "neuralucb_jax"
 VERSION = 1
+_WRITERS = ("neuralucb_jax", "jax", "flax", "optax")  # each decides part of the layout, so a migration may ask
 
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
     """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the last file stays whole."""
     leaves = _named_leaves(state)
     header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves)}
-    arrays: dict[str, Any] = {str(index): _as_plain(leaf) for index, leaf in enumerate(leaves.values())}
+    header["written_by"] = {name: sys.modules[name].__version__ for name in _WRITERS}
+    arrays: dict[str, Any] = {str(index): as_plain(leaf) for index, leaf in enumerate(leaves.values())}
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
@@ -122,7 +125,8 @@ def _layout(leaves: dict[str, Any]) -> dict[str, str]:
     return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
 
 
-def _as_plain(leaf: Any) -> np.ndarray:
+def as_plain(leaf: Any) -> np.ndarray:
+    """Returns an array or a key in a dtype that NumPy can write."""
     array = np.asarray(jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf)
     return array if array.dtype.kind in "biufc" else array.view(f"u{array.itemsize}")  # npy has no bfloat16
 
