@@ -18,18 +18,37 @@ PEER_PACKAGES = [
 HEADER = ["work", "µs", "compile, s", "regret", "against", "its µs", "its regret", "ratio"]
 
 
-def output_of(*command, cores=None, **environment):
-    """Runs a program that prints JSON last, on the first `cores` cores where the system can do that."""
+def start(*command, cores=None, **environment):
+    """Starts a program, on the first `cores` cores where the system can do that."""
+
+    def pin():
+        if cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
     print("Timing", *command[1:], file=sys.stderr)
-    pin = (
-        cores
-        and hasattr(os, "sched_setaffinity")
-        and (lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]))
-    )
-    done = subprocess.run(
-        command, env=os.environ | environment, preexec_fn=pin or None, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    return subprocess.Popen(command, env=os.environ | environment, preexec_fn=pin, **pipes)
+
+
+def result_of(process):
+    """Waits for a program that prints JSON last."""
+    output = process.communicate()[0]
+    if process.returncode:
+        sys.exit(f"That measurement failed with the status {process.returncode}.")
+    return json.loads(output.splitlines()[-1])
+
+
+def best_in_turn(processes, repeats=10):
+    """Has processes that measure on request take turns, so that a slow spell of the machine falls on all of them."""
+
+    def ask(process):
+        process.stdin.write("\n")
+        return json.loads(process.stdout.readline())
+
+    turns = [[ask(process) for process in processes] for _ in range(1 + repeats)]
+    for process in processes:
+        process.communicate()
+    return [min(results, key=lambda result: result["round"]) for results in zip(*turns[1:], strict=True)]
 
 
 def peers_python(folder):
@@ -66,10 +85,12 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     data = [options.data_dir] if options.data_dir else []
 
-    def ours(name, devices=1, cores=None):
-        return output_of(
-            sys.executable, "-m", "benchmarks.timings", name, *data, cores=cores, JAX_NUM_CPU_DEVICES=str(devices)
-        )
+    def start_ours(name, devices=1, cores=None):
+        command = sys.executable, "-m", "benchmarks.timings", name, *data
+        return start(*command, cores=cores, JAX_NUM_CPU_DEVICES=str(devices))
+
+    def ours(*arguments, **keywords):
+        return result_of(start_ours(*arguments, **keywords))
 
     single = ours("single_runs") if {"numpy", "peers"} & set(options.parts) else {}
     if "numpy" in options.parts:
@@ -82,7 +103,7 @@ def main():
             **{name: np.array(x, "f" if name == "contexts" else None) for name, x in ours("peer_rounds").items()},
         )
         peer = {
-            name: output_of(python, "-m", "benchmarks.peers", name, rounds)
+            name: result_of(start(python, "-m", "benchmarks.peers", name, rounds))
             for name in ("calvera", "contextualbandits", "mabwiser")
         }
         rows += [row("LinUCB, one seed", single["lin"], name, peer[name]) for name in ("contextualbandits", "mabwiser")]
@@ -105,14 +126,8 @@ def main():
             row("donated `update`, buffer of 500,000", updates["large"], "one of 1,000", updates["one"], cost=True)
         )
     if "devices" in options.parts:
-        rows.append(
-            row(
-                "NeuralUCB, per seed of 16, two devices",
-                ours("default_seeds", 2, 2),
-                "one core",
-                ours("default_seeds", 1, 1),
-            )
-        )
+        two, one = best_in_turn([start_ours("seeds_on_request", count, count) for count in (2, 1)])
+        rows.append(row("NeuralUCB, per seed of 16, two devices", two, "one core", one))
     if "growth" in options.parts:
         growth = ours("growth", cores=1)
         notes.append(

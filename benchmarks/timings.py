@@ -13,25 +13,32 @@ from jax import lax
 
 import neuralucb_jax as nj
 from benchmarks import common, peers
-from neuralucb_jax.cli.catalog import features_for
+from neuralucb_jax.cli.catalog import task_for
 
 KEY = jax.random.key(0)
 PEER_ROUNDS = 2000
 
 
+def timed_in_turn(functions, repeats):
+    """Returns each function's best time, its first call's extra time, which is compilation, and its result.
+
+    They take turns, so that a slow spell of the machine falls on all of them.
+    """
+    times, results = np.zeros((len(functions), 1 + repeats)), {}
+    for repeat in range(1 + repeats):
+        for index, function in enumerate(functions):
+            began = time.perf_counter()
+            results[index] = jax.block_until_ready(function())
+            times[index, repeat] = time.perf_counter() - began
+    return [(min(rest), max(first - min(rest), 0), results[index]) for index, (first, *rest) in enumerate(times)]
+
+
 def timed(function, repeats=3):
-    """Returns the best time of a call, the first call's extra time, which is compilation, and the result."""
-    times = []
-    for _ in range(1 + repeats):
-        began = time.perf_counter()
-        result = jax.block_until_ready(function())
-        times.append(time.perf_counter() - began)
-    return min(times[1:]), max(times[0] - min(times[1:]), 0), result
+    return timed_in_turn([function], repeats)[0]
 
 
 def shuttle(folder):
-    env = common.dataset("shuttle", folder)
-    return env.replace(features=features_for(nj.LinUCB(), np.asarray(env.features)))
+    return task_for(nj.LinUCB(), common.dataset("shuttle", folder))
 
 
 def rounds_of(env, count):
@@ -64,8 +71,13 @@ def like_calvera(folder):
     return {**run_of(agent, env, PEER_ROUNDS, 16), "select": seconds / len(contexts), "select compile": compiling}
 
 
-def default_seeds(folder):
-    return run_of(nj.NeuralUCB(7), shuttle(folder), PEER_ROUNDS, 16)
+def seeds_on_request(folder):
+    """Plays 16 seeds for each line on stdin, so that `speed` can have two processes take turns."""
+    env = shuttle(folder)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        regret = float(nj.simulate(KEY, nj.NeuralUCB(7), env, PEER_ROUNDS, 16).regret.sum()) / 16
+        print(json.dumps({"round": (time.perf_counter() - began) / PEER_ROUNDS / 16, "regret": regret}), flush=True)
 
 
 def single_runs(folder):
@@ -137,21 +149,24 @@ def updates(folder):
                 states[0] = update(states[0], context, label, 1.0)
             return states[0]
 
-        seconds, compiling, _ = timed(run)
-        return {"round": seconds / len(labels) / (8 if stacked else 1), "compile": compiling}
+        return run
 
     small, large = (nj.NeuralUCB(7, buffer_size=size) for size in (1000, 500_000))
-    return {"one": stepping(small, False), "stacked": stepping(small, True), "large": stepping(large, False)}
+    runs = {"one": stepping(small, False), "stacked": stepping(small, True), "large": stepping(large, False)}
+    return {
+        name: {"round": seconds / len(labels) / (8 if name == "stacked" else 1), "compile": compiling}
+        for name, (seconds, compiling, _) in zip(runs, timed_in_turn(runs.values(), 5), strict=True)
+    }
 
 
 def growth(folder):
-    def seconds(rounds=2000, seeds=4, arms=4):
-        return (
-            run_of(nj.NeuralUCB(), nj.envs.Synthetic("square", num_arms=arms), rounds, seeds)["round"] * rounds * seeds
-        )
+    def run(rounds=2000, seeds=4, arms=4):
+        return lambda: nj.simulate(KEY, nj.NeuralUCB(), nj.envs.Synthetic("square", num_arms=arms), rounds, seeds)
 
-    base = seconds()
-    return {"rounds": seconds(rounds=20_000) / base, "seeds": seconds(seeds=40) / base, "arms": seconds(arms=40) / base}
+    runs = {"rounds": run(rounds=20_000), "seeds": run(seeds=40), "arms": run(arms=40)}
+    # The base is played ten times over, since a short run can fit between slow spells and a long one cannot.
+    base, *timings = timed_in_turn([lambda: [run()() for _ in range(10)], *runs.values()], 3)
+    return {name: 10 * seconds / base[0] for name, (seconds, _, _) in zip(runs, timings, strict=True)}
 
 
 if __name__ == "__main__":
