@@ -174,13 +174,18 @@ def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
     np.testing.assert_allclose(bonus**2, variances(np.eye(g.shape[1]) + g.T @ g, every[0]), rtol=1e-3)
 
 
-def test_the_dual_form_stays_exact_on_long_and_nearly_collinear_vectors():
+def test_the_dual_form_holds_on_a_nearly_singular_kernel_matrix():
     """Applying a tile's inverse without the correction step fails here."""
-    rng, agent = np.random.default_rng(0), nj.KernelUCB(kernel=jnp.dot, exploration=1, buffer_size=600)
-    x = (40 * rng.normal(size=(620, 1)) * np.ones(6) / 6**0.5 + rng.normal(size=(620, 6))).astype("f")
-    state = agent.observe_batch(agent.init(KEY, x[:1]), x[:600, None], np.zeros(600, int), np.ones(600))
-    expected = variances(np.eye(6) + x[:600].T.astype(float) @ x[:600], x[600:])
-    np.testing.assert_allclose(agent.select(KEY, state, x[600:]).bonus ** 2, expected, atol=2e-3)
+    agent = nj.KernelUCB(regularization=3e-5, exploration=1, buffer_size=512)
+    x = 0.1 * np.random.default_rng(0).normal(size=(540, 6)).astype("f")
+    state, rewards = agent.init(KEY, x[:1]), np.sin(x[:500, 0])
+    for rows in np.arange(500).reshape(-1, 10):
+        state = agent.observe_batch(state, x[rows, None], np.zeros(10, int), rewards[rows])
+    gram = np.exp(-np.sum((x[:, None].astype(float) - x) ** 2, axis=-1) / 6)
+    weights = np.linalg.solve(gram[:500, :500] + 3e-5 * np.eye(500), gram[:500, 500:])
+    decision = agent.select(KEY, state, x[500:])
+    np.testing.assert_allclose(decision.mean, rewards @ weights, atol=1e-3)
+    np.testing.assert_allclose(3e-5 * decision.bonus**2, 1 - np.sum(gram[:500, 500:] * weights, axis=0), atol=5e-6)
 
 
 def test_a_kernels_state_keeps_the_length_scale_that_it_was_built_under():
