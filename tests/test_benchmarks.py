@@ -1,10 +1,13 @@
 """The baselines are real ones, and an interrupted benchmark goes on. Nothing is timed here."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from benchmarks import peers, regret
+from benchmarks import common, peers, regret
 from benchmarks.baselines import GLMUCB, Bootstrap
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
@@ -23,6 +26,14 @@ def test_the_numpy_loops_learn(loop):
         peers.play(*loop(ARMS, FEATURES), np.asarray(env.features), np.asarray(env.labels))["regret"]
         < 600 * (2 / 3) / 2
     )
+
+
+def test_a_frame_from_openml_becomes_a_task(monkeypatch):
+    data = pd.DataFrame({"age": [30, 41, 52], "work": pd.Categorical(["a", None, "b"])})
+    fetched = SimpleNamespace(data=data, target=pd.Series(["<=50K", ">50K", ">50K"], dtype="category"))
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda *_, **__: fetched)
+    env = common.dataset("adult", None)
+    assert (env.classes, env.features.tolist()) == (("<=50K", ">50K"), [[30, 0, 1, 0], [41, 1, 0, 0], [52, 0, 0, 1]])
 
 
 def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):

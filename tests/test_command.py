@@ -1,6 +1,7 @@
 import json
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ def command(monkeypatch, capsys, tmp_path):
     """Runs the command in a folder that has a data set, and returns its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "_configure_jax", lambda: None)
+    monkeypatch.setattr("sys.unraisablehook", None)  # so that pytest's own is put back
     env = blobs()
     np.savetxt(
         "$a_{b$.csv", np.c_[1000 * env.features + 5000, env.labels], delimiter=",", header="a,b,c,d,y", comments=""
@@ -65,6 +67,8 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
     assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
     assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 4, abs=0.08)
     assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]
+    Path("words.csv").write_text("a,action,reward,propensity\n1,0,yes,0.5\n2,1,no,0.5\n")
+    assert "'yes' is not a number. Write it as one" in command("evaluate words.csv")[2]
     rows[40, -1] = 0
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     assert "column 'propensity', row 42" in command("evaluate logs.csv")[2]
@@ -91,6 +95,28 @@ def test_linucb_gets_an_intercept_on_a_built_in_task():
 def test_a_mistake_gets_one_line_and_status_2(command, line, message):
     status, out, error = command(line)
     assert (status, out, len(error.splitlines())) == (2, "", 1) and message in error
+
+
+EARLY = """
+import signal, sys, _neuralucb_launcher
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "jaxlib" and signal.raise_signal(signal.SIGINT))
+_neuralucb_launcher.main()
+"""
+IN_A_FINALISER = """
+import time
+from neuralucb_jax import cli
+class Doomed:
+    def __del__(self):
+        raise KeyboardInterrupt
+cli._configure_jax = lambda: (bool(Doomed()), [time.sleep(0.01) for _ in range(1000)])
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(("program", "status"), [(EARLY, -signal.SIGINT), (IN_A_FINALISER, 130)], ids=["early", "gc"])
+def test_ctrl_c_at_an_awkward_moment_ends_the_command_without_a_traceback(program, status):
+    process = python("-c", program)
+    assert "Traceback" not in process.communicate()[1] and process.returncode == status
 
 
 def test_ctrl_c_keeps_the_progress_without_a_traceback(tmp_path):

@@ -4,12 +4,13 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
 
 import neuralucb_jax as nj
 from neuralucb_jax._core.machine import require
-from tests.helpers import KEY, blobs
+from tests.helpers import KEY, assert_same, blobs
 
 X, LIN = np.ones(4), nj.LinUCB(3)
 
@@ -32,6 +33,12 @@ MISTAKES = {
     "paper has no NeuralTS": lambda: nj.NeuralTS.paper(20, 2),
     "classes has 1 labels": lambda: nj.envs.Classification([[1.0], [2.0]], [0, 1], classes=["a"]),
     "contexts must hold numbers": lambda: nj.offline.warm_start(LIN, state(), [["a"] * 4], [0], [1]),
+    r"jax.random.key\(0\).*int32": lambda: LIN.init(0, X),
+    "key must be one key.*of type int": lambda: nj.simulate(0, LIN, blobs(), 5),
+    "come first.*State": lambda: LIN.select(state(), KEY, X),
+    r"float32 of shape \(4,\). Check the arguments' order": lambda: LIN.update(X, state(), 0, 1),
+    "Pass decision.action": lambda: LIN.update(state(), X, LIN.select(KEY, state(), X), 1),
+    "A Series must hold numbers": lambda: LIN.select(KEY, state(), pd.Series([1, 2, 3, "Bern"])),
     "no setting 'explore'": lambda: LIN.replace(explore=1),
     "covariance must be one of": lambda: nj.NeuralUCB(covariance="exact"),
     "loss must be one of": lambda: nj.NeuralUCB(loss="hinge"),
@@ -78,6 +85,16 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
+
+
+def test_a_data_frame_and_a_raw_key_are_no_mistake():
+    frame = pd.DataFrame({"a": [1.5, 2], "b": [True, False], "c": [3, 4], "d": [0, 1]})
+    x, raw = np.float32([[1.5, 1, 3, 0], [2, 0, 4, 1]]), jax.random.PRNGKey(0)
+    assert_same(LIN.select(raw, state(), frame.iloc[0]), LIN.select(KEY, state(), x[0]))
+    assert_same(
+        LIN.update_batch(state(), frame, frame["d"], rewards=frame["a"]),
+        LIN.update_batch(state(), x, np.arange(2), x[:, 0]),
+    )
 
 
 def test_a_missing_extra_says_how_to_install_it():

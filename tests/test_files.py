@@ -79,6 +79,13 @@ def test_a_column_read_as_text_keeps_equal_numbers_apart(tmp_path):
     assert (env.features.tolist(), env.labels.tolist()) == ([[1, 0], [0, 1], [1, 0]], [0, 0, 1])
 
 
+@pytest.mark.parametrize("form", ["2025-01-{:02} 10:30", "{}.1.2025", "1/{}/25"])
+def test_many_dates_are_dropped_and_named_unless_they_are_asked_for(tmp_path, capsys, form):
+    content = "day;size;label\n" + "".join(f"{form.format(1 + i % 30)};{i % 7};{i % 2}\n" for i in range(90))
+    assert read(tmp_path, content).features.shape == (90, 1) and "'day' (dates)" in capsys.readouterr().err
+    assert read(tmp_path, content, categorical=["day"]).features.shape == (90, 31)
+
+
 def test_a_space_in_a_header_stands_for_an_underscore(tmp_path):
     assert_clean(read(tmp_path, CLEAN.replace("label", "Is Sold"), label="is_sold"))
 
@@ -87,7 +94,7 @@ def test_gaps_are_filled_and_counted_in_one_line(tmp_path, capsys):
     env = read(tmp_path, "id,a,b,label\n1,1,x,0\n2,NA,?,1\n3,5,x,0\n4,,x,1\n5,2,x,\n")
     assert env.features.tolist() == [[1, 0, 1], [3, 1, 0], [5, 0, 1], [3, 0, 1]]
     (line,) = capsys.readouterr().err.splitlines()
-    assert all(part in line for part in ("4 rows", "3 missing values", "'id' (an ID)", "1 rows without a label"))
+    assert all(part in line for part in ("4 rows", "3 missing values", "'id' (an ID)", "1 row without a label"))
 
 
 def test_columns_can_be_dropped_or_read_as_text(tmp_path):

@@ -107,6 +107,28 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")
 
 
+def check_key(key: Any) -> None:
+    """Refuses anything but one PRNG key, typed or raw."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    is_typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and shape in ((2,), (4,))):
+        raise ValueError(f"key must be one key, such as jax.random.key(0), and come first, but it is {kind_of(key)}.")
+
+
+def kind_of(value: Any) -> str:
+    """Names a value for an error. Inside `jit` it may be a tracer, which its caller never saw."""
+    return f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else f"of type {type(value).__name__}"
+
+
+def as_numbers(name: str, values: Any) -> Any:
+    """Turns lists and data frames into arrays. An array stays as it is, so a memory-mapped one stays on disk."""
+    array = values if hasattr(values, "dtype") and not hasattr(values, "to_numpy") else np.asarray(values)
+    try:  # a data frame that mixes booleans and floats comes as objects
+        return array.astype(float) if array.dtype.kind in "OUS" else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers ({error}). Encode text as numbers first.") from error
+
+
 def describe(name: str, value: Any) -> dict[str, str]:
     """Spells out a static setting in words that are the same in every process: {"network.hidden": "(100,)"}."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

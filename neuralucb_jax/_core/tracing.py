@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuralucb_jax._core.settings import as_numbers
+
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -32,8 +34,27 @@ def numerics(function: F) -> F:
 
 
 def compiled(function: F, **options: Any) -> F:
-    """Jits `function`, tracing it under `numerics`."""
-    return cast(F, jax.jit(numerics(function), **options))
+    """Jits `function`, tracing it under `numerics`. It also takes the rows and frames of pandas and its kin."""
+    jitted = jax.jit(numerics(function), **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return jitted(*args, **kwargs)
+        except TypeError:  # looking first would slow down every call
+            if not any(map(_is_frame, (*args, *kwargs.values()))):
+                raise
+        return jitted(*map(_from_frame, args), **{name: _from_frame(value) for name, value in kwargs.items()})
+
+    return cast(F, call)
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "to_numpy")
+
+
+def _from_frame(value: Any) -> Any:
+    return as_numbers(f"A {type(value).__name__}", value) if _is_frame(value) else value
 
 
 @jax.custom_batching.custom_vmap

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core.settings import Settings, check_count, describe, is_static, static
+from neuralucb_jax._core.settings import Settings, check_count, check_key, describe, is_static, static
 from neuralucb_jax._core.tracing import cast_floats, compiled
 from neuralucb_jax.agents import inputs
 from neuralucb_jax.agents.state import Decision, Signature, State
@@ -61,6 +61,7 @@ class Agent(Settings):
     @compiled
     def init(self, key: Array, context: ArrayLike) -> State:
         """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
+        check_key(key)
         row = inputs.example_context(context, self.num_arms)
         self = self._in_dtype(row.dtype)
         signature = Signature(row.shape, tuple(self._static_settings().items()))
@@ -71,6 +72,7 @@ class Agent(Settings):
     @compiled
     def select(self, key: Array, state: State, context: ArrayLike, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
+        check_key(key)
         self, contexts = self._prepare(state, context, batched=False)
         outlook = self._outlook(state, self._predict_all(state, contexts), mask)
         # In a branch of its own, the choice's many tiny steps run in turn. Handing them to other threads would cost a
@@ -94,6 +96,7 @@ class Agent(Settings):
         Each pick is counted into a scratch Z before the next, so that a batch does not herd. Every field of the
         decision gains a batch axis, and a propensity is conditional on the picks before it.
         """
+        check_key(key)
         self, contexts = self._prepare(state, contexts, batched=True)
         masks = inputs.as_mask("mask", mask, (len(contexts), self._arms_in(contexts)))
         return self._pick_in_turn(
@@ -108,6 +111,7 @@ class Agent(Settings):
 
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
         """
+        check_key(key)
         self, contexts = self._prepare(state, context, batched=False)
         masks = inputs.as_mask("mask", mask, (self._arms_in(contexts),))[None]
         return self._pick_in_turn(

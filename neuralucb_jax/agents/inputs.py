@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax.agents.state import State
+from neuralucb_jax._core.settings import kind_of
+from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.rules.rules import BuiltInRule
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
@@ -42,7 +43,9 @@ def check_scalars(agent: Any) -> None:
 def check_state(state: Any, settings: dict[str, str]) -> None:
     """Refuses anything but one state, made under `settings`."""
     if not isinstance(state, State):
-        raise ValueError(f"state must come from the agent's init, but it is a {type(state).__name__}.")
+        raise ValueError(
+            f"state must come from the agent's init, but it is {kind_of(state)}. Check the arguments' order."
+        )
     if state.gamma.ndim:
         raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
     for name, value in state._signature.settings:
@@ -75,6 +78,8 @@ def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Array:
 
 def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
     """Returns actions and rewards as [batch], given both in `shape`."""
+    if isinstance(actions, Decision):
+        raise ValueError("The action is a whole Decision. Pass decision.action.")
     actions, rewards = jnp.asarray(actions), _real("reward", rewards)
     if not jnp.issubdtype(actions.dtype, jnp.integer):
         raise ValueError(f"An action must be an integer, such as decision.action, but its dtype is {actions.dtype}.")

@@ -1,10 +1,13 @@
 """The `neuralucb` command."""
 
+import _thread
 import contextlib
 import os
 import sys
+import threading
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,6 +17,7 @@ from neuralucb_jax._core.machine import num_cores, require
 def main() -> None:
     """Runs the command. A user's mistake gets a short message and the exit status 2."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    sys.unraisablehook = _keep_interrupts
     try:
         for module in ("typer", "rich", "matplotlib"):
             require(module, "cli")
@@ -27,12 +31,20 @@ def main() -> None:
         is_usage = hasattr(error, "format_message")  # typer does not export the class of its parsing errors
         if not (is_usage or isinstance(error, ValueError | ImportError | OSError | MemoryError)):
             raise
-        message = f"{error.format_message()} See --help." if is_usage else error  # type: ignore[attr-defined]
+        message = f"{error.format_message()} (see --help)" if is_usage else error  # type: ignore[attr-defined]
         print(f"Error: {message}", file=sys.stderr)
         status = 2
     if status == 130:
         print("Interrupted. With --out, the same command goes on where it stopped.", file=sys.stderr)
     sys.exit(status)
+
+
+def _keep_interrupts(unraisable: Any) -> None:
+    """Repeats a Ctrl-C that landed in JAX's garbage-collection callback, where Python would print and ignore it."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _configure_jax() -> None:

@@ -17,7 +17,9 @@ from neuralucb_jax.cli import catalog, report
 from neuralucb_jax.offline.evaluation import METHODS
 from neuralucb_jax.storage.datasets import LOG_COLUMNS, read_logs
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
 
 _DEFAULT_AGENTS = "neural-ucb,lin-ucb"
 
@@ -27,7 +29,7 @@ Drop = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A column
 Categorical = Annotated[
     list[str] | None, typer.Option(metavar="COLUMN", help="A column to read as text. May be repeated.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+Json = Annotated[bool, typer.Option("--json", metavar=" ", help="Print JSON in place of the table.")]
 
 
 def _column(role: str) -> Any:
@@ -36,7 +38,8 @@ def _column(role: str) -> Any:
 
 @app.callback(invoke_without_command=True)
 def _top(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", metavar=" ", help="Print the version.")] = False,
 ) -> None:
     """Contextual bandits in JAX. Results go to stdout, and progress to stderr."""
     if version or context.invoked_subcommand is None:
@@ -73,6 +76,8 @@ def run(
     progress = out / f".progress-{command:08x}" if out else None
     if progress:
         progress.mkdir(parents=True, exist_ok=True)
+        if any(progress.glob("*.npz")):
+            print(f"Going on from the progress in {out}", file=sys.stderr)
 
     curves = {}
     for name, agent in built.items():

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from neuralucb_jax._core.settings import describe
 from neuralucb_jax.storage.atomic import replacing
+from neuralucb_jax.storage.tables import counted
 
 
 class Curve(NamedTuple):
@@ -113,7 +114,8 @@ def draw_curves(axes: Any, title: str, curves: dict[str, Curve], num_rounds: int
 
 
 def _caption(results: dict[str, Any]) -> str:
-    return "{task}: {arms:,} arms, {features:,} features, {rounds:,} rounds, {seeds:,} seeds".format(**results)
+    sizes = (counted(results[f"{noun}s"], noun) for noun in ("arm", "feature", "round", "seed"))
+    return f"{results['task']}: {', '.join(sizes)}"
 
 
 def _shown(value: float | None, form: str) -> str:

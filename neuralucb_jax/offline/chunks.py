@@ -5,26 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from neuralucb_jax._core.settings import as_numbers
+
 _MOST_ROWS = 512
 _MOST_VALUES = 2**22
 
 
 def as_columns(**columns: Any) -> list[Any]:
     """Checks that the named arrays have a row each for the same rounds. A memory-mapped one stays on disk."""
-    arrays = {name: _as_numbers(name, column) for name, column in columns.items()}
+    arrays = {name: as_numbers(name, column) for name, column in columns.items()}
     shapes = {name: array.shape for name, array in arrays.items()}
     scalars = [shape for name, shape in shapes.items() if name in ("actions", "rewards", "propensities")]
     if len({shape[:1] for shape in shapes.values()}) > 1 or any(len(shape) != 1 or not shape[0] for shape in scalars):
         raise ValueError(f"The logs need one row for each of at least one round, but their shapes are {shapes}.")
     return list(arrays.values())
-
-
-def _as_numbers(name: str, column: Any) -> Any:
-    array = column if hasattr(column, "dtype") and not hasattr(column, "iloc") else np.asarray(column)
-    try:  # a data frame that mixes booleans and floats comes as objects
-        return array.astype(float) if array.dtype.kind in "OUS" else array
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers ({error}). Encode text as numbers first.") from error
 
 
 def chunks(*columns: Any) -> Iterator[tuple[np.ndarray, ...]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core.settings import check_count
+from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import batch_max, compiled, numerics
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.playing import Block, block_size, play
@@ -61,6 +61,7 @@ def rollout(
         state: a state to go on from, in place of a new one.
         start: the first round's number. To go on with a run, pass its key, its state and the rounds played.
     """
+    check_key(key)
     check_players(agent, env)
     if not isinstance(start, jax.core.Tracer):
         start = np.int32(check_count("start", np.asarray(start)[()], least=0, most=2**31 - 1))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from neuralucb_jax._core.machine import require
-from neuralucb_jax._core.settings import check_count
+from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import num_bytes
 from neuralucb_jax.simulation import devices
 from neuralucb_jax.simulation.resume import Journal
@@ -46,6 +46,7 @@ def simulate(
     Returns:
         A trace of NumPy arrays [*sweep, seeds, rounds].
     """
+    check_key(key)
     check_players(agent, env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
     seeds = jax.random.split(key, check_count("num_seeds", num_seeds))

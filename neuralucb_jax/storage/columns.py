@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.storage.tables import Table, fold
+from neuralucb_jax.storage.tables import Table, counted, fold
 
 MAX_ONE_HOT = 2_000
 MAX_MATRIX_CELLS = 500_000_000
 
+_MANY_VALUES = 20
 _MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"])
 _ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
 _NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?"
 _WITH_UNIT = re.compile(r"[+-]?(?:[$€£¥] ?[+-]?[\d., ']+|[\d., ']+ ?[%$€£¥])")
+_DATE = re.compile(r"(\d{4}[./-]\d\d?[./-]\d\d?|\d\d?[./-]\d\d?[./-](\d\d){1,2})([ t]\d.*)?")
+_FEATURE_REMEDY = "Write plain numbers in that column, or leave it out with `drop`. If it is text, use `categorical`."
 _WRITTEN_WITH = {
     ".": re.compile(_NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?"),
     ",": re.compile(_NUMBER.format(point=",", group=".")),
@@ -50,19 +53,14 @@ class Columns:
         hint = f"Did you mean {present[close[0]]!r}?" if close else f"Its columns are {listed}."
         raise ValueError(f"it has no column {' or '.join(map(repr, names))} for the {role}. {hint}")
 
-    def numbers(self, name: str) -> np.ndarray:
+    def numbers(self, name: str, remedy: str = _FEATURE_REMEDY) -> np.ndarray:
         """Reads a column that must be numeric, with NaN for a gap."""
         if name not in self._cells:
             numbers = self.table.columns[name].astype(float)
         else:
             cells = self._cells[name]
             numbers = self._reading(name)[cells.codes]
-            self.refuse(
-                name,
-                np.isnan(numbers) & ~self.gaps(name),
-                "is not a number",
-                "Correct it, or name the column under `categorical` or `drop`.",
-            )
+            self.refuse(name, np.isnan(numbers) & ~self.gaps(name), "is not a number", remedy)
         self.refuse(
             name, np.abs(numbers) > 1e18, "is too large to compute with", "Rescale the column, or empty the cell."
         )
@@ -104,8 +102,9 @@ class Columns:
             gaps = self.gaps(name)[rows]
             is_text = name in categorical or not self._is_numeric(name)
             values, width = self.categories(name, rows, as_text=True) if is_text else (self.numbers(name)[rows], 0)
-            if gaps.all() or (name not in categorical and _is_id(name, values[~gaps], is_text)):
-                useless.append(f"{name!r} ({'empty' if gaps.all() else 'an ID'})")
+            reason = "empty" if gaps.all() else name not in categorical and self._no_use(name, values[~gaps], is_text)
+            if reason:
+                useless.append(f"{name!r} ({reason})")
                 continue
             parts.append((values if is_text else np.where(gaps, np.median(values[~gaps]), values), width))
             widths[name] = width
@@ -118,10 +117,17 @@ class Columns:
         texts = [repr(name) for name, width in widths.items() if width]
         listed = f" ({', '.join(texts[:5])}{', …' * (len(texts) > 5)})" * bool(texts)
         self.notes.insert(0, f"{len(parts) - len(texts)} numeric and {len(texts)} text columns{listed}")
-        self.notes += [f"{missing:,} missing values filled"] * bool(missing)
+        self.notes += [f"{counted(missing, 'missing value')} filled"] * bool(missing)
         self.notes += [f"dropped {', '.join(useless)}"] * bool(useless)
         blocks = [v[:, None] == np.arange(width) if width else v[:, None] for v, width in parts]
         return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+    def _no_use(self, name: str, values: np.ndarray, is_text: bool) -> str | None:
+        """Says why a column would only add noise, if it would."""
+        texts = set(self._cells[name].values) - {""} if is_text else ()
+        if len(texts) > _MANY_VALUES and all(map(_DATE.fullmatch, texts)):
+            return "dates"
+        return "an ID" if _is_id(name, values, is_text) else None
 
     def _is_numeric(self, name: str) -> bool:
         """Half the filled cells look like amounts, or nearly all of many values do. The rest are then mistakes."""
@@ -176,7 +182,7 @@ def _evident_mark(columns: list[_Cells]) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
-def hardly_repeats(num_distinct: int, num_rows: int, least: int = 20) -> bool:
+def hardly_repeats(num_distinct: int, num_rows: int, least: int = _MANY_VALUES) -> bool:
     """Says whether over `least` distinct values are nearly as many as the rows."""
     return num_distinct > max(0.9 * num_rows, least)
 
@@ -186,8 +192,8 @@ def _is_id(name: str, values: np.ndarray, is_text: bool) -> bool:
     distinct = len(np.unique(values))
     named = bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
     if is_text:
-        return hardly_repeats(distinct, len(values), least=0 if named else 20)
-    counts_rows = len(values) > 20 and bool(np.all(np.diff(values) == 1))
+        return hardly_repeats(distinct, len(values), least=0 if named else _MANY_VALUES)
+    counts_rows = len(values) > _MANY_VALUES and bool(np.all(np.diff(values) == 1))
     return distinct == len(values) and bool(np.all(values % 1 == 0)) and (named or counts_rows)
 
 

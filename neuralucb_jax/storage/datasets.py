@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralucb_jax.storage.columns import Columns, hardly_repeats
-from neuralucb_jax.storage.tables import fold, read_table
+from neuralucb_jax.storage.tables import counted, fold, read_table
 
 MAX_ARMS = 1_000
 
@@ -60,7 +60,7 @@ def read_labelled(
         firsts = columns.table.columns[label][rows][np.unique(labels, return_index=True)[1]]
         features = _features(columns, [label], drop, categorical, rows)
     if not rows.all():
-        columns.notes.append(f"dropped {int((~rows).sum()):,} rows without a label")
+        columns.notes.append(f"dropped {counted(int((~rows).sum()), 'row')} without a label")
     summary = _summary(path, columns, features, f"{num_arms} arms in {label!r}")
     return Labelled(features, labels, tuple(str(cell).strip() for cell in firsts), summary)
 
@@ -75,7 +75,9 @@ def read_logs(
         action, reward, propensity = roles = [columns.find(names, role) for role, names in wanted.items()]
         for role, name in zip(wanted, roles, strict=True):
             columns.refuse(name, columns.gaps(name), f"is a missing {role}", "Fill it in, or delete the row.")
-        propensities, rewards = columns.numbers(propensity), columns.numbers(reward)
+        propensities, rewards = (
+            columns.numbers(name, "Write it as one, such as 1, 0 or 0.25.") for name in (propensity, reward)
+        )
         impossible = (propensities <= 0) | (propensities > 1)
         columns.refuse(
             propensity, impossible, "is not a propensity in (0, 1]", "Log the probability that the action had."
@@ -117,5 +119,5 @@ def _features(
 
 
 def _summary(path: str | os.PathLike[str], columns: Columns, features: np.ndarray, what: str) -> str:
-    size = f"{len(features):,} rows, {what}, {features.shape[1]:,} features"
+    size = f"{len(features):,} rows, {what}, {counted(features.shape[1], 'feature')}"
     return f"Read {Path(path).name}: {size} from {'; '.join(columns.notes)}."

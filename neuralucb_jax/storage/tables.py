@@ -40,6 +40,11 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").replace("\ufeff", "").casefold().split())
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def read_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Table:
     """Reads a file by its content, not its suffix. A row that holds an `expected` name is taken as the header."""
     if not Path(path).exists() or Path(path).is_dir():
@@ -210,7 +215,7 @@ def _from_records(records: list[tuple[int, list[str]]], expected: Sequence[str])
         raise ValueError(f"row {header_row} holds numbers where the columns' names belong. Add a header.")
     columns = np.array([cells[: len(header)] for _, cells in body], object).T
     notes = (f"skipped the lines above the header in row {header_row}",) * (start > 0)
-    notes += (f"skipped {repeats} repeats of the header",) * (repeats > 0)
+    notes += (f"skipped {counted(repeats, 'repeat')} of the header",) * (repeats > 0)
     return Table(_named(header, list(columns)), np.array([row for row, _ in body]), notes=notes)
 
 
