@@ -79,7 +79,7 @@ def test_a_column_read_as_text_keeps_equal_numbers_apart(tmp_path):
     assert (env.features.tolist(), env.labels.tolist()) == ([[1, 0], [0, 1], [1, 0]], [0, 0, 1])
 
 
-@pytest.mark.parametrize("form", ["2025-01-{:02} 10:30", "{}.1.2025", "1/{}/25"])
+@pytest.mark.parametrize("form", ["2025-01-{:02} 10:30", "{}.1.2025", "1/{}/25", "{} March 2025", "Mar {}, 2025"])
 def test_many_dates_are_dropped_and_named_unless_they_are_asked_for(tmp_path, capsys, form):
     content = "day;size;label\n" + "".join(f"{form.format(1 + i % 30)};{i % 7};{i % 2}\n" for i in range(90))
     assert read(tmp_path, content).features.shape == (90, 1) and "'day' (dates)" in capsys.readouterr().err

@@ -18,7 +18,8 @@ _MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"])
 _ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
 _NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?"
 _WITH_UNIT = re.compile(r"[+-]?(?:[$€£¥] ?[+-]?[\d., ']+|[\d., ']+ ?[%$€£¥])")
-_DATE = re.compile(r"(\d{4}[./-]\d\d?[./-]\d\d?|\d\d?[./-]\d\d?[./-](\d\d){1,2})([ t]\d.*)?")
+_MONTH = r"(\d\d?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
+_DATE = re.compile(r"[ ,./-]+".join([rf"(\d{{4}}|{_MONTH})", _MONTH, r"\d{1,4}([ t]\d.*)?"]))
 _FEATURE_REMEDY = "Write plain numbers in that column, or leave it out with `drop`. If it is text, use `categorical`."
 _WRITTEN_WITH = {
     ".": re.compile(_NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?"),
