@@ -1,3 +1,4 @@
+import functools
 import socket
 
 import jax
@@ -54,6 +55,7 @@ def test_regret_is_against_expected_rewards_for_any_pytree_agent():
 
 def test_rollout_never_bypasses_an_overridden_method():
     class Stubborn(nj.LinUCB):
+        @functools.wraps(nj.LinUCB.select)
         def select(self, key, state, context, mask=None):
             return super().select(key, state, context, jnp.arange(ARMS) == 2)
 

@@ -25,8 +25,8 @@ def block_size(agent: Any) -> int | None:
     """Returns the rounds in a block, or None for an agent that must be driven through its public methods."""
     if not isinstance(agent, Agent):
         return None
-    methods = (getattr(agent, name) for name in ("select", "observe", "train", "update"))
-    if not all(method.__module__.startswith("neuralucb_jax.") for method in methods):  # the user has overridden one
+    users = (kind for kind in type(agent).__mro__ if not kind.__module__.startswith("neuralucb_jax."))
+    if any(name in vars(kind) for kind in users for name in ("select", "observe", "train", "update")):
         return None
     return agent._rounds_at_fixed_params() if _can_batch(agent) else _ROUNDS_AT_ONCE
 
