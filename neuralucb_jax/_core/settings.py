@@ -120,9 +120,14 @@ def kind_of(value: Any) -> str:
     return f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else f"of type {type(value).__name__}"
 
 
+def is_frame(value: Any) -> bool:
+    """Says whether a value is a row, a column or a table of pandas or its kin."""
+    return hasattr(value, "to_numpy")
+
+
 def as_numbers(name: str, values: Any) -> Any:
     """Turns lists and data frames into arrays. An array stays as it is, so a memory-mapped one stays on disk."""
-    array = values if hasattr(values, "dtype") and not hasattr(values, "to_numpy") else np.asarray(values)
+    array = values if hasattr(values, "dtype") and not is_frame(values) else np.asarray(values)
     try:  # a data frame that mixes booleans and floats comes as objects
         return array.astype(float) if array.dtype.kind in "OUS" else array
     except (TypeError, ValueError) as error:

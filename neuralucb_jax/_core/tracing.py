@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core.settings import as_numbers
+from neuralucb_jax._core.settings import as_numbers, is_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -42,19 +42,15 @@ def compiled(function: F, **options: Any) -> F:
         try:
             return jitted(*args, **kwargs)
         except TypeError:  # looking first would slow down every call
-            if not any(map(_is_frame, (*args, *kwargs.values()))):
+            if not any(map(is_frame, (*args, *kwargs.values()))):
                 raise
         return jitted(*map(_from_frame, args), **{name: _from_frame(value) for name, value in kwargs.items()})
 
     return cast(F, call)
 
 
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "to_numpy")
-
-
 def _from_frame(value: Any) -> Any:
-    return as_numbers(f"A {type(value).__name__}", value) if _is_frame(value) else value
+    return as_numbers(f"A {type(value).__name__}", value) if is_frame(value) else value
 
 
 @jax.custom_batching.custom_vmap

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-import numpy as np
 import typer
 
 import neuralucb_jax as nj
@@ -135,16 +134,16 @@ def evaluate(
                 estimate = nj.offline.evaluate(
                     agent, state, *(column[start:] for column in columns), method=method, key=key
                 )
-            estimates[name][method] = {field: report.number(value) for field, value in estimate._asdict().items()}
+            estimates[name][method] = report.numbers(estimate)
 
     paid = data.rewards[half:]  # the rows on which the fixed agents are judged
-    stderr = report.number(paid.std(ddof=1) / np.sqrt(len(paid))) if len(paid) > 1 else None
-    logged = {"value": paid.mean(), "stderr": stderr, "effective_sample_size": float(len(paid))}
+    (mean,), (stderr,) = report.Curve.of(paid[:, None])
+    logged = nj.offline.Estimate(mean, stderr, len(paid))
     results = {
         "rows": len(data.actions),
         "arms": num_arms,
         "features": data.contexts.shape[1],
-        "logged": logged,
+        "logged": report.numbers(logged),
         "agents": estimates,
     }
     print(json.dumps(results, indent=2) if as_json else report.estimate_table(results))

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from neuralucb_jax._core.settings import describe
+from neuralucb_jax.offline import Estimate
 from neuralucb_jax.storage.atomic import replacing
 from neuralucb_jax.storage.tables import counted
 
@@ -39,6 +40,11 @@ class Curve(NamedTuple):
 def number(value: float) -> float | None:
     """Returns None for what JSON has no number for."""
     return float(value) if np.isfinite(value) else None
+
+
+def numbers(estimate: Estimate) -> dict[str, float | None]:
+    """Returns an estimate as JSON's object."""
+    return {field: number(value) for field, value in estimate._asdict().items()}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
