@@ -19,13 +19,11 @@ def test_the_papers_baselines_learn(agent):
     assert nj.rollout(KEY, agent, blobs(), 400)[1].regret[200:].mean() < 0.2
 
 
-@pytest.mark.parametrize("loop", [peers.numpy_linucb, peers.numpy_neuralucb])
-def test_the_numpy_loops_learn(loop):
+@pytest.mark.parametrize(("loop", "most"), [(peers.numpy_linucb, 120), (peers.numpy_neuralucb, 200)])
+def test_the_numpy_loops_learn(loop, most):
+    """Uniform play has a regret of 400."""
     env = blobs()
-    assert (
-        peers.play(*loop(ARMS, FEATURES), np.asarray(env.features), np.asarray(env.labels))["regret"]
-        < 600 * (2 / 3) / 2
-    )
+    assert peers.play(*loop(ARMS, FEATURES), np.asarray(env.features), np.asarray(env.labels))["regret"] < most
 
 
 def test_a_frame_from_openml_becomes_a_task(monkeypatch):
