@@ -1,3 +1,4 @@
+import gzip
 import json
 import time
 
@@ -8,8 +9,9 @@ import pytest
 
 import neuralucb_jax as nj
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, ROOT, SMALL, assert_close, assert_same, feedback, python, trained
+from tests.saved import SAVED, nest
 
-AGENT = AGENTS["neural"]
+AGENT, FOLDERS = AGENTS["neural"], ROOT / "tests" / "checkpoints"
 
 
 @pytest.fixture
@@ -18,16 +20,39 @@ def path(tmp_path):
     return tmp_path / "state"
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_a_file_of_format_1_opens_and_decides_as_it_did(name):
-    """Never write these files again: they stand for what users have saved."""
-    agent, folder = AGENTS[name], ROOT / "tests" / "checkpoints" / "1"
-    expected = json.loads((folder / "decisions.json").read_text())[name]
-    context = np.float32(expected["context"])
-    state = nj.load(folder / f"{name}.npz", like=jax.eval_shape(agent.init, KEY, context))
-    decision = agent.select(KEY, state, context)
-    assert state.num_observations == 10
-    assert_close([decision.mean.tolist(), decision.bonus.tolist()], [expected["mean"], expected["bonus"]])
+def unpacked(name, tmp_path, version=1):
+    """Returns the path of a saved file. Never write those again: they stand for what users have saved."""
+    if (plain := FOLDERS / str(version) / f"{name}.npz").exists():
+        return plain
+    (tmp_path / name).write_bytes(gzip.decompress(plain.with_suffix(".npz.gz").read_bytes()))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SAVED])
+def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, tmp_path):
+    agent, expected = SAVED[name], json.loads((FOLDERS / "1" / "decisions.json").read_text())[name]
+    context, rounds = np.float32(expected["context"]), expected.get("rounds", 10)
+    state = nj.load(unpacked(name, tmp_path), like=jax.eval_shape(agent.init, KEY, context))
+    before = agent.select(KEY, state, context)
+    assert state.num_observations == rounds
+    assert_close([before.mean.tolist(), before.bonus.tolist()], [expected["mean"], expected["bonus"]])
+
+    worst, lesson = np.argmin(before.mean), np.arange(150, dtype=np.int32) % ARMS
+    for arm in lesson:
+        state = agent.update(state, context, arm, np.float32(arm == worst))
+    assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + len(lesson), 0, 0)
+    assert np.argmax(agent.select(KEY, state, context).mean) == worst
+
+
+def test_states_within_a_users_pytree_of_format_1_open(tmp_path):
+    like = nest(trained(AGENTS["lin"], 0), trained(AGENT, 0))
+    found, x = nj.load(unpacked("nested", tmp_path), like), np.ones(FEATURES, "f")
+    lin, stacked = found["bandits"]
+    assert found["step"] == 2**40
+    assert_same(found["z"], lin.covariance)
+    for name, state in (("lin", lin), ("neural", jax.tree.map(lambda leaf: leaf[1], stacked))):
+        alone = nj.load(unpacked(name, tmp_path), trained(AGENTS[name], 0))
+        assert_close(*(AGENTS[name].select(KEY, one, x) for one in (state, alone)))
 
 
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(path):

@@ -1,0 +1,80 @@
+"""The agents whose states lie in tests/checkpoints. `python -m tests.saved FOLDER` adds the files that are missing."""
+
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import nnx
+
+import neuralucb_jax as nj
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, trained
+
+
+class Skip(nn.Module):
+    """A deep part beside a linear one. Format 1 took the linear one alone for the last layer."""
+
+    @nn.compact
+    def __call__(self, x):
+        hidden = nn.tanh(nn.Dense(8)(x))
+        return nn.Dense(1)(hidden) + nn.Dense(1)(x)
+
+
+class Perceptron(nnx.Module):
+    def __init__(self, rngs):
+        self.hidden, self.head = nnx.Linear(FEATURES, 8, rngs=rngs), nnx.Linear(8, ARMS, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.relu(self.hidden(x)))
+
+
+SAVED = {
+    **AGENTS,
+    "default-neural": nj.NeuralUCB(ARMS),
+    "default-neural-per-arm": nj.NeuralUCB(),
+    "default-neural-logistic": nj.NeuralUCB(ARMS, loss="logistic"),
+    "default-neural-ts": nj.NeuralTS(),
+    "default-neural-epsilon": nj.NeuralEpsilonGreedy(),
+    "default-ntk": nj.NTKUCB(),
+    "default-paper": nj.NeuralUCB.paper(20, 2),
+    "default-ucb0": nj.NeuralUCB0(),
+    "default-kernel": nj.KernelUCB(ARMS),
+    "default-lin-ts": nj.LinTS(),
+    "skip": nj.NeuralUCB(network=Skip()),
+    "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": Perceptron}),
+}
+ROUNDS = 45
+
+
+def nest(lin, neural):
+    """Returns a user's own pytree, with a stack of states and a part of a state in it."""
+    stacked = jax.tree.map(lambda x: np.stack([x, x]), neural)
+    return {"step": np.int64(2**40), "bandits": [lin, stacked], "z": lin.covariance}
+
+
+def write(path, value):
+    nj.save(path, value)
+    path.with_suffix(".npz.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    path.unlink()
+
+
+def main(folder):
+    index = folder / "decisions.json"
+    decisions = json.loads(index.read_text()) if index.exists() else {}
+    for name, agent in SAVED.items():
+        if name not in decisions:
+            state, context = trained(agent, ROUNDS), feedback(agent, 1, seed=9)[0][0].round(2)
+            write(folder / f"{name}.npz", state)
+            found = {"context": context, **agent.select(KEY, state, context)._asdict()}
+            decisions[name] = {k: np.float64(found[k]).round(5).tolist() for k in ("context", "mean", "bonus")}
+            decisions[name]["rounds"] = ROUNDS
+    if not (folder / "nested.npz.gz").exists():
+        write(folder / "nested.npz", nest(trained(AGENTS["lin"]), trained(AGENTS["neural"])))
+    index.write_text("{\n" + ",\n".join(f' "{k}": {json.dumps(v)}' for k, v in decisions.items()) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
