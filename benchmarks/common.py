@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
+from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.machine import num_cores, require
-from neuralucb_jax.storage.atomic import replacing
 
 # Each set's name and version on OpenML, and how many of its rows are used.
 OPENML = {

@@ -6,10 +6,10 @@ from neuralucb_jax.agents.neural import NeuralUCB
 from neuralucb_jax.agents.presets import NTKUCB, LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
 from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.checkpoints.archive import load, save
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.simulation.rollout import Trace, rollout
 from neuralucb_jax.simulation.simulate import simulate
-from neuralucb_jax.storage.checkpoint import load, save
 
 __version__ = "0.1.0"
 

@@ -13,11 +13,11 @@ from neuralucb_jax._core.settings import Settings, check_count, check_key, descr
 from neuralucb_jax._core.tracing import cast_floats, compiled
 from neuralucb_jax.agents import inputs
 from neuralucb_jax.agents.state import Decision, Signature, State
-from neuralucb_jax.covariance.features import Features
-from neuralucb_jax.networks.replay import Rows
+from neuralucb_jax.means.replay import Rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.choice import Luck, Outlook, choose, draw_luck, policy, propensity
 from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.widths.features import Features
 
 
 class Agent(Settings):

@@ -15,18 +15,18 @@ from neuralucb_jax._core.settings import check_choice, check_count, static
 from neuralucb_jax._core.tracing import all_finite, compiled, repeat, tree_where
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.covariance.base import Covariance
-from neuralucb_jax.covariance.diagonal import DiagonalCovariance
-from neuralucb_jax.covariance.dual import DualCovariance
-from neuralucb_jax.covariance.features import Features
-from neuralucb_jax.covariance.root import LARGEST_BY_DEFAULT, RootCovariance
+from neuralucb_jax.means.losses import LOSSES
+from neuralucb_jax.means.normalizer import Moments, Scaler
+from neuralucb_jax.means.replay import Replay, Rows
+from neuralucb_jax.means.training import Data, Descent, Plan, descend
 from neuralucb_jax.networks import MLP
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.losses import LOSSES
 from neuralucb_jax.networks.model import Model, fit_model
-from neuralucb_jax.networks.normalizer import Moments, Scaler
-from neuralucb_jax.networks.replay import Replay, Rows
-from neuralucb_jax.networks.training import Data, Descent, Plan, descend
+from neuralucb_jax.widths.base import Covariance
+from neuralucb_jax.widths.diagonal import DiagonalCovariance
+from neuralucb_jax.widths.dual import DualCovariance
+from neuralucb_jax.widths.features import Features
+from neuralucb_jax.widths.root import LARGEST_BY_DEFAULT, RootCovariance
 
 _MOST_ROUNDS_AT_ONCE = 64
 _SAMPLE_ROWS = 32  # on which a training is judged

@@ -10,8 +10,8 @@ from jax import Array
 from neuralucb_jax._core.settings import static
 from neuralucb_jax.agents.neural import NeuralUCB, Training
 from neuralucb_jax.agents.state import State
+from neuralucb_jax.means.training import Data, Plan, descend_from_start
 from neuralucb_jax.networks import NTKMLP
-from neuralucb_jax.networks.training import Data, Plan, descend_from_start
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
 
 

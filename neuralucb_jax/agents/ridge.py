@@ -13,17 +13,17 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.ellipsoid import most_optimistic
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.covariance import kernels
-from neuralucb_jax.covariance.base import Ridge
-from neuralucb_jax.covariance.dual import DualCovariance
-from neuralucb_jax.covariance.ellipsoid import most_optimistic
-from neuralucb_jax.covariance.features import Features
-from neuralucb_jax.covariance.root import LARGEST_BY_DEFAULT, RootCovariance
+from neuralucb_jax.means.replay import Rows
 from neuralucb_jax.networks import NTKMLP
 from neuralucb_jax.networks.adapters import check_network
 from neuralucb_jax.networks.model import fit_model
-from neuralucb_jax.networks.replay import Rows
+from neuralucb_jax.widths import kernels
+from neuralucb_jax.widths.base import Ridge
+from neuralucb_jax.widths.dual import DualCovariance
+from neuralucb_jax.widths.features import Features
+from neuralucb_jax.widths.root import LARGEST_BY_DEFAULT, RootCovariance
 
 
 class Point(NamedTuple):

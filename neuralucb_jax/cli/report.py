@@ -14,10 +14,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.settings import describe
 from neuralucb_jax.offline import Estimate
-from neuralucb_jax.storage.atomic import replacing
-from neuralucb_jax.storage.tables import counted
+from neuralucb_jax.tables.formats import counted
 
 
 class Curve(NamedTuple):

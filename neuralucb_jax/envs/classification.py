@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.envs.base import Environment, Round, in_blocks
-from neuralucb_jax.storage.datasets import read_labelled
+from neuralucb_jax.tables.datasets import read_labelled
 
 _SHUFFLE_STEPS = 32
 

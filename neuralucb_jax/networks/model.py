@@ -11,9 +11,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from neuralucb_jax._core.tracing import cast_floats
-from neuralucb_jax.covariance.features import Factor, Features
 from neuralucb_jax.networks.adapters import Functions, as_functions
 from neuralucb_jax.networks.mlp import MLP, NTKMLP
+from neuralucb_jax.widths.features import Factor, Features
 
 _SAME_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose")
 

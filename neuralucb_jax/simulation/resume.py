@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from neuralucb_jax.storage.checkpoint import as_plain, load, save
+from neuralucb_jax.checkpoints.archive import as_plain, load, save
 
 _LEAST_SECONDS_APART = 1.0
 

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.settings import check_count, check_number
 from neuralucb_jax._core.tracing import compiled, numerics
-from neuralucb_jax.covariance import kernels
 from neuralucb_jax.networks.adapters import check_network
 from neuralucb_jax.networks.model import fit_model
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
+from neuralucb_jax.widths import kernels
 
 
 @functools.partial(compiled, static_argnames=("depth", "mirrored"))

@@ -10,9 +10,9 @@ from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core.tracing import batch_max
-from neuralucb_jax.networks.losses import Loss
+from neuralucb_jax.means.losses import Loss
+from neuralucb_jax.means.replay import Replay, Rows, draw_ages, total_weight
 from neuralucb_jax.networks.model import Model
-from neuralucb_jax.networks.replay import Replay, Rows, draw_ages, total_weight
 
 _STEPS_DRAWN_AT_ONCE = 16
 _ROWS_AT_ONCE = 256

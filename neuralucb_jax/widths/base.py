@@ -5,7 +5,7 @@ from typing import Protocol, Self
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax.covariance.features import Features
+from neuralucb_jax.widths.features import Features
 
 
 class Scratch(Protocol):

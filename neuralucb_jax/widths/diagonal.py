@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from neuralucb_jax.covariance.base import faded
-from neuralucb_jax.covariance.features import Features
+from neuralucb_jax.widths.base import faded
+from neuralucb_jax.widths.features import Features
 
 
 class DiagonalCovariance(struct.PyTreeNode):

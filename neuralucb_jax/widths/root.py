@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.tracing import batch_max, repeat
-from neuralucb_jax.covariance.base import faded
-from neuralucb_jax.covariance.features import Features
+from neuralucb_jax.widths.base import faded
+from neuralucb_jax.widths.features import Features
 
 # The most parameters for which "auto" chooses the whole matrix.
 LARGEST_BY_DEFAULT = 2_000

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.storage.columns import Columns, hardly_repeats
-from neuralucb_jax.storage.tables import counted, fold, read_table
+from neuralucb_jax.tables.columns import Columns, hardly_repeats
+from neuralucb_jax.tables.formats import counted, fold, read_table
 
 MAX_ARMS = 1_000
 

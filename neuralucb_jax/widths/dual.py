@@ -16,8 +16,8 @@ from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.tracing import batch_max
-from neuralucb_jax.covariance.base import faded
-from neuralucb_jax.covariance.features import Factor, Features
+from neuralucb_jax.widths.base import faded
+from neuralucb_jax.widths.features import Factor, Features
 
 _REBUILD_ROWS = 64
 _FEW_CANDIDATES = 256  # up to this many, all their products are taken at once

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from neuralucb_jax.storage.atomic import replacing
+from neuralucb_jax._core.atomic import replacing
 
 T = TypeVar("T")
 

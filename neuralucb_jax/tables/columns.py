@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.storage.tables import Table, counted, fold
+from neuralucb_jax.tables.formats import Table, counted, fold
 
 MAX_ONE_HOT = 2_000
 MAX_MATRIX_CELLS = 500_000_000

@@ -1,0 +1,1 @@
+"""Saves and loads states: the file format, and its migrations."""

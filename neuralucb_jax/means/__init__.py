@@ -1,0 +1,1 @@
+"""The models of the reward: ridge regressions, and trained networks."""

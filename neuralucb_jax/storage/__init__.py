@@ -1,1 +1,0 @@
-"""Files: checkpoints, and the tables that users bring."""
