@@ -13,6 +13,7 @@ import neuralucb_jax as nj
 
 MODULES = [nj, nj.envs, nj.networks, nj.rules, nj.offline, nj.theory]
 FIRST = ["Agent", "NeuralUCB", "Environment", "Rule"]
+INHERITED = {nj.Agent: ["replace"], nj.NeuralUCB: ["train"]}  # the methods that are listed as if a class defined them
 
 
 def public() -> Iterator[tuple[str, Any]]:
@@ -30,7 +31,7 @@ def public() -> Iterator[tuple[str, Any]]:
 
 def _methods(cls: type) -> Iterator[tuple[str, Any]]:
     """Yields the documented methods and properties that a class itself defines."""
-    for name in [*vars(cls), *["replace"] * (cls is nj.Agent)]:
+    for name in [*vars(cls), *INHERITED.get(cls, ())]:
         if name.startswith("_") or name in getattr(cls, "__dataclass_fields__", ()):
             continue
         member = getattr(cls, name)

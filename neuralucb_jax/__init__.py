@@ -2,8 +2,8 @@
 
 from neuralucb_jax import envs, networks, offline, rules, theory
 from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.neural import NeuralUCB
-from neuralucb_jax.agents.presets import NTKUCB, LinTS, NeuralEpsilonGreedy, NeuralTS
+from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB
+from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.checkpoints.archive import load, save

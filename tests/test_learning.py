@@ -8,6 +8,7 @@ import pytest
 from sklearn.datasets import load_wine
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.cli import catalog
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_same, blobs, feedback, trained
 
@@ -126,7 +127,7 @@ def test_update_batch_trains_as_often_as_fell_due_up_to_32_times():
     agent, start = AGENTS["neural"], trained(AGENTS["neural"], 0)
     for rows, trainings in ((13, 3), (400, 32)):
         state = agent.update_batch(start, *feedback(agent, 400), np.arange(400) < rows)
-        assert state._training.descent.steps == trainings * agent.train_steps
+        assert mean_state(state).trainer.steps == trainings * agent.train_steps
 
 
 @pytest.mark.parametrize("learning_rate", [1e3, 1e30])
@@ -135,4 +136,4 @@ def test_a_training_that_diverges_is_undone_and_the_next_can_succeed(learning_ra
     state = trained(agent, 11)
     failed = agent.replace(learning_rate=learning_rate).train(state)
     assert (state.num_diverged, failed.num_diverged, agent.train(failed).num_diverged) == (0, 1, 1)
-    assert_same(*((s.params, s._training.descent, s._training.scaler) for s in (failed, state)))
+    assert_same(*((s.params, mean_state(s).trainer, mean_state(s).normalizer) for s in (failed, state)))

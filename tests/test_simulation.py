@@ -8,7 +8,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
-from neuralucb_jax.simulation import devices
+from neuralucb_jax._core import sizes
 from tests.helpers import AGENTS, ARMS, KEY, assert_close, assert_same, blobs, output_of, python
 
 LIN = AGENTS["lin"]
@@ -105,7 +105,7 @@ def test_progress_is_not_shared_by_closures_of_one_name(tmp_path):
 
 def test_runs_that_do_not_fit_one_batch_keep_their_places(monkeypatch):
     whole = nj.simulate(KEY, LIN, blobs(), 30, 7)
-    monkeypatch.setattr(devices, "_CPU_BATCH_BYTES", 2000)
+    monkeypatch.setattr(sizes, "CPU_BATCH_BYTES", 2000)
     assert_close(nj.simulate(KEY, LIN, blobs(), 30, 7), whole)
 
 

@@ -8,6 +8,8 @@ from types import ModuleType
 
 import jax
 
+from neuralucb_jax._core import sizes
+
 GIB = 2**30
 
 
@@ -21,7 +23,7 @@ def device_memory() -> int:
             limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         with contextlib.suppress(ValueError, OSError):
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(filter(None, limits), default=8 * GIB)
+    return min(filter(None, limits), default=sizes.ASSUMED_MEMORY)
 
 
 def check_fits(size: int, what: str, remedy: str) -> None:

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from neuralucb_jax._core import sizes
+
 
 def most_optimistic(mean: Array, spread: Array) -> Array:
     """Returns the unit vector u [n] that maximises mean·u + |spread @ u|.
@@ -23,7 +25,8 @@ def most_optimistic(mean: Array, spread: Array) -> Array:
         middle = jnp.mean(ends)
         return jnp.where(jnp.sum(w_at(middle) ** 2) > 1, ends.at[0].set(middle), ends.at[1].set(middle))
 
-    w = w_at(lax.fori_loop(0, 64, bisect, jnp.array([-60, jnp.log(size) + 1], mean.dtype))[1])
+    ends = jnp.array([sizes.LEAST_LOG_MULTIPLIER, jnp.log(size) + 1], mean.dtype)
+    w = w_at(lax.fori_loop(0, sizes.BISECTIONS, bisect, ends)[1])
     # Where b has nothing along the widest direction, no shift makes w long enough, and that direction takes the rest.
     w = w.at[0].set(jnp.copysign(jnp.sqrt(jnp.maximum(1 - jnp.sum(w[1:] ** 2), 0)), b[0]))
     y = b + s * w

@@ -7,23 +7,26 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core.settings import kind_of
-from neuralucb_jax.agents.state import Decision, State
-from neuralucb_jax.rules.rules import BuiltInRule
+from neuralucb_jax.agents.state import Decision, State, signature_of
+from neuralucb_jax.contexts import Layout
+from neuralucb_jax.rules import UCB, EpsilonGreedy
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
 _SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimization_term")
 # A user's subclass may add settings that are arrays. These may not be.
-_NUMERIC = ("exploration", "regularization", "radius", "rule", "discount", "learning_rate", "length_scale")
+_NUMERIC = (
+    *("exploration", "regularization", "radius", "rule", "discount"),
+    *("learning_rate", "length_scale", "optimization_constant"),
+)
 
 
-def example_context(context: Any, num_arms: int | None) -> jax.ShapeDtypeStruct:
+def example_context(context: Any, layout: Layout) -> jax.ShapeDtypeStruct:
     """Returns the shape and the working dtype of the shared context, or of one arm's."""
     context = _real("context", context)
-    shape = context.shape if num_arms else context.shape[1:]
+    shape = context.shape[len(layout.arm_axes) :]
     if not shape or not context.size:
-        wanted = (
-            "[features]" if num_arms else "[arms, features], as num_arms is None. If the arms share it, pass num_arms"
-        )
+        wanted = f"[{', '.join([*layout.arm_axes, 'features'])}]"
+        wanted += ", as num_arms is None. If the arms share it, pass num_arms" * bool(layout.arm_axes)
         raise ValueError(f"context has shape {context.shape}, but it must be {wanted}.")
     return jax.ShapeDtypeStruct(shape, jnp.float64 if context.dtype == jnp.float64 else jnp.float32)
 
@@ -32,7 +35,7 @@ def check_scalars(agent: Any) -> None:
     """Refuses a stack of agents outside `vmap`, whose settings would otherwise broadcast against the arms."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(agent):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        is_users = name.startswith("rule.") and not isinstance(agent.rule, BuiltInRule)
+        is_users = name.startswith("rule.") and not isinstance(agent.rule, UCB | EpsilonGreedy)
         if jnp.ndim(leaf) and not is_users and name.split(".")[0] in _NUMERIC:
             raise ValueError(
                 f"{name} has shape {jnp.shape(leaf)}, but it must be one number. "
@@ -48,7 +51,7 @@ def check_state(state: Any, settings: dict[str, str]) -> None:
         )
     if state.gamma.ndim:
         raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
-    for name, value in state._signature.settings:
+    for name, value in signature_of(state).settings:
         if name not in _SCHEDULE and settings.get(name, value) != value:
             raise ValueError(
                 f"The state was made with {name}={value}, but this agent has {name}={settings[name]}. "
@@ -56,11 +59,11 @@ def check_state(state: Any, settings: dict[str, str]) -> None:
             )
 
 
-def as_contexts(contexts: Any, state: State, num_arms: int | None, batched: bool) -> Array:
+def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool) -> Array:
     """Returns [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
     name = "contexts" if batched else "context"
-    contexts, row = _real(name, contexts), state._context
-    leading = ["batch"] * batched + ["arms"] * (num_arms is None)
+    contexts, row = _real(name, contexts), signature_of(state).row(state.gamma.dtype)
+    leading = ["batch"] * batched + list(layout.arm_axes)
     if contexts.shape[len(leading) :] != row.shape or not contexts.size:
         wanted = ", ".join(map(str, [*leading, *row.shape]))
         raise ValueError(f"{name} has shape {contexts.shape}, but this state needs [{wanted}], and none of it empty.")
@@ -88,12 +91,6 @@ def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) 
         raise ValueError(f"The action has shape {actions.shape} and the reward {rewards.shape}. Pass {wanted}.")
     narrow = actions.astype(jnp.int32)  # an action that does not fit must stay out of range
     return jnp.where(narrow.astype(actions.dtype) == actions, narrow, -1).reshape(-1), rewards.astype(dtype).reshape(-1)
-
-
-def is_moderate(values: Array, ndim: int) -> Array:
-    """Marks, along the first `ndim` axes, the entries that are finite and far from overflowing when squared."""
-    squares = jnp.sum(values.reshape(*values.shape[:ndim], -1) ** 2, axis=-1)
-    return squares <= jnp.finfo(values.dtype).max / 64
 
 
 def _real(name: str, value: Any) -> Array:

@@ -2,48 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
-from flax import struct
-from jax import Array
-from jax.typing import ArrayLike
 
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, check_count, static
-from neuralucb_jax._core.tracing import all_finite, compiled, repeat, tree_where
-from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.base import Agent, Design, design
 from neuralucb_jax.means.losses import LOSSES
-from neuralucb_jax.means.normalizer import Moments, Scaler
-from neuralucb_jax.means.replay import Replay, Rows
-from neuralucb_jax.means.training import Data, Descent, Plan, descend
-from neuralucb_jax.networks import MLP
+from neuralucb_jax.means.network import NetworkMean
+from neuralucb_jax.means.normalizer import Raw, Standardizer
+from neuralucb_jax.means.online import OnlineTrainer
+from neuralucb_jax.means.paper import PaperTrainer
+from neuralucb_jax.means.training import Trainer
+from neuralucb_jax.networks import MLP, NTKMLP
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.model import Model, fit_model
-from neuralucb_jax.widths.base import Covariance
-from neuralucb_jax.widths.diagonal import DiagonalCovariance
-from neuralucb_jax.widths.dual import DualCovariance
-from neuralucb_jax.widths.features import Features
-from neuralucb_jax.widths.root import LARGEST_BY_DEFAULT, RootCovariance
-
-_MOST_ROUNDS_AT_ONCE = 64
-_SAMPLE_ROWS = 32  # on which a training is judged
-_BLOWN_UP = 100  # a training that multiplies 1 + the loss by this much is undone
-_EXACT_EXPLORATION = 0.1  # widths over all of θ are several times the last layer's
-_UNTRAINED_WEIGHT = 0.02  # of the network's outputs before the first training, so that they cannot outweigh the bonus
-
-
-class Training(struct.PyTreeNode):
-    """The private part of a network's state. What an agent does not use is None."""
-
-    key: Array  # raw Threefry key data, which every serialiser takes. Each training adds 1 to its first word
-    replay: Replay
-    descent: Descent | None
-    initial: Any  # θ₀
-    moments: Moments | None
-    scaler: Scaler | None
+from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.widths.forms import FORMS
 
 
 class NeuralUCB(Agent, kw_only=True):
@@ -70,9 +46,6 @@ class NeuralUCB(Agent, kw_only=True):
         buffer_size: the newest observations that are kept for training, and by the dual form.
     """
 
-    _family: ClassVar[str] = "NeuralUCB"
-    _features_at_start: ClassVar[bool] = False
-
     exploration: float = None  # type: ignore[assignment]
     regularization: float = None  # type: ignore[assignment]
     network: Any = static(default=MLP())
@@ -93,7 +66,7 @@ class NeuralUCB(Agent, kw_only=True):
                 self._set(name, value)
         super().__post_init__()
         check_network(self.network)
-        check_choice("covariance", self.covariance, ("auto", "full", "dual", "last_layer", "diagonal"))
+        check_choice("covariance", self.covariance, FORMS)
         self._flag("normalize")
         if not callable(self.optimizer):
             raise ValueError("optimizer must be a function of the learning rate: optax.sgd, and not optax.sgd(0.1).")
@@ -102,16 +75,16 @@ class NeuralUCB(Agent, kw_only=True):
         self._check_steps()
 
     def _defaults(self) -> dict[str, float]:
-        loss = LOSSES[self.loss]
-        exploration = loss.exploration
+        exploration, learning_rate, *_ = LOSSES[self.loss].defaults
+        regularization = 1.0
         if self.loss == "squared" and self.covariance in ("full", "dual"):
-            exploration = _EXACT_EXPLORATION
+            exploration = tuning.EXACT_EXPLORATION
         if self.num_arms is None:
-            # All arms share one Z. Those that pay would keep new features, and so the bonus, if θ moved faster.
-            return {"exploration": exploration, "regularization": 0.25, "learning_rate": loss.learning_rate / 3}
-        if self.loss == "logistic":  # the more arms, the further below the leader's logit the others fall
-            exploration *= min(max(check_count("num_arms", self.num_arms) / 7, 1), 4) ** 0.5
-        return {"exploration": exploration, "regularization": 1.0, "learning_rate": loss.learning_rate}
+            regularization, learning_rate = tuning.PER_ARM_REGULARIZATION, learning_rate / tuning.PER_ARM_SLOWDOWN
+        elif self.loss == "logistic":
+            arms = min(max(check_count("num_arms", self.num_arms), tuning.LOGISTIC_FEW_ARMS), tuning.LOGISTIC_MANY_ARMS)
+            exploration *= (arms / tuning.LOGISTIC_FEW_ARMS) ** 0.5
+        return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
 
     def _check_steps(self) -> None:
         self._number("learning_rate", "[0, inf)")
@@ -137,158 +110,94 @@ class NeuralUCB(Agent, kw_only=True):
             optimization_term: adds (λ + C·tL)(1 − ηmλ)^(J/2) √(t/λ) to γ_t, which is enormous at any affordable J.
             optimization_constant: C.
         """
-        from neuralucb_jax.agents.paper import PaperNeuralUCB  # a subclass, so it cannot be imported first
-
         if cls is not NeuralUCB:
             raise ValueError(f"The paper has no {cls.__name__}. For another rule, use NeuralUCB.paper(..., rule=...).")
-        return PaperNeuralUCB.of_size(width, depth, unit_norm, settings)
+        if "network" in settings:
+            raise ValueError("NeuralUCB.paper builds its own network. For one of yours, use NeuralUCB(network=...).")
+        return PaperNeuralUCB(network=NTKMLP(width, depth, mirrored=True, unit_norm=unit_norm)).replace(**settings)
 
-    @compiled
-    def train(self, state: State, num_steps: ArrayLike | None = None) -> State:
-        """Trains for `num_steps`, by default `train_steps`. A training that diverges is undone and counted."""
-        self = self._for_state(state)
-        if num_steps is not None and (
-            jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer)
-        ):
-            raise ValueError(f"num_steps must be one whole number, but it is {jax.typeof(num_steps)}.")
-        wanted = jnp.bool(True) if num_steps is None else jnp.asarray(num_steps) > 0
-        return repeat(wanted & (state.num_observations > 0), lambda _, state: self._train(state, num_steps), state)
 
-    def _init(self, key: Array, state: State) -> State:
-        model, (params_key, training_key) = self._model(state), jax.random.split(key)
-        params, columns = model.init(params_key), (state._context.size + 1, state.gamma.dtype)
-        training = Training(
-            key=jax.random.bits(training_key, (2,), jnp.uint32),
-            replay=Replay.create(self.buffer_size, state._context),
-            descent=None,
-            initial=None,
-            moments=Moments.create(*columns) if self.normalize else None,
-            scaler=Scaler.create(*columns) if self.normalize else None,
-        )
-        state = state.replace(params=params, _training=self._start_training(training, params, state.gamma.dtype))
-        example = self._evaluate(state, *state._blank_row())[1]
-        return state.replace(covariance=self._covariance(model, example))
+class NTKUCB(NeuralUCB):
+    """The NTK bandit: a trained network gives the mean, but Z is built from its gradients at θ₀.
 
-    def _covariance(self, model: Model, example: Features) -> Covariance:
-        form, ridge = self._form(model), jnp.asarray(self.regularization)
-        if form == "dual":
-            return DualCovariance.create(example, ridge, self.buffer_size)
-        if form == "diagonal":
-            return DiagonalCovariance.create(example, ridge)
-        return RootCovariance.create(example, ridge, blocks=model.num_outputs if form == "last_layer" else 1)
+    They are taken at the standardised context, which settles as the normaliser does. With `normalize=False` they never
+    move. With `covariance="dual"` or `"full"`, their products are the whole network's tangent kernel.
+    """
 
-    def _start_training(self, training: Training, params: Any, dtype: Any) -> Training:
-        descent = Descent.create(self.optimizer(self.learning_rate), params, dtype)
-        return training.replace(descent=descent, initial=params if self._features_at_start else None)
 
-    def _model(self, state: State) -> Model:
-        return fit_model(self.network, self.num_arms or 1, state._context)
+class PaperNeuralUCB(NeuralUCB, kw_only=True):
+    """What `NeuralUCB.paper` returns, and documents."""
 
-    def _form(self, model: Model) -> str:
-        if self.covariance == "auto" and model.last_layer:
-            return "last_layer"
-        if self.covariance == "auto":
-            return "full" if model.num_params <= LARGEST_BY_DEFAULT else "diagonal"
-        if self.covariance == "last_layer" and not model.last_layer:
-            raise ValueError('The network does not end in a dense layer. Use covariance="full", "dual" or "diagonal".')
-        return self.covariance
+    radius: ConfidenceRadius | None = ConfidenceRadius(noise=0.03, norm=0.1)
+    covariance: str = static(default="full")
+    normalize: bool = static(default=False)
+    optimizer: Callable[[Any], optax.GradientTransformation] = static(default=optax.sgd)
+    train_every: int = static(default=1)
+    train_steps: Any = static(default=200)
+    batch_size: Any = static(default=None)
+    mean_loss: bool = static(default=False)
+    optimization_term: bool = static(default=False)
+    optimization_constant: float = 1.0
 
-    def _predict(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        means, features = self._evaluate(state, contexts, heads)
-        return means, state.covariance.prepare(features)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._flag("mean_loss")
+        self._flag("optimization_term")
+        self._number("optimization_constant", "[0, inf)")
+        if not isinstance(self.network, NTKMLP):
+            raise ValueError(f"NeuralUCB.paper needs an NTKMLP, but network is {type(self.network).__name__}.")
+        if self.optimization_term and self.learning_rate is not None:
+            rate = self.learning_rate * self.network.width * self.regularization
+            if isinstance(rate, float) and rate >= 1:
+                raise ValueError(f"The optimisation term needs ηmλ < 1, but it is {rate:g}. Lower learning_rate.")
 
-    def _evaluate(self, state: State, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        model, scaler = self._model(state), state._training.scaler
-        contexts = scaler.features(contexts) if self.normalize else contexts
-        gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients
-        features = gradients(state._training.initial if self._features_at_start else state.params, contexts, heads)
-        outputs = model.predict(state.params, contexts, heads)
-        if self.normalize:
-            outputs *= jnp.where(scaler.is_fitted, 1, _UNTRAINED_WEIGHT)
-        return scaler.rewards(outputs) if self._scales_rewards else outputs, features
+    def _defaults(self) -> dict[str, float]:
+        return {"exploration": 1.0, "regularization": 1.0}
 
-    def _learn(self, state: State, rows: Rows, features: Features, valid: Array) -> State:
-        training = state._training.replace(replay=state._training.replay.add(state.num_observations, rows, valid))
-        if self.normalize:
-            training = training.replace(moments=training.moments.add(rows.contexts, rows.rewards, valid, self.discount))
-        return state.replace(_training=training, covariance=state.covariance.add(features, valid, self.discount))
+    def _check_steps(self) -> None:
+        if self.learning_rate is not None:
+            self._number("learning_rate", "[0, inf)")
+        if self.train_steps is not None:
+            self._count("train_steps", least=0)
+        if self.batch_size is not None:
+            self._count("batch_size")
 
-    def _catch_up(self, before: State, state: State, most: int) -> State:
-        due = state.num_observations // self.train_every - before.num_observations // self.train_every
-        return self._run_trainings(state, jnp.minimum(due, most))
 
-    def _run_trainings(self, state: State, count: Array) -> State:
-        # Past the jitted `train`, `repeat` could not see that the buffer and Z stay as they are.
-        train: Any = self._train if type(self).train is NeuralUCB.train else self.train
-        return repeat(count, lambda _, state: train(state, None), state)
+@design.register
+def _neural(agent: NeuralUCB, discount: AnyDiscount) -> Design:
+    return Design("NeuralUCB", _network_mean(agent, discount, _online_trainer(agent)))
 
-    def _rounds_at_fixed_params(self) -> int:
-        pieces = -(-self.train_every // _MOST_ROUNDS_AT_ONCE)
-        return -(-self.train_every // pieces) if self.train_every > 1 else 0
 
-    def _rounds_until_training(self, state: State) -> Array:
-        return self.train_every - state.num_observations % self.train_every
+@design.register
+def _ntk(agent: NTKUCB, discount: AnyDiscount) -> Design:
+    return Design("NTKUCB", _network_mean(agent, discount, _online_trainer(agent), gradients_at_start=True))
 
-    def _train(self, state: State, num_steps: Any) -> State:
-        if num_steps is None and self.train_steps == 0:
-            return state
-        old = state._training
-        scaler = old.scaler
-        if self.normalize:
-            kept = 1.0 if self.discount is None else self.discount**self.train_every
-            scaler = scaler.refit(old.moments, state.num_observations.astype(state.gamma.dtype), kept)
-        data = Data(
-            self._model(state),
-            LOSSES[self.loss],
-            old.replay,
-            state.num_observations,
-            self.discount,
-            lambda rows: self._standard(scaler, rows),
-        )
-        params, descent = self._fit(old.key, data, state, num_steps)
 
-        sample = data.rows(jnp.arange(_SAMPLE_ROWS) * data.stored // _SAMPLE_ROWS)
-        position = params if descent is None else descent.position(params)
-        before, after = (data.losses(theta, sample) for theta in (state.params, position))
-        if descent is not None and self._scales_rewards:
-            descent = descent.noting(before)
-        sound = all_finite((params, descent, after)) & ~(jnp.mean(after) > _BLOWN_UP * (1 + jnp.mean(before)))
-        params, descent, scaler = tree_where(sound, (params, descent, scaler), (state.params, old.descent, old.scaler))
-        training = old.replace(key=old.key + jnp.uint32([1, 0]), descent=descent, scaler=scaler)
-        return self._with_gamma(
-            state.replace(params=params, _training=training, num_diverged=state.num_diverged + ~sound)
-        )
+@design.register
+def _paper(agent: PaperNeuralUCB, discount: AnyDiscount) -> Design:
+    steps = agent.optimizer, agent.learning_rate, agent.train_steps, agent.batch_size
+    trainer = PaperTrainer(*steps, agent.mean_loss, agent.network.width, agent.network.depth)
+    error = functools.partial(trainer.error, constant=agent.optimization_constant) if agent.optimization_term else None
+    return Design("NeuralUCB.paper", _network_mean(agent, discount, trainer), error)
 
-    def _fit(self, key: Array, data: Data, state: State, num_steps: Any) -> tuple[Any, Descent | None]:
-        steps = self.train_steps if num_steps is None else num_steps
-        optimizer = self.optimizer(self.learning_rate)
-        plan = Plan(optimizer, self.learning_rate, state.covariance.regularization, steps, self.batch_size)
-        memory = data.weight * self.train_steps / self.train_every
-        return descend(key, data, plan, state.params, state._training.descent, memory, self._is_open_ended(state))
 
-    def _standard(self, scaler: Scaler, rows: Rows) -> Rows:
-        rows = rows.replace(contexts=scaler.fitted_features(rows.contexts)) if self.normalize else rows
-        return rows.replace(rewards=scaler.targets(rows.rewards)) if self._scales_rewards else rows
+def _online_trainer(agent: NeuralUCB) -> OnlineTrainer:
+    return OnlineTrainer(agent.optimizer, agent.learning_rate, agent.train_steps, agent.batch_size, agent.train_every)
 
-    @property
-    def _scales_rewards(self) -> bool:
-        return self.normalize and self.loss == "squared"
 
-    def _is_open_ended(self, state: State) -> Array:
-        """Says whether rewards above all those seen are to be expected."""
-        return ~state._training.moments.best_reward_recurs if self._scales_rewards else jnp.bool(False)
-
-    def _gamma(self, state: State) -> Array:
-        if not self._scales_rewards:
-            return super()._gamma(state)
-        if self.radius is not None:
-            return super()._gamma(state) * state._training.scaler.reward_scale
-        return state._training.scaler.optimism
-
-    def _takes_reward(self, rewards: Array) -> Array:
-        return (rewards >= 0) & (rewards <= 1) if self.loss == "logistic" else super()._takes_reward(rewards)
-
-    def _in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
-        if self.loss == "logistic":
-            return jax.nn.sigmoid(mean), jax.nn.sigmoid(mean + width) - jax.nn.sigmoid(mean)
-        return mean, width
+def _network_mean(
+    agent: NeuralUCB, discount: AnyDiscount, trainer: Trainer, gradients_at_start: bool = False
+) -> NetworkMean:
+    loss = LOSSES[agent.loss]
+    return NetworkMean(
+        network=agent.network,
+        num_heads=agent.num_arms or 1,
+        loss=loss,
+        form=FORMS[agent.covariance],
+        normalizer=Standardizer(discount, scales_rewards=loss.has_units) if agent.normalize else Raw(),
+        trainer=trainer,
+        discount=discount,
+        train_every=agent.train_every,
+        buffer_size=agent.buffer_size,
+        gradients_at_start=gradients_at_start,
+    )

@@ -1,21 +1,10 @@
-"""Agents that are another agent with one part changed."""
+"""Agents that are another agent with another rule."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from neuralucb_jax.agents.neural import NeuralUCB
 from neuralucb_jax.agents.ridge import LinUCB
 from neuralucb_jax.rules import EpsilonGreedy, Thompson
-
-
-class NTKUCB(NeuralUCB):
-    """The NTK bandit: a trained network gives the mean, but Z is built from its gradients at θ₀.
-
-    They are taken at the standardised context, which settles as the normaliser does. With `normalize=False` they never
-    move. With `covariance="dual"` or `"full"`, their products are the whole network's tangent kernel.
-    """
-
-    _family: ClassVar[str] = "NTKUCB"
-    _features_at_start: ClassVar[bool] = True
 
 
 class NeuralTS(NeuralUCB, kw_only=True):

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from neuralucb_jax._core.names import saved_as
+
 
 class Signature(NamedTuple):
     """The static facts that a state was made under."""
@@ -14,7 +16,20 @@ class Signature(NamedTuple):
     context_shape: tuple[int, ...]  # of the shared context, or of one arm's
     settings: tuple[tuple[str, str], ...]
 
+    def row(self, dtype: Any) -> jax.ShapeDtypeStruct:
+        """Returns the shape and the dtype of what a mean takes for one row."""
+        return jax.ShapeDtypeStruct(self.context_shape, dtype)
 
+
+@saved_as(
+    params="params",
+    covariance="covariance",
+    gamma="gamma",
+    num_observations="num_observations",
+    num_rejected="num_rejected",
+    num_diverged="num_diverged",
+    _mean="mean",
+)
 class State(struct.PyTreeNode):
     """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
 
@@ -34,16 +49,32 @@ class State(struct.PyTreeNode):
     num_observations: Array
     num_rejected: Array
     num_diverged: Array
-    _training: Any  # what else the model needs
+    _mean: Any  # the mean's state, less its `params`
     _signature: Signature = struct.field(pytree_node=False, repr=False)
 
-    @property
-    def _context(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self._signature.context_shape, self.gamma.dtype)
 
-    def _blank_row(self) -> tuple[Array, Array]:
-        """Returns one context [1, ...] and one head [1, 1], for finding shapes."""
-        return jnp.zeros_like(self._context)[None], jnp.zeros((1, 1), jnp.int32)
+# `State` is public, so its other fields are hidden from users. The library reaches them through these functions alone.
+
+
+def blank_state(signature: Signature, dtype: Any) -> State:
+    """Returns a state that has no mean and no Z yet."""
+    zero = jnp.zeros((), jnp.int32)
+    return State(None, None, jnp.ones((), dtype), zero, zero, zero, None, signature)
+
+
+def signature_of(state: State) -> Signature:
+    """Returns the static facts that a state was made under."""
+    return state._signature  # noqa: SLF001
+
+
+def mean_state(state: State) -> Any:
+    """Returns the mean's own state."""
+    return state._mean.replace(params=state.params)  # noqa: SLF001
+
+
+def with_mean_state(state: State, mean: Any) -> State:
+    """Puts the mean's own state back."""
+    return state.replace(params=mean.params, _mean=mean.replace(params=None))
 
 
 class Decision(NamedTuple):

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from neuralucb_jax._core.atomic import replacing
+from neuralucb_jax._core.names import named_nodes
+from neuralucb_jax.agents.state import State, signature_of
+from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, migrate
 
 T = TypeVar("T")
 
 FORMAT = "neuralucb_jax"
-VERSION = 1
 _WRITERS = ("neuralucb_jax", "jax", "flax", "optax")  # each decides part of the layout, so a migration may ask
 
 
@@ -47,21 +49,20 @@ def load(path: str | os.PathLike[str], like: T) -> T:
                 f"{path} was saved under other settings: {name} is {saved} there and {settings[name]} here. "
                 "Build `like` with the agent that saved it."
             )
-    layout = _layout(leaves)
-    for name in {**layout, **header["arrays"]}:
-        there, here = (side.get(name, "absent") for side in (header["arrays"], layout))
+    stored = migrate(header["version"], Contents(header["settings"], arrays), leaves.keys()).arrays
+    saved, wanted = {name: layout for name, (layout, _) in stored.items()}, _layout(leaves)
+    for name in {**wanted, **saved}:
+        there, here = (side.get(name, "absent") for side in (saved, wanted))
         if there != here:
             raise ValueError(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
                 "Build `like` with the same agent, and a context of the same shape and dtype."
             )
-    stored = dict(zip(header["arrays"], arrays, strict=True))
-    return jax.tree.unflatten(
-        jax.tree.structure(like), [_from_plain(stored[name], leaf) for name, leaf in leaves.items()]
-    )
+    found = [_from_plain(stored[name].array, leaf) for name, leaf in leaves.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), found)
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray]]:
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:
     foreign = ValueError(f"{path} is not a neuralucb_jax checkpoint. Pass a file that `save` wrote.")
     damaged = ValueError(f"{path} is truncated or damaged. Restore it from a copy.")
     with open(path, "rb") as file:
@@ -78,7 +79,8 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray
                 header = json.loads(entry("header").tobytes()) if "header.npy" in archive.namelist() else {}
                 known = isinstance(header, dict) and header.get("format") == FORMAT
                 newer = known and header["version"] > VERSION
-                arrays = [entry(str(index)) for index in range(len(header["arrays"]))] if known and not newer else []
+                layouts = header["arrays"].items() if known and not newer else ()
+                arrays = {name: Entry(layout, entry(str(index))) for index, (name, layout) in enumerate(layouts)}
         except MemoryError:
             raise
         except Exception as error:  # zipfile, NumPy and json have a dozen ways between them to refuse damaged bytes
@@ -97,22 +99,17 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[np.ndarray
 
 def _settings(state: Any) -> dict[str, str]:
     """Collects the static settings of every agent's state in a pytree."""
-    nodes = jax.tree_util.tree_leaves_with_path(state, is_leaf=lambda node: hasattr(node, "_signature"))
+    signatures = {name: signature_of(node) for name, node in named_nodes(state) if isinstance(node, State)}
     return {
-        _name(path) + "/" * bool(path) + setting: value
-        for path, node in nodes
-        if hasattr(node, "_signature")
-        for setting, value in (*node._signature.settings, ("context shape", str(node._signature.context_shape)))
+        f"{name}/{setting}" if name else setting: value
+        for name, signature in signatures.items()
+        for setting, value in (*signature.settings, ("context shape", str(signature.context_shape)))
     }
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
 def _named_leaves(tree: Any) -> dict[str, Any]:
-    pairs = jax.tree_util.tree_leaves_with_path(tree)
-    leaves = {_name(path): leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for path, leaf in pairs}
+    pairs = [(name, node) for name, node in named_nodes(tree) if jax.tree_util.all_leaves([node])]
+    leaves = {name: leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for name, leaf in pairs}
     if len(leaves) < len(pairs):
         raise ValueError('Two arrays of the state have the same path. Take the "/" out of its keys.')
     for name, leaf in leaves.items():

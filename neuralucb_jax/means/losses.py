@@ -1,23 +1,38 @@
-"""The losses, and the defaults that go with each."""
+"""The values of the setting `loss`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import optax
 from jax import Array
 
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.trees import is_moderate
+
 
 class Loss(NamedTuple):
-    """A loss of (output, target), with the settings that were measured to suit it."""
+    """A likelihood of the rewards."""
 
-    function: Callable[[Array, Array], Array]
-    exploration: float
-    learning_rate: float
-    penalty: float  # c in cλ‖weights‖²/(2n)
-    decay: float  # of the weights, per unit of learning rate, after about a thousand rounds
+    function: Callable[[Array, Array], Array]  # of the output and the target
+    accepts: Callable[[Array], Array]  # marks the rewards that it can learn from
+    in_reward_units: Callable[[Array, Array], tuple[Array, Array]]  # from an output and its width to a mean and a bonus
+    has_units: bool  # outputs are in the rewards' own units, so the rewards may be standardised
+    defaults: tuning.LossDefaults
 
 
-LOSSES = {
-    "squared": Loss(optax.l2_loss, exploration=0.3, learning_rate=6e-3, penalty=1.5, decay=0.2),
-    "logistic": Loss(optax.sigmoid_binary_cross_entropy, exploration=0.6, learning_rate=1e-2, penalty=0.4, decay=0.1),
-}
+SQUARED = Loss(
+    function=optax.l2_loss,
+    accepts=lambda rewards: is_moderate(rewards, rewards.ndim),
+    in_reward_units=lambda mean, width: (mean, width),
+    has_units=True,
+    defaults=tuning.SQUARED,
+)
+LOGISTIC = Loss(
+    function=optax.sigmoid_binary_cross_entropy,
+    accepts=lambda rewards: (rewards >= 0) & (rewards <= 1),
+    in_reward_units=lambda logit, width: (jax.nn.sigmoid(logit), jax.nn.sigmoid(logit + width) - jax.nn.sigmoid(logit)),
+    has_units=False,
+    defaults=tuning.LOGISTIC,
+)
+LOSSES = {"squared": SQUARED, "logistic": LOGISTIC}

@@ -1,178 +1,100 @@
-"""Standardises features and rewards from the past alone, unmoved by a few wild values."""
+"""The values of the setting `normalize`: what stands between the raw numbers and a network."""
 
-import functools
-from typing import Self
+import dataclasses
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from flax import struct
-from jax import Array, lax
+from jax import Array
 
-_HELD = 2  # how many of each column's highest and lowest values stay out of its moments
-_CLIP = 4.0  # the largest standardised feature
-_DISTRUST = 60  # how many times their spread so far open-ended rewards may at first be taken to have
-_TRUST_ROUNDS = 100  # that allowance has halved after this many observations
-_SECOND_LOOK = 5  # the most that one reward far above the rest multiplies γ by
-_WIDE = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.means.base import Rows
+from neuralucb_jax.means.scaling import Moments, Scaler
 
 
-class Moments(struct.PyTreeNode):
-    """Running statistics of each feature, and of the reward in the last column."""
+class Normalizer(Protocol):
+    """Each method's body here leaves the numbers as they are."""
 
-    weight: Array
-    mean: Array  # [columns]
-    variance: Array
-    nonzero: Array  # the share of values that are not 0
-    low: Array  # the range of the values in the moments
-    high: Array
-    held_low: Array  # [held, columns], the most extreme first
-    held_high: Array
+    def init(self, context: jax.ShapeDtypeStruct) -> Any:
+        """Returns the state before any data."""
+        return None
 
-    @classmethod
-    def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
-        """Returns the moments of no data."""
+    def add(self, state: Any, rows: Rows, valid: Array) -> Any:
+        """Takes note of the `valid` rows. The map does not change until the next `refit`."""
+        return state
 
-        def full(value: float, *rows: int) -> Array:
-            return jnp.full((*rows, num_columns), value, dtype)
+    def refit(self, state: Any, count: Array, kept: Array | float) -> Any:
+        """Follows the `count` rows so far. A discount has left the share `kept` of the past since the last refit."""
+        return state
 
-        none = float(jnp.finfo(dtype).max)  # stands for no value yet, and keeps the state finite
-        return cls(
-            jnp.zeros((), dtype),
-            full(0),
-            full(0),
-            full(0),
-            full(none),
-            full(-none),
-            full(none, _HELD),
-            full(-none, _HELD),
+    def contexts(self, state: Any, contexts: Array) -> Array:
+        """Returns what the network takes for `contexts` [rows, ...]."""
+        return contexts
+
+    def rows(self, state: Any, rows: Rows) -> Rows:
+        """Returns the inputs and the targets for training, after a `refit`."""
+        return rows
+
+    def predictions(self, state: Any, outputs: Array) -> Array:
+        """Returns the means that the network's outputs stand for."""
+        return outputs
+
+    def gamma(self, state: Any, radius: Array | None) -> Array | float:
+        """Returns γ in the units of those means."""
+        return 1.0 if radius is None else radius
+
+    def is_open_ended(self, state: Any) -> Array:
+        """Says whether rewards above all those seen are to be expected."""
+        return jnp.bool(False)
+
+
+class Raw(Normalizer):
+    """Leaves the numbers as they are."""
+
+
+@saved_as(moments="moments", scaler="scaler")
+class Statistics(NamedTuple):
+    """The state of a `Standardizer`."""
+
+    moments: Moments
+    scaler: Scaler
+
+
+@dataclasses.dataclass(frozen=True)
+class Standardizer(Normalizer):
+    """Standardises the features, and the rewards if the loss allows that."""
+
+    discount: AnyDiscount
+    scales_rewards: bool
+
+    def init(self, context: jax.ShapeDtypeStruct) -> Statistics:
+        return Statistics(
+            Moments.create(context.size + 1, context.dtype), Scaler.create(context.size + 1, context.dtype)
         )
 
-    def add(self, contexts: Array, rewards: Array, valid: Array, discount: Array | None) -> Self:
-        """Takes in the `valid` rows, in order."""
+    def add(self, state: Statistics, rows: Rows, valid: Array) -> Statistics:
+        return state._replace(moments=state.moments.add(rows.contexts, rows.rewards, valid, self.discount))
 
-        def hold(held: Array, x: Array) -> tuple[Array, Array]:
-            """Keeps the largest, and lets go of the smallest. That is no value while there is room."""
-            kept = []
-            for old in held:
-                kept.append(jnp.maximum(old, x))
-                x = jnp.minimum(old, x)
-            return jnp.stack(kept), x
+    def refit(self, state: Statistics, count: Array, kept: Array | float) -> Statistics:
+        return state._replace(scaler=state.scaler.refit(state.moments, count.astype(state.moments.mean.dtype), kept))
 
-        def step(m: Self, row: tuple[Array, Array]) -> tuple[Self, None]:
-            (values, counts), none = row, jnp.finfo(rewards.dtype).max
-            high, x = hold(m.held_high, jnp.where(counts, values, -none))
-            low, x = hold(-m.held_low, jnp.where(x > -none, -x, -none))
-            released = x[0] > -none
-            x = jnp.where(released, -x, m.mean)
-            weight = jnp.where(released, m.weight * (1 if discount is None else discount) + 1, m.weight)
-            share, gap = jnp.where(released, 1 / weight, 0), x - m.mean
-            return m.replace(
-                weight=weight,
-                mean=m.mean + share * gap,
-                variance=(1 - share) * (m.variance + share * gap**2),
-                nonzero=m.nonzero + share * ((x != 0) - m.nonzero),
-                low=jnp.where(released, jnp.minimum(m.low, x), m.low),
-                high=jnp.where(released, jnp.maximum(m.high, x), m.high),
-                held_low=-low,
-                held_high=high,
-            ), None
+    def contexts(self, state: Statistics, contexts: Array) -> Array:
+        return state.scaler.features(contexts)
 
-        rows = jnp.concatenate([contexts.reshape(len(contexts), -1), rewards[:, None]], axis=1)
-        return lax.scan(step, self, (rows, valid))[0]
+    def rows(self, state: Statistics, rows: Rows) -> Rows:
+        rewards = state.scaler.targets(rows.rewards) if self.scales_rewards else rows.rewards
+        return Rows(state.scaler.fitted_features(rows.contexts), rows.heads, rewards)
 
-    @property
-    def best_reward_recurs(self) -> Array:
-        """Says whether the highest reward was seen more than once, as a ceiling is. One wild value is overlooked."""
-        second = self.held_high[1, -1]
-        return (second == self.held_high[0, -1]) | (second == self.high[-1])
+    def predictions(self, state: Statistics, outputs: Array) -> Array:
+        outputs *= jnp.where(state.scaler.is_fitted, 1, tuning.UNTRAINED_WEIGHT)
+        return state.scaler.rewards(outputs) if self.scales_rewards else outputs
 
+    def gamma(self, state: Statistics, radius: Array | None) -> Array | float:
+        if not self.scales_rewards:
+            return super().gamma(state, radius)
+        return state.scaler.optimism if radius is None else radius * state.scaler.reward_scale
 
-def _departure(m: Moments) -> Array:
-    """Returns how far each column goes when it leaves its resting value, or 0 if it has none or a long tail.
-
-    One-hot columns and pixels rest at an end of their range, and an arm's own block of features rests at 0. A z-score
-    would blow up the rarest of these the most.
-    """
-    tiny, width = jnp.finfo(m.mean.dtype).tiny, jnp.where(m.high > m.low, m.high - m.low, 1)
-    from_end = jnp.minimum(m.variance / jnp.maximum(jnp.minimum(m.mean - m.low, m.high - m.mean), tiny), width)
-    from_zero = jnp.where((m.low < 0) & (m.high > 0), jnp.sqrt(m.variance / jnp.maximum(m.nonzero, tiny)), 0)
-    # A typical departure that is a small part of the range shows a long tail. Ramps, so that no scale jumps.
-    is_flag_like, is_block_like = jnp.clip(4 * from_end / width - 2, 0, 1), jnp.clip(20 * from_zero / width - 1, 0, 1)
-    crowding = 1.5 * min(len(width) / _WIDE, 1) ** 0.5  # the more columns, the less each flag may weigh
-    return jnp.maximum(crowding * from_end * is_flag_like, from_zero * is_block_like)
-
-
-class Scaler(struct.PyTreeNode):
-    """The map from raw to standard values. It is refitted at trainings only, so that θ and it change together."""
-
-    is_fitted: Array
-    center: Array  # [columns], with the reward last
-    scale: Array  # [columns], 0 where nothing has varied yet
-    reward_range: Array  # [2], to which targets are clipped
-    peak_reward_scale: Array
-    optimism: Array  # γ without a radius, in the reward's units
-
-    @classmethod
-    def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
-        """Returns the scaler for the rounds before the first training."""
-        zeros = functools.partial(jnp.zeros, dtype=dtype)
-        return cls(jnp.bool(False), zeros(num_columns), zeros(num_columns), zeros(2), zeros(()), jnp.ones((), dtype))
-
-    def refit(self, m: Moments, count: Array, kept: Array | float) -> Self:
-        """Follows the moments of `count` observations. `kept` is the share of the peak that a discount leaves."""
-        seen = jnp.concatenate([m.held_low, m.held_high, m.low[None], m.high[None]])
-        is_value = jnp.abs(seen) < jnp.finfo(seen.dtype).max
-        least = jnp.min(seen, axis=0, where=is_value, initial=jnp.inf)
-        most = jnp.max(seen, axis=0, where=is_value, initial=-jnp.inf)
-        varies, span = (m.high > m.low) & (m.variance > 0), jnp.maximum(most - least, 0)
-        center = jnp.where(m.weight > 0, m.mean, jnp.where(most >= least, least + span / 2, 0))
-        spread = jnp.sqrt(m.variance)
-        scale = jnp.where(varies, jnp.maximum(spread, _departure(m)).at[-1].set(spread[-1]), span)
-        # A held reward counts as somewhat more than any other. Once it recurs, it counts in full.
-        margin = m.high[-1] - m.low[-1]
-        trusted = jnp.stack([m.low[-1] - margin, m.high[-1] + margin])
-        fitted = self.replace(
-            is_fitted=jnp.bool(True),
-            center=center,
-            scale=scale,
-            reward_range=jnp.where(varies[-1], trusted, center[-1] + jnp.stack([-span[-1], span[-1]])),
-            peak_reward_scale=jnp.maximum(kept * self.peak_reward_scale, jnp.where(varies[-1], spread[-1], 0)),
-        )
-        return fitted.replace(optimism=fitted._optimism(m, count, best_reward=most[-1]))
-
-    def _optimism(self, m: Moments, count: Array, best_reward: Array) -> Array:
-        """Returns γ for an agent without a radius."""
-        # Rewards without a ceiling may hide far larger ones, so their spread so far is distrusted, less as it lasts.
-        # The peak stands in for it, because the spread collapses once the agent settles on an arm.
-        allowance = 1 + _DISTRUST / (1 + count / _TRUST_ROUNDS)
-        unit = jnp.maximum(self.reward_scale, self.peak_reward_scale)
-        # A held reward far above the others may be a mistake or a discovery. It earns a bounded second look.
-        open_ended = allowance * jnp.clip((best_reward - self.center[-1]) / 10, unit, _SECOND_LOOK * unit)
-        growth = jnp.sqrt(1 + jnp.log1p(count / 10_000))  # as the theory's radius does, so no arm is given up for good
-        return growth * jnp.where(m.best_reward_recurs, self.reward_scale, open_ended)
-
-    @property
-    def reward_scale(self) -> Array:
-        """The unit of the targets. While all rewards are equal, any unit gives the same choices."""
-        return jnp.where(self.scale[-1] > 0, self.scale[-1], jnp.maximum(jnp.abs(self.center[-1]), 1))
-
-    def features(self, contexts: Array) -> Array:
-        """Standardises `contexts` [rows, ...]. Before the first fit, each row is scaled by its own largest entry."""
-        rows = contexts.reshape(len(contexts), -1)
-        own = jnp.max(jnp.abs(rows), axis=1, keepdims=True)
-        return self._standard(rows, jnp.where(self.is_fitted, self.scale[:-1], own)).reshape(contexts.shape)
-
-    def fitted_features(self, contexts: Array) -> Array:
-        """Does `features` for a scaler that is known to be fitted."""
-        return self._standard(contexts.reshape(len(contexts), -1), self.scale[:-1]).reshape(contexts.shape)
-
-    def targets(self, rewards: Array) -> Array:
-        """Standardises rewards."""
-        return (jnp.clip(rewards, *self.reward_range) - self.center[-1]) / self.reward_scale
-
-    def rewards(self, outputs: Array) -> Array:
-        """Takes the network's outputs back to the reward's units."""
-        return self.center[-1] + self.reward_scale * outputs
-
-    def _standard(self, rows: Array, scale: Array) -> Array:
-        inverse = jnp.where(scale > 1e-30, (1 + rows.shape[1] / _WIDE) ** -0.5 / scale, 0)
-        return jnp.clip((rows - self.center[:-1]) * inverse, -_CLIP, _CLIP)
+    def is_open_ended(self, state: Statistics) -> Array:
+        return ~state.moments.best_reward_recurs & self.scales_rewards

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from neuralucb_jax._core.tracing import cast_floats
+from neuralucb_jax._core.features import Factor, Features
+from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.networks.adapters import Functions, as_functions
 from neuralucb_jax.networks.mlp import MLP, NTKMLP
-from neuralucb_jax.widths.features import Factor, Features
 
 _SAME_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose")
 
@@ -54,6 +54,8 @@ class Model:
 
     def head_gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
         """Returns ∇f for the weights and the bias of each arm's own head, with a block for each head."""
+        if not self.last_layer:
+            raise ValueError('The network does not end in a dense layer. Use covariance="full", "dual" or "diagonal".')
         if type(self.network) is MLP:
             vectors = self._factors(params, contexts, heads)[-1].left
         else:
@@ -119,6 +121,11 @@ class Model:
             return tuple(Factor(inputs[name][None], signals[name]) for name in names)
 
         return jax.vmap(one)(contexts, heads)
+
+
+def row_of(contexts: Array) -> jax.ShapeDtypeStruct:
+    """Returns the shape and the dtype of one of `contexts` [rows, ...]."""
+    return jax.ShapeDtypeStruct(contexts.shape[1:], contexts.dtype)
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import as_numbers
-
-_MOST_ROWS = 512
-_MOST_VALUES = 2**22
 
 
 def as_columns(**columns: Any) -> list[Any]:
@@ -24,7 +22,7 @@ def as_columns(**columns: Any) -> list[Any]:
 def chunks(*columns: Any) -> Iterator[tuple[np.ndarray, ...]]:
     """Yields a piece of each column and then `valid`, which is False on the padding of the last piece."""
     total = len(columns[0])
-    size = min(max(_MOST_VALUES * total // max(columns[0].size, 1), 1), _MOST_ROWS, total)
+    size = min(max(sizes.VALUES_IN_CHUNK * total // max(columns[0].size, 1), 1), sizes.ROWS_IN_CHUNK, total)
     for start in range(0, total, size):
         pieces = [np.asarray(column[start : start + size]) for column in columns]
         padded = [np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge") for x in pieces]

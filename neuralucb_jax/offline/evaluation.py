@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
 METHODS = ("doubly_robust", "ips", "snips", "replay")
-_FEW_SAMPLES = 50
 
 
 class Estimate(NamedTuple):
@@ -114,7 +114,7 @@ def _score(key: Array, agent: Any, state: Any, contexts: Any, masks: Any, action
         mean = jnp.nan_to_num(agent.select(key, state, context, mask).mean)
         return jnp.stack([policy[action], mean[action], policy @ mean])
 
-    return lax.map(one, (contexts, masks, actions), batch_size=min(64, len(actions))).T
+    return lax.map(one, (contexts, masks, actions), batch_size=min(sizes.ROWS_SCORED, len(actions))).T
 
 
 def _replay(key: Array, agent: Any, state: Any, pieces: Any) -> np.ndarray:
@@ -142,9 +142,9 @@ def _summarise(method: str, terms: np.ndarray, weights: np.ndarray, rewards: np.
     effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
     # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
     missed, problem = 1 - weights.mean(), ""
-    if effective < _FEW_SAMPLES:
+    if effective < tuning.FEW_SAMPLES:
         problem = f"has an effective sample size of {effective:.0f}"
-    elif missed > max(4 * weights.std() / np.sqrt(len(weights)), 0.01):
+    elif missed > max(tuning.MISSED_STDERRS * weights.std() / np.sqrt(len(weights)), tuning.MISSED_SHARE):
         problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
     elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
         problem = "rests on rounds that all paid the same"

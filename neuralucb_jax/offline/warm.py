@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.agents.base import assemble, checked
 from neuralucb_jax.agents.neural import NeuralUCB
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.state import State, mean_state, with_mean_state
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
-# A long log gets the training of this many live rounds, spread over all of it.
-_ROUNDS_OF_TRAINING = 50_000
-
-_in_place = functools.partial(jax.jit, donate_argnames="state")
+_in_place = functools.partial(compiled, donate_argnames="state")
 
 
 def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike, rewards: ArrayLike) -> State:
@@ -43,9 +44,9 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
         return over_logs(_observe, state)
     if agent.normalize:
         state = over_logs(_measure, state)
-    trained = over_logs(_rehearse, state, min(_ROUNDS_OF_TRAINING / len(logs[0]), 1.0))
+    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0))
     counted = over_logs(_observe, trained)
-    return agent._with_gamma(trained.replace(covariance=counted.covariance))
+    return assemble(checked(agent, state)).posterior.with_gamma(trained.replace(covariance=counted.covariance))
 
 
 @_in_place
@@ -55,13 +56,21 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 @_in_place
 def _measure(agent: NeuralUCB, state: State, chunk: tuple[Array, ...]) -> State:
-    moments = agent.observe_batch(state, *chunk)._training.moments
-    return state.replace(_training=state._training.replace(moments=moments))
+    return _with_moments(state, of=agent.observe_batch(state, *chunk))
 
 
 @_in_place
 def _rehearse(agent: NeuralUCB, state: State, chunk: tuple[Array, ...], share: Array) -> State:
-    seen = agent.observe_batch(state, *chunk)
-    seen = seen.replace(covariance=state.covariance, _training=seen._training.replace(moments=state._training.moments))
+    parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
+    seen = _with_moments(seen, of=state) if agent.normalize else seen
     rounds = (seen.num_observations - state.num_observations).astype(share.dtype)
-    return agent._run_trainings(seen, jnp.ceil(share * rounds / agent.train_every).astype(jnp.int32))
+    count = jnp.ceil(share * rounds / agent.train_every).astype(jnp.int32)
+    count = jnp.minimum(count, 1) if parts.posterior.mean.trainer.restarts else count  # type: ignore[attr-defined]
+    return repeat(count, lambda _, state: parts.train(state), seen.replace(covariance=state.covariance))
+
+
+def _with_moments(state: State, of: State) -> State:
+    mean = mean_state(state)
+    return with_mean_state(
+        state, mean.replace(normalizer=mean.normalizer._replace(moments=mean_state(of).normalizer.moments))
+    )

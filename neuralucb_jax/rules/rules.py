@@ -1,16 +1,12 @@
-"""The rules, and the policy that each one implies."""
+"""The rules that users choose from. Each built-in one is settings for a sampler."""
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import erfinv, log_ndtr
 
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax._core.tracing import numerics
-
-_THOMPSON_NODES = 256
+from neuralucb_jax.rules.samplers import BlackBoxSampler, EpsilonSampler, NormalSampler, Sampler
 
 
 class Rule(Settings):
@@ -28,53 +24,7 @@ class Rule(Settings):
         raise NotImplementedError(f"{type(self).__name__} must define __call__.")
 
 
-class BuiltInRule(Rule):
-    """A rule whose random numbers can be drawn ahead of time, and whose policy is known."""
-
-    @numerics
-    def __call__(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
-        uniform = jax.random.uniform(key, (self._num_uniforms(len(mean)),), jnp.float32)
-        return self._scores(self._noise(uniform), mean, width)
-
-    def _num_uniforms(self, num_arms: int) -> int:
-        raise NotImplementedError
-
-    def _noise(self, uniform: Array) -> Array:
-        raise NotImplementedError
-
-    def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
-        raise NotImplementedError
-
-    def _probabilities(self, mean: Array, width: Array, allowed: Array) -> Array:
-        raise NotImplementedError
-
-
-class _SometimesUniform(BuiltInRule):
-    """Plays the best of `_index`, except that with probability ε it gives every arm the same score."""
-
-    epsilon: float
-
-    def __post_init__(self) -> None:
-        self._number("epsilon", "[0, 1]")
-
-    def _index(self, mean: Array, width: Array) -> Array:
-        raise NotImplementedError
-
-    def _num_uniforms(self, num_arms: int) -> int:
-        return 1
-
-    def _noise(self, uniform: Array) -> Array:
-        return uniform[0] < self.epsilon
-
-    def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
-        return jnp.where(noise, 0, self._index(mean, width))
-
-    def _probabilities(self, mean: Array, width: Array, allowed: Array) -> Array:
-        best = best_arms(self._index(mean, width), allowed)
-        return (1 - self.epsilon) * shares(best, mean.dtype) + self.epsilon * shares(allowed, mean.dtype)
-
-
-class UCB(_SometimesUniform):
+class UCB(Rule):
     """Plays the highest mean + width.
 
     Args:
@@ -84,11 +34,15 @@ class UCB(_SometimesUniform):
 
     epsilon: float = 0.0
 
-    def _index(self, mean: Array, width: Array) -> Array:
-        return mean + width
+    def __post_init__(self) -> None:
+        self._number("epsilon", "[0, 1]")
+
+    @numerics
+    def __call__(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
+        return _SAMPLERS[UCB.__call__](self).draw_scores(key, mean, width)
 
 
-class EpsilonGreedy(_SometimesUniform):
+class EpsilonGreedy(Rule):
     """Plays the highest mean.
 
     Args:
@@ -97,47 +51,30 @@ class EpsilonGreedy(_SometimesUniform):
 
     epsilon: float = 0.05
 
-    def _index(self, mean: Array, width: Array) -> Array:
-        return mean
+    def __post_init__(self) -> None:
+        self._number("epsilon", "[0, 1]")
+
+    @numerics
+    def __call__(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
+        return _SAMPLERS[EpsilonGreedy.__call__](self).draw_scores(key, mean, width)
 
 
-class Thompson(BuiltInRule):
+class Thompson(Rule):
     """Draws each arm's score independently from N(mean, width²)."""
 
-    def _num_uniforms(self, num_arms: int) -> int:
-        return num_arms
-
-    def _noise(self, uniform: Array) -> Array:
-        return jnp.sqrt(2.0) * erfinv(2 * uniform - 1 + 2.0**-23)  # the middle of each step, so that none is infinite
-
-    def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
-        return mean + width * noise.astype(mean.dtype)
-
-    def _probabilities(self, mean: Array, width: Array, allowed: Array) -> Array:
-        """Cuts the range of the winning score into intervals, and shares each among the arms by their hazards."""
-        mean = jnp.where(allowed, mean - jnp.max(mean, where=allowed, initial=-jnp.inf), -jnp.inf)
-        widest = jnp.max(width, where=allowed, initial=1e-20)
-        mean, width = mean / widest, jnp.where(allowed, jnp.maximum(width / widest, 1e-4), 1)
-        # No winning score is below the highest mean − 5 widths. Each arm that can win spreads over at most 10 of its
-        # own widths above that floor, so a geometric grid resolves narrow and wide arms alike.
-        lows = mean - 5 * width
-        nearest = width[jnp.argmax(lows)] / 2
-        offsets = nearest * (11 / nearest) ** jnp.linspace(0, 1, _THOMPSON_NODES, dtype=mean.dtype)
-        log_below = log_ndtr(jnp.clip((offsets[:, None] + (jnp.max(lows) - mean)) / width, -6, 9))
-        hazards = jnp.where(allowed, jnp.maximum(jnp.diff(log_below, axis=0), 0), 0)
-        total = jnp.sum(hazards, axis=1)
-        mass = jnp.exp(jnp.sum(log_below[1:], axis=1)) * -jnp.expm1(-total)
-        wins = (mass / jnp.maximum(total, 1e-30)) @ hazards
-        return jnp.where(jnp.any(allowed), wins / jnp.sum(wins), 0)
+    @numerics
+    def __call__(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
+        return NormalSampler().draw_scores(key, mean, width)
 
 
-def best_arms(scores: Array, allowed: Array) -> Array:
-    """Marks the allowed arms that share the highest finite score."""
-    allowed &= jnp.isfinite(scores)
-    scores = jnp.where(allowed, scores, -jnp.inf)
-    return allowed & (scores == jnp.max(scores))
+# Keyed by the method, so that a subclass which scores the arms in its own way is not taken for its parent.
+_SAMPLERS: dict[Any, Any] = {
+    UCB.__call__: lambda rule: EpsilonSampler(rule.epsilon, is_optimistic=True),
+    EpsilonGreedy.__call__: lambda rule: EpsilonSampler(rule.epsilon, is_optimistic=False),
+    Thompson.__call__: lambda rule: NormalSampler(),
+}
 
 
-def shares(marked: Array, dtype: Any) -> Array:
-    """Spreads a probability of 1 evenly over the marked arms."""
-    return marked.astype(dtype) / jnp.maximum(jnp.sum(marked), 1).astype(dtype)
+def sampler_for(rule: Any) -> Sampler:
+    """Returns what draws the actions of any rule."""
+    return _SAMPLERS.get(type(rule).__call__, BlackBoxSampler)(rule)

@@ -10,12 +10,9 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.machine import device_memory
 from neuralucb_jax.simulation.rollout import Trace, advance, first_state
-
-CHUNK_ROUNDS = 1_000
-# A CPU runs a batch member by member. That shares the cost of each step's dispatch, until the states leave the cache.
-_CPU_BATCH_BYTES = 5 * 2**20
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
@@ -28,7 +25,7 @@ def all_devices() -> Mesh:
 def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
     """Returns how many runs to play at once: a multiple of the devices, and as even a split as memory allows."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    budget = _CPU_BATCH_BYTES if on_cpu else device_memory() // 4
+    budget = sizes.CPU_BATCH_BYTES if on_cpu else int(device_memory() * sizes.STATE_SHARE_OF_MEMORY)
     per_device = -(-num_runs // mesh.size)
     most = max(budget // max(state_bytes, 1), 1)
     if on_cpu and per_device > most:  # a short batch is padded, and there every member costs its full time
@@ -72,14 +69,14 @@ def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any) -> Any:
     return _over_runs(mesh, lambda run, shared: first_state(*run, *shared), (keys, agents), (env,))
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="states")
+@functools.partial(jax.jit, static_argnames=("mesh", "discounts"), donate_argnames="states")
 def play_chunk(
-    mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any
+    mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any, discounts: bool
 ) -> tuple[Any, Trace]:
-    """Plays up to `CHUNK_ROUNDS` rounds of each run. Every chunk of every batch is this one program."""
+    """Plays up to a chunk of rounds of each run. Every chunk of every batch is this one program."""
 
     def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Trace]:
         (key, agent, state), (env, start, count) = run, shared
-        return advance(key, agent, env, state, start, count, CHUNK_ROUNDS)
+        return advance(key, agent, env, state, start, count, sizes.ROUNDS_IN_CHUNK, discounts)
 
     return _over_runs(mesh, one, (keys, agents, states), (env, start, count))

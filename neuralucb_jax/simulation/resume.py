@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.checkpoints.archive import as_plain, load, save
-
-_LEAST_SECONDS_APART = 1.0
 
 
 class Journal:
@@ -42,7 +41,8 @@ class Journal:
         """Writes one part."""
         began = time.monotonic()
         save(self._stem.with_suffix(f".{part}.npz"), value)
-        self._due = time.monotonic() + max(_LEAST_SECONDS_APART, 10 * (time.monotonic() - began))
+        pause = (time.monotonic() - began) / sizes.SAVING_SHARE_OF_TIME
+        self._due = time.monotonic() + max(sizes.LEAST_SECONDS_BETWEEN_SAVES, pause)
 
     def keep_only(self, part: str) -> None:
         """Deletes the other parts."""

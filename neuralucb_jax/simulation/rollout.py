@@ -1,6 +1,5 @@
 """One seed's run, as one compiled program."""
 
-import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core.loops import batch_max
 from neuralucb_jax._core.settings import check_count, check_key
-from neuralucb_jax._core.tracing import batch_max, compiled, numerics
-from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.playing import Block, block_size, play
+from neuralucb_jax._core.tracing import compiled, numerics
+from neuralucb_jax.agents.blocks import Block, block_size, may_discount, play_block
 from neuralucb_jax.envs import Round
 
 
@@ -65,7 +64,7 @@ def rollout(
     check_players(agent, env)
     if not isinstance(start, jax.core.Tracer):
         start = np.int32(check_count("start", np.asarray(start)[()], least=0, most=2**31 - 1))
-    return _rollout(key, specialised(agent), env, state, start, check_count("num_rounds", num_rounds, least=0))
+    return _rollout(key, agent, env, state, start, check_count("num_rounds", num_rounds, least=0), may_discount(agent))
 
 
 def check_players(agent: Any, env: Any) -> None:
@@ -81,15 +80,6 @@ def check_players(agent: Any, env: Any) -> None:
         raise ValueError(f"The agent has num_arms={arms}, but the environment has {env.num_arms} arms.")
 
 
-def specialised(agent: Any) -> Any:
-    """Marks a discount that is known to be 1 as None, so that no code for fading is compiled."""
-    is_known = block_size(agent) and not isinstance(agent.discount, jax.core.Tracer)
-    if is_known and np.all(np.asarray(agent.discount) == 1):
-        agent = copy.copy(agent)
-        Agent._set(agent, "discount", None)
-    return agent
-
-
 @numerics
 def first_state(key: Array, agent: Any, env: Any) -> Any:
     """Returns the state that a run under `key` starts from."""
@@ -103,24 +93,26 @@ def blank_trace(key: Array, env: Any) -> Trace:
 
 
 @numerics
-def advance(key: Array, agent: Any, env: Any, state: Any, start: Array, count: Array, most: int) -> tuple[Any, Trace]:
-    """Plays `count` rounds, which may be traced, into a trace of `most`."""
+def advance(
+    key: Array, agent: Any, env: Any, state: Any, start: Array, count: Array, most: int, discounts: bool
+) -> tuple[Any, Trace]:
+    """Plays `count` rounds, which may be traced, into a trace of `most`. `discounts` is from `may_discount`."""
     keys = _Keys(*jax.random.split(key, 4))
-    instance, size = env.init(keys.instance), min(block_size(agent) or 64, max(most, 1))
+    instance, size = env.init(keys.instance), min(block_size(agent, discounts), max(most, 1))
 
-    def play_block(done: Array, state: Any) -> tuple[Array, Any, Trace]:
+    def next_block(done: Array, state: Any) -> tuple[Array, Any, Trace]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
         times = start + done + jnp.arange(size, dtype=jnp.int32)
         rounds = jax.vmap(lambda t: _draw(keys, env, instance, t))(times)
         block = Block(
             jax.vmap(jax.random.fold_in, (None, 0))(keys.decisions, times), rounds.context, rounds.rewards, rounds.mask
         )
-        state, actions, played = play(agent, state, block, jnp.minimum(count - done, size))
+        state, actions, played = play_block(agent, discounts, state, block, jnp.minimum(count - done, size))
         return done + played, state, jax.vmap(_outcome)(rounds, actions)
 
     def step(carry: tuple[Array, Any, Trace]) -> tuple[Array, Any, Trace]:
         before, state, trace = carry
-        done, state, part = play_block(before, state)
+        done, state, part = next_block(before, state)
         return done, state, jax.tree.map(lambda all_, new: lax.dynamic_update_slice(all_, new, (before,)), trace, part)
 
     empty = jax.tree.map(lambda x: jnp.zeros(most + size, x.dtype), jax.eval_shape(blank_trace, key, env))
@@ -128,10 +120,12 @@ def advance(key: Array, agent: Any, env: Any, state: Any, start: Array, count: A
     return state, jax.tree.map(lambda x: x[:most], trace)
 
 
-@functools.partial(compiled, static_argnames="num_rounds")
-def _rollout(key: Array, agent: Any, env: Any, state: Any, start: Any, num_rounds: int) -> tuple[Any, Trace]:
+@functools.partial(compiled, static_argnames=("num_rounds", "discounts"))
+def _rollout(
+    key: Array, agent: Any, env: Any, state: Any, start: Any, num_rounds: int, discounts: bool
+) -> tuple[Any, Trace]:
     state = first_state(key, agent, env) if state is None else state
-    return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds)
+    return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds, discounts)
 
 
 def _first_round(key: Array, env: Any) -> Round:

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.machine import require
 from neuralucb_jax._core.settings import check_count, check_key
-from neuralucb_jax._core.tracing import num_bytes
+from neuralucb_jax._core.trees import num_bytes
+from neuralucb_jax.agents.blocks import may_discount
 from neuralucb_jax.simulation import devices
 from neuralucb_jax.simulation.resume import Journal
-from neuralucb_jax.simulation.rollout import Trace, blank_trace, check_players, first_state, specialised
+from neuralucb_jax.simulation.rollout import Trace, blank_trace, check_players, first_state
 from neuralucb_jax.simulation.sweep import stack_agents
 
 
@@ -51,7 +53,7 @@ def simulate(
     check_count("num_rounds", num_rounds, most=2**31 - 1)
     seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
     agents, grid = stack_agents(agent, sweep or {})
-    agents, num_runs = specialised(agents), math.prod(grid) * num_seeds
+    num_runs = math.prod(grid) * num_seeds
     trace = jax.tree.map(lambda x: np.zeros((num_runs, num_rounds), x.dtype), jax.eval_shape(blank_trace, key, env))
     with _reporter(progress) as report:
         state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
@@ -77,11 +79,11 @@ def _play_all(
         chosen = seeds[runs % len(seeds)], jax.tree.map(lambda x: x[runs // len(seeds)], agents)
         return devices.place(mesh, chosen, by_run=True)
 
-    first, start, states, journal = 0, 0, None, None
+    first, start, states, journal, discounts = 0, 0, None, None, may_discount(agents)
     if folder is not None:
         runs = batch(0)
         states, starting = devices.first_states(mesh, *runs, env), devices.first_states.lower(mesh, *runs, env)
-        playing = devices.play_chunk.lower(mesh, *runs, states, env, np.int32(0), np.int32(0))
+        playing = devices.play_chunk.lower(mesh, *runs, states, env, np.int32(0), np.int32(0), discounts)
         journal = Journal(folder, [starting, playing], (seeds, agents, env, np.int64(num_rounds)))
         if finished := journal.read("done", trace):
             return finished
@@ -91,8 +93,8 @@ def _play_all(
         runs, real = batch(first), min(width, num_runs - first)
         states = devices.first_states(mesh, *runs, env) if states is None else states
         while start < num_rounds:
-            count = min(devices.CHUNK_ROUNDS, num_rounds - start)
-            states, chunk = devices.play_chunk(mesh, *runs, states, env, np.int32(start), np.int32(count))
+            count = min(sizes.ROUNDS_IN_CHUNK, num_rounds - start)
+            states, chunk = devices.play_chunk(mesh, *runs, states, env, np.int32(start), np.int32(count), discounts)
             for whole, new in zip(trace, devices.gather(chunk), strict=True):
                 whole[first : first + real, start : start + count] = new[:real, :count]
             start += count

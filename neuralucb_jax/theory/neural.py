@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.settings import check_count, check_number
 from neuralucb_jax._core.tracing import compiled, numerics
+from neuralucb_jax.networks import kernels
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.model import fit_model
+from neuralucb_jax.networks.model import fit_model, row_of
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
-from neuralucb_jax.widths import kernels
 
 
 @functools.partial(compiled, static_argnames=("depth", "mirrored"))
@@ -33,7 +33,7 @@ def empirical_ntk(network: Any, params: Any, contexts: ArrayLike) -> Array:
     """Returns g·g′ [n, n] for a network with one output, where g is the gradient as it enters Z."""
     check_network(network)
     rows = _as_rows(contexts)
-    model = fit_model(network, 1, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
+    model = fit_model(network, 1, row_of(rows))
     features = model.gradients(params, rows, jnp.zeros((len(rows), 1), jnp.int32))
     return features.gram(features)[:, 0, :, 0]
 

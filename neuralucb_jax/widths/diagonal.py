@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from neuralucb_jax.widths.base import faded
-from neuralucb_jax.widths.features import Features
+from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.names import saved_as
 
 
+@saved_as(sums="sums", regularization="regularization")
 class DiagonalCovariance(struct.PyTreeNode):
     """Σ g², in the shape of each factor's outer product. λ stays apart, so a discount cannot fade it."""
 
@@ -18,7 +19,7 @@ class DiagonalCovariance(struct.PyTreeNode):
     regularization: Array
 
     @classmethod
-    def create(cls, example: Features, regularization: Array) -> Self:
+    def create(cls, example: Features, regularization: Array, capacity: int) -> Self:
         """Returns λI."""
         sums = (jnp.zeros((left.shape[-1], right.shape[-1]), example.dtype) for left, right in example.factors)
         return cls(tuple(sums), regularization)
@@ -37,15 +38,11 @@ class DiagonalCovariance(struct.PyTreeNode):
         ]
         return sum(terms[1:], terms[0])
 
-    def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
-        sums = self.sums
-        if discount is not None:
-            kept, features, _ = faded(features, valid, discount)
-            sums = tuple(kept * total for total in sums)
+    def add(self, features: Features, valid: Array, kept: Array | float) -> Self:
         most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
         sums = tuple(
-            jnp.minimum(total + (left[:, 0] ** 2).T @ right[:, 0] ** 2, most)
-            for (left, right), total in zip(features.where(valid).factors, sums, strict=True)
+            jnp.minimum(kept * total + (left[:, 0] ** 2).T @ right[:, 0] ** 2, most)
+            for (left, right), total in zip(features.where(valid).factors, self.sums, strict=True)
         )
         return self.replace(sums=sums)
 
@@ -64,4 +61,4 @@ class _Scratch(struct.PyTreeNode):
         return self.covariance.variance(jax.tree.map(lambda side: side[row][None], self.features))[0]
 
     def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
-        return self.replace(covariance=self.covariance.add(self.features.pick(row, arm), valid[None], None))
+        return self.replace(covariance=self.covariance.add(self.features.pick(row, arm), valid[None], 1.0))

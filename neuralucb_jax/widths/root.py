@@ -1,25 +1,29 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.loops import batch_max, repeat
 from neuralucb_jax._core.machine import check_fits
-from neuralucb_jax._core.tracing import batch_max, repeat
-from neuralucb_jax.widths.base import faded
-from neuralucb_jax.widths.features import Features
-
-# The most parameters for which "auto" chooses the whole matrix.
-LARGEST_BY_DEFAULT = 2_000
-_ROWS_AT_ONCE = 64
-_CHEAP_TO_COPY = 2**14
-# The least of the past that one fading keeps. With less, the matrix that `_fade` factors is singular in float32.
-_LEAST_KEPT = 1e-5
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.trees import put, take
 
 
+class Gains(NamedTuple):
+    """How each row entered Z, which is what recursive least squares needs."""
+
+    blocks: Array  # [rows]
+    vectors: Array  # [rows, n], g within its block
+    gains: Array  # [rows, n], Z⁻¹g just after g was added
+
+
+@saved_as(root="root", residue="residue", regularization="regularization", log_det="log_det")
 class RootCovariance(struct.PyTreeNode):
     """Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative.
 
@@ -33,8 +37,13 @@ class RootCovariance(struct.PyTreeNode):
     log_det: Array
 
     @classmethod
-    def create(cls, example: Features, regularization: Array, blocks: int = 1) -> Self:
-        """Returns λI. More than one block needs features from `Features.in_blocks`."""
+    def in_blocks(cls, example: Features, regularization: Array, capacity: int = 0) -> Self:
+        """Returns λI with a block for each of those of `Features.in_blocks`."""
+        return cls.create(example, regularization, blocks=example.factors[0].left.shape[-1])
+
+    @classmethod
+    def create(cls, example: Features, regularization: Array, capacity: int = 0, *, blocks: int = 1) -> Self:
+        """Returns λI. It holds any number of rows, whatever the `capacity`."""
         n, dtype = example.size // blocks, example.dtype
         check_fits(
             2 * blocks * n * n * dtype.itemsize,
@@ -46,7 +55,7 @@ class RootCovariance(struct.PyTreeNode):
 
     def prepare(self, features: Features) -> Features:
         """Finds v = R g. With a block per arm, `features` holds every arm in order, or else one for each row."""
-        vectors = self._vectors(features)
+        vectors = self.vectors(features)
         if vectors.shape[1] > 1 and len(self.root) > 1:
             return features.replace(whitened=jnp.einsum("ran,amn->ram", vectors, self.root))
         n = vectors.shape[-1]
@@ -58,14 +67,11 @@ class RootCovariance(struct.PyTreeNode):
     def variance(self, features: Features) -> Array:
         return jnp.sum(features.whitened**2, axis=-1)
 
-    def add(self, features: Features, valid: Array, discount: Array | None) -> Self:
-        if discount is not None:
-            kept, features, _ = faded(features, valid, discount)
-            self = self._fade(kept)
-        features = features.where(valid)
-        if len(valid) > 1 and len(self.root) <= 2:
-            return self._add_at_once(features, is_prepared=discount is None)
-        return self._add_in_turn(features, None, None)[0]
+    def add(self, features: Features, valid: Array, kept: Array | float) -> "RootCovariance":
+        faded, features = self.faded(kept), features.where(valid)
+        if len(valid) > 1 and len(self.root) <= sizes.BLOCKS_ADDED:
+            return _add_at_once(faded, features, is_prepared=faded is self)
+        return faded.add_in_turn(features)[0]
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
         whitened = features.whitened
@@ -74,99 +80,49 @@ class RootCovariance(struct.PyTreeNode):
     def headroom(self) -> None:
         return None
 
-    def init_weights(self) -> Array:
-        return jnp.zeros_like(self.root[:, 0])
-
-    def predict(self, weights: Array, features: Features) -> Array:
-        return jnp.sum(self._vectors(features) * weights, axis=-1)
-
-    def regress(
-        self, weights: Array, features: Features, rewards: Array, valid: Array, discount: Array | None
-    ) -> tuple[Self, Array]:
-        # Recursive least squares: Z⁻¹ Σ r g, formed directly, would multiply the sum's rounding by 1/λ.
-        if discount is not None:
-            kept, features, factors = faded(features, valid, discount)
-            self, rewards = self._fade(kept), rewards * factors
-            pull = (1 - jnp.maximum(kept, _LEAST_KEPT)) * self.regularization
-            weights -= jnp.einsum("kmn,km->kn", self.root, pull * jnp.einsum("kmn,kn->km", self.root, weights))
-        return self._add_in_turn(features.where(valid), weights, rewards)
+    def solve(self, weights: Array) -> Array:
+        """Returns Z⁻¹w, for w [blocks, n]."""
+        return jnp.einsum("kmn,km->kn", self.root, jnp.einsum("kmn,kn->km", self.root, weights))
 
     def squared_length(self, weights: Array) -> Array:
         """Returns wᵀZw."""
         return jnp.sum(jnp.linalg.solve(self.root.mT, weights.reshape(len(self.root), -1, 1)) ** 2)
 
-    def _vectors(self, features: Features) -> Array:
+    def vectors(self, features: Features) -> Array:
+        """Returns each g within its block: [rows, arms or 1, n]."""
         return features.flat() if len(self.root) == 1 else features.factors[0].right
 
-    def _placed(self, features: Features) -> tuple[Array, Array]:
-        """Returns the block [rows] and the vector within it [rows, n] of each observation."""
-        vectors = self._vectors(features)[:, 0]
-        if len(self.root) == 1:
-            return jnp.zeros(len(vectors), jnp.int32), vectors
-        one_hot = features.factors[0].left[:, 0]
-        return jnp.argmax(one_hot, axis=-1).astype(jnp.int32), jnp.max(one_hot, axis=-1, keepdims=True) * vectors
-
-    def _add_in_turn(self, features: Features, weights: Any, rewards: Any) -> tuple[Self, Any]:
-        """Adds one g gᵀ after another, each to its own block. Any `weights` move by the gain Z⁻¹g times their error."""
+    def add_in_turn(self, features: Features) -> tuple[Self, Gains]:
+        """Adds one g gᵀ after another, each to its own block. The `features` [rows, 1] need not be prepared."""
 
         def step(i: Array, carry: Any) -> Any:
-            (whole, (root, residue, old), log_det), (block, following, vector, reward) = carry, _block(rows, i)
+            (whole, (root, residue), log_det, gains), (block, following, vector) = carry, take(rows, i)
             v = root @ vector
             variance = jnp.sum(v**2)
-            gain, new = (v / (1 + variance)) @ root, None
-            if old is not None:
-                new = old + gain * (reward - jnp.sum(old * vector))
-                new = jnp.where(jnp.isfinite(new), new, old)
-            part = *_subtract(root, residue, jnp.outer(_contraction(variance) * v, gain)), new
-            whole = jax.tree.map(lambda all_, one: lax.dynamic_update_index_in_dim(all_, one, block, 0), whole, part)
+            gain = (v / (1 + variance)) @ root
+            whole = put(whole, block, _subtract(root, residue, jnp.outer(_contraction(variance) * v, gain)))
             # Reading the next block here, after the write, lets the compiler write in place.
-            return whole, _block(whole, following), log_det + jnp.log1p(variance)
+            return whole, take(whole, following), log_det + jnp.log1p(variance), put(gains, i, gain)
 
-        blocks, vectors = self._placed(features)
-        whole = self.root, self.residue, weights
-        start, rows = (whole, _block(whole, blocks[0]), self.log_det), (blocks, jnp.roll(blocks, -1), vectors, rewards)
-        if len(blocks) == 1 and self.root.size <= _CHEAP_TO_COPY:
+        blocks, vectors = _placed(self, features)
+        whole, rows = (self.root, self.residue), (blocks, jnp.roll(blocks, -1), vectors)
+        start = whole, take(whole, blocks[0]), self.log_det, jnp.zeros_like(vectors)
+        if len(blocks) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:
             end = step(jnp.int32(0), start)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
             turns = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
             end = lax.fori_loop(jnp.int32(0), turns, step, start)
-        (root, residue, weights), _, log_det = end
-        return self.replace(root=root, residue=residue, log_det=log_det), weights
+        (root, residue), _, log_det, gains = end
+        return self.replace(root=root, residue=residue, log_det=log_det), Gains(blocks, vectors, gains)
 
-    def _add_at_once(self, features: Features, is_prepared: bool) -> Self:
-        """Does the same with matrix products. They pass over every block, but once for many rows."""
-        (num_blocks, n, _), total = self.root.shape, features.shape[0]
-        num_pieces = -(-total // _ROWS_AT_ONCE)
-
-        def piece(z: Self, rows: Features) -> tuple[Self, None]:
-            blocks = z._placed(rows)[0]
-            size, stacked = len(blocks), z.root.reshape(-1, n)
-            own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
-            whitened = (rows if is_prepared and num_pieces == 1 else z.prepare(rows)).whitened
-
-            def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
-                scratch = scratch.replace(blocks=blocks[row][None])
-                return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
-
-            scratch, variances = lax.scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
-            left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
-            root, residue = _subtract(z.root, z.residue, (left.T @ (right @ stacked)).reshape(z.root.shape))
-            return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
-
-        def in_pieces(x: Array) -> Array:
-            padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
-            return padded.reshape(num_pieces, -1, *x.shape[1:])
-
-        return lax.scan(piece, self, jax.tree.map(in_pieces, features))[0]
-
-    def _fade(self, kept: Array) -> Self:
+    def faded(self, kept: Array | float) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
-        kept = jnp.maximum(kept, _LEAST_KEPT)
+        share = jnp.maximum(kept, sizes.LEAST_KEPT)
 
         def fade(_: Array, z: Self) -> Self:
             identity = jnp.eye(z.root.shape[-1], dtype=z.root.dtype)
-            scaled = z.root * jnp.sqrt((1 - kept) * z.regularization)
-            factor = jnp.linalg.cholesky(kept * identity + scaled @ scaled.mT)
+            scaled = z.root * jnp.sqrt((1 - share) * z.regularization)
+            factor = jnp.linalg.cholesky(share * identity + scaled @ scaled.mT)
             shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)))
             root = jax.scipy.linalg.solve_triangular(factor, z.root, lower=True)
             return z.replace(root=root, log_det=jnp.maximum(z.log_det + shrinkage, 0))
@@ -174,8 +130,40 @@ class RootCovariance(struct.PyTreeNode):
         return repeat(kept < 1, fade, self)
 
 
-def _block(arrays: Any, index: Any) -> Any:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), arrays)
+def _placed(covariance: RootCovariance, features: Features) -> tuple[Array, Array]:
+    """Returns the block [rows] and the vector within it [rows, n] of each observation."""
+    vectors = covariance.vectors(features)[:, 0]
+    if len(covariance.root) == 1:
+        return jnp.zeros(len(vectors), jnp.int32), vectors
+    one_hot = features.factors[0].left[:, 0]
+    return jnp.argmax(one_hot, axis=-1).astype(jnp.int32), jnp.max(one_hot, axis=-1, keepdims=True) * vectors
+
+
+def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bool) -> RootCovariance:
+    """Adds many g gᵀ with matrix products. They pass over every block, but once for many rows."""
+    (num_blocks, n, _), total = covariance.root.shape, features.shape[0]
+    num_pieces = -(-total // sizes.ROWS_ADDED)
+
+    def piece(z: RootCovariance, rows: Features) -> tuple[RootCovariance, None]:
+        blocks = _placed(z, rows)[0]
+        size, stacked = len(blocks), z.root.reshape(-1, n)
+        own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
+        whitened = (rows if is_prepared and num_pieces == 1 else z.prepare(rows)).whitened
+
+        def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
+            scratch = scratch.replace(blocks=blocks[row][None])
+            return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
+
+        scratch, variances = lax.scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
+        left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
+        root, residue = _subtract(z.root, z.residue, (left.T @ (right @ stacked)).reshape(z.root.shape))
+        return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
+
+    def in_pieces(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(num_pieces, -1, *x.shape[1:])
+
+    return lax.scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
 
 
 def _subtract(root: Array, residue: Array, step: Array) -> tuple[Array, Array]:
@@ -214,9 +202,9 @@ class _Scratch(struct.PyTreeNode):
         u = v * jnp.sqrt(_contraction(variance) / (1 + variance))
         right = u - jnp.where(self.picked_blocks == block, self.left @ u, 0) @ self.right
         return self.replace(
-            left=lax.dynamic_update_index_in_dim(self.left, u, slot, 0),
-            right=lax.dynamic_update_index_in_dim(self.right, right, slot, 0),
-            picked_blocks=lax.dynamic_update_index_in_dim(self.picked_blocks, block, slot, 0),
+            left=put(self.left, slot, u),
+            right=put(self.right, slot, right),
+            picked_blocks=put(self.picked_blocks, slot, block),
         )
 
     def _current(self, v: Array, blocks: Array) -> Array:

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from neuralucb_jax._core.names import saved_as
 
+
+@saved_as(left="left", right="right")
 class Factor(NamedTuple):
     """The vector left ⊗ right, for each row and arm. A side that all arms share has an arm axis of 1.
 
@@ -72,10 +75,6 @@ class Features(struct.PyTreeNode):
     def pick(self, row: Array, arm: Array) -> Self:
         """Returns one row and arm: [1, 1]."""
         return jax.tree.map(lambda side: side[row, arm if side.shape[1] > 1 else 0][None, None], self)
-
-    def played(self, arms: Array) -> Self:
-        """Returns one of the arms [rows] in each row: [rows, 1]."""
-        return jax.tree.map(lambda x: x[jnp.arange(len(x)), arms, None] if x.shape[1] > 1 else x, self)
 
     def squared_norm(self) -> Array:
         """Returns g·g: [rows, arms]."""

@@ -1,0 +1,44 @@
+"""The constants that trade speed, memory and rounding. Those that decide what is learned are in `tuning`."""
+
+# How much is done at once. More shares the cost of each operation's dispatch, until the work leaves the cache.
+ROUNDS_DRAWN = 256  # rounds that a rollout draws from the environment, for an agent that plays them one by one
+ROUNDS_DRAWN_FOR_USERS = 64  # the same for a user's agent, whose contexts may be of any size
+ROUNDS_AT_FIXED_PARAMS = 64  # the most rounds that share one pass of the network; each pick costs O(picks so far)
+ROUNDS_IN_CHUNK = 1_000  # rounds between two looks at the progress of `simulate`
+ROWS_ADDED = 64  # vectors that enter Z through one matrix product
+BLOCKS_ADDED = 2  # that product passes over every block of Z, so with more blocks than this a loop is faster
+STEPS_DRAWN = 16  # minibatches that are read from the replay buffer together
+ROWS_IN_GRADIENT = 256  # rows in each piece of a full-batch gradient
+ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
+VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
+ROWS_SCORED = 64  # rows of such a chunk whose policies are evaluated together
+
+# Which way Z is stored and updated.
+LARGEST_FULL_Z = 2_000  # the most parameters for which "auto" keeps the whole matrix: 32 MB, and about 1 ms a round
+CHEAP_TO_COPY = 2**14  # a root with up to this many numbers is copied faster than a loop can update it in place
+FEW_CANDIDATES = 256  # up to this many, the dual form takes all their products with each other at once
+NARROW_TILE, WIDE_TILE = 256, 512  # of the dual form's factor. Wide tiles multiply faster, and waste more
+WIDE_TILES_FROM = 4_096  # the capacity beyond which that waste is small
+TILE_MULTIPLE = 16  # so that a tile's rows fill whole vector registers
+
+# Memory and time.
+CPU_BATCH_BYTES = 5 * 2**20  # a CPU plays a batch of runs fastest while their states fit its cache
+STATE_SHARE_OF_MEMORY = 0.25  # of an accelerator's, which leaves room for a copy and for temporaries
+ASSUMED_MEMORY = 8 * 2**30  # where the system does not say
+LEAST_SECONDS_BETWEEN_SAVES = 1.0  # so that a short simulation does not wait for the disk
+SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long one
+
+# Limits of float32.
+OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so that sums of squares stay finite
+LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
+LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
+LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would overflow in a product
+
+# The accuracy of numerical methods.
+POLICY_DRAWS = 4_096  # of a user's rule, which give each probability to about 0.01
+POLICY_DRAWS_AT_ONCE = 256  # bounds the memory of those draws
+THOMPSON_NODES = 256  # of the integral for Thompson sampling's probabilities, which are then right to 0.002
+THOMPSON_REACH = 5  # in standard deviations. A draw lies further out less than once in a million
+THOMPSON_LEAST_WIDTH = 1e-4  # relative to the widest arm's, below which the nodes could not resolve an arm
+BISECTIONS = 64  # of the trust-region problem's multiplier, which is more than float64 has digits for
+LEAST_LOG_MULTIPLIER = -60  # where that search starts: small enough to count as 0, and still a normal float32

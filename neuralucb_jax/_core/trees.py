@@ -1,0 +1,47 @@
+"""Small operations on arrays and on pytrees of them."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuralucb_jax._core import sizes
+
+T = TypeVar("T")
+
+
+def tree_where(condition: Array, new: T, old: T) -> T:
+    """Picks one of two pytrees of the same structure. An array that both hold is passed on, and not copied."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def all_finite(tree: Any) -> Array:
+    """Says whether no leaf holds a NaN or an infinity."""
+    return jax.tree.reduce(lambda so_far, leaf: so_far & jnp.isfinite(leaf).all(), tree, jnp.bool(True))
+
+
+def is_moderate(values: Array, ndim: int) -> Array:
+    """Marks, along the first `ndim` axes, the entries that are finite and far from overflowing when squared."""
+    squares = jnp.sum(values.reshape(*values.shape[:ndim], -1) ** 2, axis=-1)
+    return squares <= jnp.finfo(values.dtype).max / sizes.OVERFLOW_MARGIN
+
+
+def cast_floats(tree: T, dtype: Any) -> T:
+    """Gives every floating leaf one dtype, and takes the weak type off it."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else x, tree)
+
+
+def take(tree: T, index: Any) -> T:
+    """Returns one entry along the first axis of every leaf."""
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+
+def put(tree: T, index: Any, entry: T) -> T:
+    """Replaces one entry along the first axis of every leaf."""
+    return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, index, 0), tree, entry)
+
+
+def num_bytes(tree: Any) -> int:
+    """Adds up the sizes of a pytree of arrays or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,83 @@
+"""Plays a block of rounds whose rewards are already drawn, with the result that `select` and `update` would have."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.trees import put
+from neuralucb_jax.agents import rounds
+from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
+from neuralucb_jax.agents.inputs import as_contexts
+
+
+class Block(NamedTuple):
+    """Rounds in order, along the first axis of each field."""
+
+    keys: Array
+    contexts: Any
+    rewards: Array  # [rounds, arms]
+    masks: Any  # [rounds, arms]
+
+
+def may_discount(agent: Any) -> bool:
+    """Says whether an agent, or any of a stack of them, may have a discount below 1. If not, less is compiled."""
+    if _plays_its_own_way(agent) or isinstance(agent.discount, jax.core.Tracer):
+        return True
+    return bool(np.any(np.asarray(agent.discount) < 1))
+
+
+def block_size(agent: Any, discounts: bool) -> int:
+    """Returns how many rounds to draw for a block."""
+    if _plays_its_own_way(agent):
+        return sizes.ROUNDS_DRAWN_FOR_USERS
+    steady = assemble(agent, discounts).posterior.steady_rounds
+    pieces = -(-steady // sizes.ROUNDS_AT_FIXED_PARAMS)
+    return -(-steady // pieces) if steady > 1 else sizes.ROUNDS_DRAWN
+
+
+def play_block(agent: Any, discounts: bool, state: Any, block: Block, limit: Array) -> tuple[Any, Array, Array]:
+    """Plays up to `limit` rounds. Returns the state, the actions [rounds] and how many were played."""
+    if _plays_its_own_way(agent):
+        return _one_by_one(lambda state, row: _public_round(agent, state, row), state, block, limit)
+    parts = assemble(checked(agent, state), discounts)
+    contexts = as_contexts(block.contexts, state, parts.layout, batched=True)
+    if (arms := parts.layout.num_arms(contexts)) != block.rewards.shape[1]:
+        raise ValueError(f"The context is for {arms} arms, but there are {block.rewards.shape[1]} rewards.")
+    rows = rounds.draw_noise(parts, block.keys, arms), contexts, block.rewards.astype(contexts.dtype), block.masks
+
+    def at_once(state: Any, rows: tuple[Any, ...], count: Array | int) -> tuple[Any, Array]:
+        noise, contexts, rewards, masks = rows
+        return rounds.play(parts, noise, state, contexts, rewards, masks, jnp.arange(len(masks)) < count)
+
+    if parts.posterior.steady_rounds == 1:
+        return _one_by_one(lambda state, row: at_once(state, row, 1), state, rows, limit)
+    count = jnp.minimum(limit, parts.posterior.steady_rounds_left(state))
+    return *at_once(state, rows, count), count
+
+
+def _plays_its_own_way(agent: Any) -> bool:
+    return not is_built_in(agent) or overrides(agent, "select", "observe", "train", "update")
+
+
+def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: Array) -> tuple[Any, Array, Array]:
+    """Calls `play` with the state and each of `rows` in turn, as a block of one round."""
+
+    def step(i: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, action = play(carry[0], jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i, 1), rows))
+        return state, put(carry[1], i, jnp.asarray(action, jnp.int32))
+
+    actions = jnp.zeros(len(jax.tree.leaves(rows)[0]), jnp.int32)
+    state, actions = lax.fori_loop(jnp.int32(0), limit, step, (state, actions))
+    return state, actions, limit
+
+
+def _public_round(agent: Any, state: Any, row: Block) -> tuple[Any, Array]:
+    """The fallback for a user's agent, and for a subclass that overrides a step of the round."""
+    key, context, rewards, mask = jax.tree.map(lambda x: x[0], row)
+    action = agent.select(key, state, context, mask).action
+    return agent.update(state, context, action, rewards[action]), action

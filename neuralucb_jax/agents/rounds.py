@@ -1,0 +1,131 @@
+"""The steps of a round, written once for every agent: predict, pick, observe, and train if that is due."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.trees import is_moderate
+from neuralucb_jax.agents.posterior import Posterior
+from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.contexts import Layout
+from neuralucb_jax.means.base import Prediction, Rows
+from neuralucb_jax.rules.samplers import Estimates, Sampler
+
+
+class Parts(NamedTuple):
+    """An agent, as the functions here see it. `contexts` is always [batch, ...], checked and in the state's dtype."""
+
+    layout: Layout
+    posterior: Posterior
+    sampler: Sampler
+    train: Callable[[State], State]  # one scheduled training
+
+
+def predict(parts: Parts, state: State, contexts: Array) -> Prediction:
+    """Predicts every arm. One whose context is not finite gets the mean NaN, and so is never played."""
+    mean, features = parts.layout.over_arms(lambda rows, heads: parts.posterior.predict(state, rows, heads), contexts)
+    return Prediction(jnp.where(parts.layout.are_sound(contexts), mean, jnp.nan), features)
+
+
+def estimate(parts: Parts, state: State, prediction: Prediction, mask: Array) -> Estimates:
+    """Returns what the rule sees of a single context."""
+    width = parts.posterior.width(state, parts.posterior.scratch(state, prediction, 1), 0)
+    return Estimates(prediction.mean[0], width, state.num_observations, mask)
+
+
+def decide(parts: Parts, noise: Any, estimates: Estimates) -> Decision:
+    """Applies the rule."""
+    action, propensity = parts.sampler.choose(noise, estimates)
+    mean, bonus = parts.posterior.in_reward_units(estimates.mean, estimates.width)
+    return Decision(action, mean, bonus, propensity.astype(mean.dtype))
+
+
+def draw_noise(parts: Parts, keys: Array, num_arms: int) -> Any:
+    """Draws the noise of a decision for each key."""
+    return jax.vmap(lambda key: parts.sampler.draw(key, num_arms))(keys)
+
+
+def pick(
+    parts: Parts, noise: Any, state: State, prediction: Prediction, masks: Array, rewards: Array | None = None
+) -> Decision:
+    """Makes a pick for each entry of `noise`: one from each context, or all from a single context, without repeats.
+
+    Each pick is counted into a scratch Z before the next. Given the `rewards` [batch, arms] that the picks will earn,
+    it decides as if each were observed at once.
+    """
+    (batch, arms), num_picks = prediction.mean.shape, len(jax.tree.leaves(noise)[0])
+    if num_picks == 1:
+        decision = decide(parts, jax.tree.map(lambda x: x[0], noise), estimate(parts, state, prediction, masks[0]))
+        return jax.tree.map(lambda x: x[None], decision)
+    accepted, is_slate = parts.posterior.accepts(state, prediction, rewards), batch < num_picks
+
+    def turn(carry: Any, inputs: tuple[Array, Any]) -> tuple[Any, Decision]:
+        (scratch, count, free), (slot, noise) = carry, inputs
+        row = jnp.zeros_like(slot) if is_slate else slot
+        width = parts.posterior.width(state, scratch, row)
+        decision = decide(parts, noise, Estimates(prediction.mean[row], width, count, masks[row] & free))
+        arm = jnp.maximum(decision.action, 0)
+        counted = (decision.action >= 0) & accepted[row, arm]
+        if is_slate:
+            free &= jnp.arange(arms) != decision.action
+        if rewards is not None:
+            count += counted
+        return (scratch.count(slot, row, arm, counted), count, free), decision
+
+    start = parts.posterior.scratch(state, prediction, num_picks), state.num_observations, jnp.ones(arms, bool)
+    return lax.scan(turn, start, (jnp.arange(num_picks, dtype=jnp.int32), noise))[1]
+
+
+def observe(
+    parts: Parts,
+    state: State,
+    contexts: Array,
+    actions: Array,
+    rewards: Array,
+    valid: Array,
+    known: Prediction | None = None,
+) -> State:
+    """Learns from the `valid` rows, and counts those that are refused.
+
+    `known` is the prediction of every arm, if a pick under this same state has just made it.
+    """
+    in_range = (actions >= 0) & (actions < parts.layout.num_arms(contexts))
+    arms = jnp.where(in_range, actions, 0)
+    rows = Rows(*parts.layout.played(contexts, arms), rewards)
+    if known is None:
+        played = parts.posterior.predict(state, rows.contexts, rows.heads[:, None])
+    else:
+        played = jax.tree.map(lambda x: x[jnp.arange(len(x)), arms, None] if x.shape[1] > 1 else x, known)
+    accepted = parts.posterior.accepts(state, played, rewards[:, None])[:, 0]
+    taken = valid & in_range & is_moderate(rows.contexts, 1) & accepted
+    rows, played = jax.tree.map(lambda x: jnp.where(taken, x.T, 0).T, (rows, played))
+    state = state.replace(
+        num_observations=state.num_observations + jnp.sum(taken, dtype=jnp.int32),
+        num_rejected=state.num_rejected + jnp.sum(valid & ~taken, dtype=jnp.int32),
+    )
+    return parts.posterior.learn(state, rows, played, taken)
+
+
+def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
+    """Runs the trainings that fell due since `before`, up to `most` of them."""
+    if not parts.posterior.is_trained:
+        return state
+    due = jnp.minimum(parts.posterior.trainings_due(before, state), most)
+    return repeat(due, lambda _, state: parts.train(state), state)
+
+
+def play(
+    parts: Parts, noise: Any, state: State, contexts: Array, rewards: Array, masks: Array, valid: Array
+) -> tuple[State, Array]:
+    """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn. Returns the state and the actions.
+
+    The result is that of `select` and `update`, as long as nothing but Z would change before the last round.
+    """
+    prediction = predict(parts, state, contexts)
+    actions = pick(parts, noise, state, prediction, masks, rewards).action
+    paid = jax.vmap(lambda rewards, action: rewards[action])(rewards, actions)
+    return train_if_due(parts, state, observe(parts, state, contexts, actions, paid, valid, prediction), 1), actions

@@ -1,0 +1,79 @@
+"""What an agent asks of its model of the rewards."""
+
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+from jax import Array
+
+from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.means.losses import Loss
+from neuralucb_jax.widths.base import Covariance
+
+
+@saved_as(contexts="contexts", heads="heads", rewards="rewards")
+class Rows(NamedTuple):
+    """Observations, as they were given."""
+
+    contexts: Array  # [rows, ...], the played arm's
+    heads: Array  # [rows], the output that predicts each
+    rewards: Array  # [rows]
+
+
+class Prediction(NamedTuple):
+    """What is known of some arms. Every array starts with [rows, arms], or [rows, 1] if the arms share it."""
+
+    mean: Array  # as the rule sees it
+    features: Any  # the vectors g, prepared by Z
+
+
+class Batch(NamedTuple):
+    """Observations to learn from, in order. Those that are not `valid` are zero."""
+
+    rows: Rows
+    valid: Array  # [rows]
+    features: Features  # [rows, 1], each multiplied by its factor
+    factors: Array | float  # [rows], the root of the weight that the discount leaves each at the batch's end
+    kept: Array | float  # the weight that it leaves the rows before the batch
+
+
+class Mean(Protocol):
+    """A model of the rewards, which also gives the vectors g that enter Z.
+
+    Its state is a `flax.struct` node with a field `params`. `contexts` is [rows, ...], and `heads` [rows, arms] holds
+    every head in order, or one for each row.
+    """
+
+    @property
+    def loss(self) -> Loss:
+        """Says which rewards are taken, and what the units of the predictions are."""
+
+    def init(self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array) -> tuple[Any, Covariance]:
+        """Returns its state and Z before any data."""
+
+    def predict(self, state: Any, covariance: Any, contexts: Array, heads: Array) -> Prediction:
+        """Returns the means and the vectors."""
+
+    def learn(self, state: Any, covariance: Any, batch: Batch) -> tuple[Any, Covariance]:
+        """Takes the batch into its state and into Z."""
+
+    def gamma(self, state: Any, radius: Array | None) -> Array | float:
+        """Returns γ in the units of the predictions, given the theory's radius if the agent has one."""
+
+
+@runtime_checkable
+class TrainedMean(Mean, Protocol):
+    """A mean whose parameters move only at trainings, which fall due as rewards are observed."""
+
+    @property
+    def train_every(self) -> int:
+        """The observations between trainings."""
+
+    def rounds_until_training(self, state: Any) -> Array:
+        """Returns after how many more observations the next training is due."""
+
+    def trainings_due(self, before: Any, state: Any) -> Array:
+        """Returns how many trainings fell due since the state `before`."""
+
+    def train(self, state: Any, covariance: Any, count: Array, num_steps: Any) -> tuple[Any, Array]:
+        """Trains after `count` observations, for `num_steps` unless that is None. Also says whether it diverged."""
