@@ -120,20 +120,6 @@ def kind_of(value: Any) -> str:
     return f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else f"of type {type(value).__name__}"
 
 
-def is_frame(value: Any) -> bool:
-    """Says whether a value is a row, a column or a table of pandas or its kin."""
-    return hasattr(value, "to_numpy")
-
-
-def as_numbers(name: str, values: Any) -> Any:
-    """Turns lists and data frames into arrays. An array stays as it is, so a memory-mapped one stays on disk."""
-    array = values if hasattr(values, "dtype") and not is_frame(values) else np.asarray(values)
-    try:  # a data frame that mixes booleans and floats comes as objects
-        return array.astype(float) if array.dtype.kind in "OUS" else array
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers ({error}). Encode text as numbers first.") from error
-
-
 def describe(name: str, value: Any) -> dict[str, str]:
     """Spells out a static setting in words that are the same in every process: {"network.hidden": "(100,)"}."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

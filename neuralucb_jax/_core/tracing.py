@@ -1,14 +1,21 @@
 """How the library's functions are compiled."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
 
-from neuralucb_jax._core.settings import as_numbers, is_frame
+from neuralucb_jax._core import host
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The arguments that may hold a user's data, by their names.
+_FROM_HOST = {
+    **dict.fromkeys(("context", "contexts", "reward", "rewards", "mask", "valid", "axes", "env"), host.quantities),
+    **dict.fromkeys(("action", "actions", "num_steps"), host.indices),
+}
 
 
 def numerics(function: F) -> F:
@@ -31,20 +38,18 @@ def numerics(function: F) -> F:
 
 
 def compiled(function: F, **options: Any) -> F:
-    """Jits `function`, tracing it under `numerics`. It also takes the rows and frames of pandas and its kin."""
-    jitted = jax.jit(numerics(function), **options)
+    """Jits `function`, tracing it under `numerics`. Its data may also be data frames and 64-bit integers."""
+    jitted, names = jax.jit(numerics(function), **options), inspect.signature(function).parameters
+    places = [(place, name, _FROM_HOST[name]) for place, name in enumerate(names) if name in _FROM_HOST]
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return jitted(*args, **kwargs)
-        except TypeError:  # looking first would slow down every call
-            if not any(map(is_frame, (*args, *kwargs.values()))):
-                raise
-        return jitted(*map(_from_frame, args), **{name: _from_frame(value) for name, value in kwargs.items()})
+        arguments = list(args)
+        for place, name, convert in places:
+            if place < len(arguments):
+                arguments[place] = convert(arguments[place])
+            elif name in kwargs:
+                kwargs[name] = convert(kwargs[name])
+        return jitted(*arguments, **kwargs)
 
     return cast(F, call)
-
-
-def _from_frame(value: Any) -> Any:
-    return as_numbers(f"A {type(value).__name__}", value) if is_frame(value) else value

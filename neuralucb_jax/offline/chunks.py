@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.settings import as_numbers
+from neuralucb_jax._core.host import as_numbers, quantities
 
 
 def as_columns(**columns: Any) -> list[Any]:
@@ -24,6 +24,6 @@ def chunks(*columns: Any) -> Iterator[tuple[np.ndarray, ...]]:
     total = len(columns[0])
     size = min(max(sizes.VALUES_IN_CHUNK * total // max(columns[0].size, 1), 1), sizes.ROWS_IN_CHUNK, total)
     for start in range(0, total, size):
-        pieces = [np.asarray(column[start : start + size]) for column in columns]
+        pieces = [quantities(np.asarray(column[start : start + size])) for column in columns]
         padded = [np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge") for x in pieces]
         yield *padded, np.arange(size) < len(pieces[0])

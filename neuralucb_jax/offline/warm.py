@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core import tuning
+from neuralucb_jax._core import host, tuning
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import assemble, checked
@@ -33,6 +33,7 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
         rewards: [rows].
     """
     logs = as_columns(contexts=contexts, actions=actions, rewards=rewards)
+    logs[1] = host.indices(logs[1])
 
     def over_logs(step: Any, state: State, *arguments: Any) -> State:
         state = jax.tree.map(jnp.copy, state)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from neuralucb_jax._core import sizes
+from neuralucb_jax._core import host, sizes
 from neuralucb_jax._core.machine import require
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.trees import num_bytes
@@ -50,6 +50,7 @@ def simulate(
     """
     check_key(key)
     check_players(agent, env)
+    env = host.quantities(env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
     seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
     agents, grid = stack_agents(agent, sweep or {})

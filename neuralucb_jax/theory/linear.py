@@ -25,7 +25,9 @@ def log_det_bound(
 ) -> Array:
     """Returns d log(1 + tB²/(dλ)), which log(det Z_t / det λI) never exceeds."""
     ridge = check_number("regularization", regularization, "(0, inf)")
-    return num_features * jnp.log1p(jnp.asarray(num_rounds, float) * jnp.square(context_norm) / (num_features * ridge))
+    return num_features * jnp.log1p(
+        jnp.asarray(num_rounds, float) * jnp.asarray(context_norm, float) ** 2 / (num_features * ridge)
+    )
 
 
 @numerics
@@ -45,7 +47,7 @@ def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
     """Says whether (μ̂ − μ)ᵀ Z (μ̂ − μ) ≤ γ², for a state of `LinUCB` and `weights` μ in the shape of its `params`."""
     if dict(signature_of(state).settings)["agent"] != "LinUCB" or jnp.shape(weights) != state.params.shape:
         raise ValueError(f"Pass a state of LinUCB, and weights in the shape of its params, not {jnp.shape(weights)}.")
-    return state.covariance.squared_length(state.params - jnp.asarray(weights)) <= state.gamma**2
+    return state.covariance.squared_length(state.params - jnp.asarray(weights, state.params.dtype)) <= state.gamma**2
 
 
 @numerics

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core.host import quantities
 from neuralucb_jax._core.settings import check_count, check_number
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax.networks import kernels
@@ -55,7 +56,7 @@ def smallest_eigenvalue(gram: ArrayLike) -> Array:
 @numerics
 def reward_norm(gram: ArrayLike, expected_rewards: ArrayLike) -> Array:
     """Returns S = √(2 hᵀH⁻¹h), for `expected_rewards` h [n]."""
-    h = jnp.asarray(expected_rewards)
+    h = jnp.asarray(quantities(expected_rewards))
     return jnp.sqrt(2 * h @ jnp.linalg.solve(_as_square(gram), h))
 
 
@@ -101,14 +102,14 @@ def neuralucb_regret_bound(
 
 
 def _as_rows(contexts: ArrayLike) -> Array:
-    rows = jnp.asarray(contexts)
+    rows = jnp.asarray(quantities(contexts))
     if rows.ndim < 2:
         raise ValueError(f"contexts has shape {rows.shape}, but it must be [n, features].")
     return rows.astype(jnp.result_type(rows.dtype, jnp.float32))
 
 
 def _as_square(gram: ArrayLike) -> Array:
-    matrix = jnp.asarray(gram)
+    matrix = jnp.asarray(quantities(gram))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"gram has shape {matrix.shape}, but it must be [n, n], as `ntk` returns it.")
     return matrix
