@@ -6,6 +6,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.state import mean_state, with_mean_state
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, trained
 
 LIN, TIME = AGENTS["lin"], 1_700_000_000_000
@@ -45,3 +46,53 @@ def test_long_integers_in_logs_environments_and_theory_keep_their_values():
     for trace in (nj.rollout(KEY, LIN, env, 1)[1], nj.simulate(KEY, LIN, env, 1)):
         assert trace.rewards.sum() == pytest.approx(TIME)
     assert nj.theory.ntk(np.array([[TIME]]), 1)[0, 0] == pytest.approx(float(TIME) ** 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["neural", "paper", "lin-per-arm-radius"])
+def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
+    agent, most = AGENTS[name], np.int32(2**31 - 1)
+    state = trained(agent, 20).replace(num_observations=most - 3, num_rejected=most)
+    if name != "lin-per-arm-radius":  # its buffer's own count is about to be wound back
+        mean = mean_state(state)
+        state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 + 4))))
+    context = feedback(agent, 1)[0][0]
+    state, worst = (
+        agent.update(state, context, np.int32(-1), np.float32(0)),
+        np.argmin(agent.select(KEY, state, context).mean),
+    )
+    for arm in np.arange(120, dtype=np.int32) % ARMS:
+        state = agent.update(state, context, arm, np.float32(arm == worst))
+    decision = agent.select(KEY, state, context)
+    assert (state.num_observations, state.num_rejected, np.argmax(decision.mean)) == (most, most, worst)
+    assert np.isfinite(state.gamma) and decision.action >= 0
+
+
+def test_the_normaliser_still_moves_after_40_million_rows():
+    agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 400)
+    mean, ones = mean_state(trained(agent, 20)), np.ones(FEATURES + 1, "f")
+    old = mean.normalizer.moments.replace(weight=np.float32(4e7), mean=1000 * ones, variance=100 * ones)
+    state = with_mean_state(trained(agent, 20), mean.replace(normalizer=mean.normalizer._replace(moments=old)))
+    for _ in range(101):  # the first pass lets go of the values that were held out
+        state = agent.update_batch(state, 1005 + 0 * contexts, actions, rewards, np.ones(400, bool))
+        old = mean_state(state).normalizer.moments if _ == 0 else old
+    new, share = mean_state(state).normalizer.moments, 4e4 / (float(old.weight) + 4e4)
+    gap = 1005 - np.float64(old.mean[0])
+    assert new.weight - old.weight == pytest.approx(4e4, abs=8)
+    assert new.mean[0] - old.mean[0] == pytest.approx(share * gap, rel=0.03)
+    assert new.variance[0] == pytest.approx((1 - share) * (np.float64(old.variance[0]) + share * gap**2), abs=1e-3)
+
+
+@pytest.mark.parametrize("form", ["ridge", "diagonal"])
+def test_steps_below_the_rounding_of_z_and_of_the_weights_add_up(form):
+    """One long vector stands for 10⁸ observations."""
+    network = {"network": nj.networks.MLP(()), "covariance": "diagonal", "normalize": False, "buffer_size": 1}
+    agent = (nj.LinUCB if form == "ridge" else nj.NeuralUCB)(exploration=1, **({} if form == "ridge" else network))
+    rows, one = 200_000, np.ones((1, 1), "f")
+    start = agent.observe(agent.init(KEY, one), 1e4 * one, 0, 1e4)
+    end = jax.lax.fori_loop(0, rows, lambda _, state: agent.observe(state, one, 0, 2.0), start)
+    before, after = (agent.select(KEY, state, 1e6 * one) for state in (start, end))
+    if form == "ridge":
+        assert after.mean[0] / before.mean[0] - 1 == pytest.approx(rows / 1e8, rel=0.01)
+        assert end.covariance.log_det - start.covariance.log_det == pytest.approx(rows / 1e8, rel=0.01)
+    else:
+        assert end.covariance.sums[0][1, 0] - start.covariance.sums[0][1, 0] == pytest.approx(rows, rel=1e-3)

@@ -9,6 +9,7 @@ from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
+from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
 from neuralucb_jax.means.base import Batch, Mean, Prediction, Rows, TrainedMean
 from neuralucb_jax.rules.radius import ConfidenceRadius
@@ -88,7 +89,8 @@ class Posterior:
     def train(self, state: State, num_steps: Any) -> State:
         """Runs one training."""
         mean, diverged = self._trained.train(mean_state(state), state.covariance, state.num_observations, num_steps)
-        return self.with_gamma(with_mean_state(state, mean).replace(num_diverged=state.num_diverged + diverged))
+        state = with_mean_state(state, mean).replace(num_diverged=saturating_add(state.num_diverged, diverged))
+        return self.with_gamma(state)
 
     @property
     def _trained(self) -> TrainedMean:

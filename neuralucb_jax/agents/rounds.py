@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import is_moderate
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, State
@@ -73,7 +74,7 @@ def pick(
         if is_slate:
             free &= jnp.arange(arms) != decision.action
         if rewards is not None:
-            count += counted
+            count = saturating_add(count, counted)
         return (scratch.count(slot, row, arm, counted), count, free), decision
 
     start = parts.posterior.scratch(state, prediction, num_picks), state.num_observations, jnp.ones(arms, bool)
@@ -104,8 +105,8 @@ def observe(
     taken = valid & in_range & is_moderate(rows.contexts, 1) & accepted
     rows, played = jax.tree.map(lambda x: jnp.where(taken, x.T, 0).T, (rows, played))
     state = state.replace(
-        num_observations=state.num_observations + jnp.sum(taken, dtype=jnp.int32),
-        num_rejected=state.num_rejected + jnp.sum(valid & ~taken, dtype=jnp.int32),
+        num_observations=saturating_add(state.num_observations, taken),
+        num_rejected=saturating_add(state.num_rejected, valid & ~taken),
     )
     return parts.posterior.learn(state, rows, played, taken)
 

@@ -38,7 +38,7 @@ class State(struct.PyTreeNode):
             and `NeuralUCB0` its layout is private.
         covariance: Z⁻¹, in a private layout.
         gamma: γ_t, the radius that multiplies √(gᵀZ⁻¹g).
-        num_observations: the rewards learned from.
+        num_observations: the rewards learned from. Like the other counts, it stops at 2³¹ − 1, while learning goes on.
         num_rejected: the updates refused for a bad context, action or reward.
         num_diverged: the trainings undone.
     """

@@ -62,17 +62,35 @@ _NAMES_2 = {
 
 
 def _from_1(contents: Contents, wanted: Collection[str]) -> Contents:
-    """Format 1 named arrays after attributes, and kept a regression's rewards in the dual form's Z."""
+    """Format 1 named arrays after attributes, kept a regression's rewards in Z, and had residues for Z's root only."""
     arrays = contents.arrays
     for prefix, kind in contents.states().items():
         for old, new in _NAMES_2[kind].items():
             arrays = _renamed(arrays, prefix + old, prefix + new)
         if f"{prefix}mean/replay/rows/rewards" in arrays:
             arrays[f"{prefix}mean/replay/count"] = arrays[f"{prefix}num_observations"]
-    for name in [name for name in arrays if name.endswith("tiles")]:  # a network's dual form kept zeros there
-        if (rewards := name.removesuffix("tiles") + "rewards") not in wanted:
-            arrays.pop(rewards, None)
-    return contents._replace(arrays=arrays)
+        elif root := arrays.get(f"{prefix}covariance/root"):
+            arrays[f"{prefix}mean/residue"] = Entry.of(np.zeros_like(root.array[..., 0]))
+        if mean := arrays.get(f"{prefix}mean/normalizer/moments/mean"):
+            residues = np.stack([np.zeros_like(mean.array)] * 4, axis=-2)
+            arrays[f"{prefix}mean/normalizer/moments/residues"] = Entry.of(residues)
+    return contents._replace(arrays=_z_from_1(arrays, wanted))
+
+
+def _z_from_1(old: dict[str, Entry], wanted: Collection[str]) -> dict[str, Entry]:
+    """Finds each Z by its arrays, since a user may have saved one without its state."""
+    arrays = dict(old)
+    for prefix in [name.removesuffix("regularization") for name in old if name.endswith("regularization")]:
+        if f"{prefix}tiles" in old and f"{prefix}rewards" not in wanted:
+            arrays.pop(f"{prefix}rewards", None)  # zeros, for a network
+        if all(prefix + name in old for name in ("root", "residue", "log_det")):
+            log_det = old[f"{prefix}log_det"].array
+            arrays[f"{prefix}log_det"] = Entry.of(np.stack([log_det, np.zeros_like(log_det)], axis=-1))
+        for name in [name for name in old if re.fullmatch(rf"{re.escape(prefix)}sums/\d+", name)]:
+            residue = f"{prefix}residues/{name.rpartition('/')[2]}"
+            if residue in wanted:
+                arrays[residue] = Entry.of(np.zeros_like(old[name].array))
+    return arrays
 
 
 def _renamed(arrays: dict[str, Entry], old: str, new: str) -> dict[str, Entry]:

@@ -17,7 +17,7 @@ class Replay(struct.PyTreeNode):
     """A ring of the newest observations. The i-th lies in slot i modulo the size."""
 
     rows: Rows
-    count: Array
+    count: Array  # of the rows added, less any whole laps of the ring that were taken off to keep it from overflowing
 
     @classmethod
     def create(cls, size: int, context: jax.ShapeDtypeStruct) -> Self:
@@ -32,17 +32,23 @@ class Replay(struct.PyTreeNode):
         """The number of slots."""
         return len(self.rows.rewards)
 
+    @property
+    def _laps(self) -> int:
+        """A multiple of the size near half of int32's range."""
+        return max(2**30 // self.size, 1) * self.size
+
     def add(self, rows: Rows, valid: Array) -> Self:
         """Writes the `valid` rows."""
         rank = jnp.cumsum(valid, dtype=jnp.int32)
         survives = valid & (rank[-1] - rank < self.size)
         slots = jnp.where(survives, (self.count + rank - 1) % self.size, self.size)
         rows = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self.rows, rows)
-        return self.replace(rows=rows, count=self.count + rank[-1])
+        count = self.count + rank[-1]
+        return self.replace(rows=rows, count=jnp.where(count - self._laps >= self.size, count - self._laps, count))
 
     def added_since(self, before: Self) -> Array:
         """Counts the rows that came after the buffer `before`."""
-        return self.count - before.count
+        return (self.count - before.count) % self._laps
 
     def take(self, ages: Array) -> Rows:
         """Reads rows by age, where the newest has age 0."""

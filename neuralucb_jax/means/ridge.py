@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
 from neuralucb_jax.means.base import Batch, Mean, Prediction
 from neuralucb_jax.means.feature_maps import FeatureMap
@@ -21,11 +22,12 @@ from neuralucb_jax.widths.dual import DualCovariance
 from neuralucb_jax.widths.root import Gains, RootCovariance
 
 
-@saved_as(params="params", constants="constants")
+@saved_as(params="params", residue="residue", constants="constants")
 class PrimalState(struct.PyTreeNode):
     """The regression's weights."""
 
     params: Array  # μ̂: [blocks, n], or [n]
+    residue: Array  # [blocks, n], of its compensated summation
     constants: Any  # of the feature map
 
 
@@ -65,7 +67,7 @@ class PrimalRidge(_Ridge):
         constants, example = self._start(key, context)
         covariance = RootCovariance.create(example, regularization, blocks=self.num_blocks or 1)
         weights = jnp.zeros_like(covariance.root[:, 0])
-        return PrimalState(weights if self.num_blocks else weights[0], constants), covariance
+        return PrimalState(weights if self.num_blocks else weights[0], jnp.zeros_like(weights), constants), covariance
 
     def predict(self, state: PrimalState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
         features = covariance.prepare(self.feature_map(state.constants, contexts, heads))
@@ -76,16 +78,16 @@ class PrimalRidge(_Ridge):
         if faded is not covariance:  # λI does not fade, so it pulls harder than it did
             weights -= faded.solve((1 - jnp.maximum(batch.kept, sizes.LEAST_KEPT)) * faded.regularization * weights)
         covariance, gains = faded.add_in_turn(batch.features)
-        weights = lax.scan(_correct, weights, (gains, batch.rows.rewards * batch.factors))[0]
-        return state.replace(params=weights.reshape(state.params.shape)), covariance
+        weights, residue = lax.scan(_correct, (weights, state.residue), (gains, batch.rows.rewards * batch.factors))[0]
+        return state.replace(params=weights.reshape(state.params.shape), residue=residue), covariance
 
 
-def _correct(weights: Array, row: tuple[Gains, Array]) -> tuple[Array, None]:
+def _correct(sums: tuple[Array, Array], row: tuple[Gains, Array]) -> tuple[tuple[Array, Array], None]:
     """Moves one block's weights by the gain times their error."""
     (block, vector, gain), reward = row
-    old = take(weights, block)
-    new = old + gain * (reward - jnp.sum(old * vector))
-    return put(weights, block, jnp.where(jnp.isfinite(new), new, old)), None
+    weights, residue = take(sums, block)
+    step = gain * (reward - jnp.sum(weights * vector))
+    return put(sums, block, compensated_add(weights, residue, jnp.where(jnp.isfinite(weights + step), step, 0))), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import compensated_add
 
 
 @saved_as(
@@ -21,6 +22,7 @@ from neuralucb_jax._core.names import saved_as
     high="high",
     held_low="held_low",
     held_high="held_high",
+    residues="residues",
 )
 class Moments(struct.PyTreeNode):
     """Running statistics of each feature, and of the reward in the last column."""
@@ -33,6 +35,7 @@ class Moments(struct.PyTreeNode):
     high: Array
     held_low: Array  # [held, columns], the most extreme first
     held_high: Array
+    residues: Array  # [4, columns], of the compensated sums of the weight, the mean, the variance and `nonzero`
 
     @classmethod
     def create(cls, num_columns: int, dtype: jnp.dtype) -> Self:
@@ -51,6 +54,7 @@ class Moments(struct.PyTreeNode):
             full(-none),
             full(none, tuning.HELD_OUT),
             full(-none, tuning.HELD_OUT),
+            full(0, 4),
         )
 
     def add(self, contexts: Array, rewards: Array, valid: Array, discount: AnyDiscount) -> Self:
@@ -70,13 +74,19 @@ class Moments(struct.PyTreeNode):
             low, x = hold(-m.held_low, jnp.where(x > -none, -x, -none))
             released = x[0] > -none
             x = jnp.where(released, -x, m.mean)
-            weight = jnp.where(released, m.weight * discount.weight(1) + 1, m.weight)
-            share, gap = jnp.where(released, 1 / weight, 0), x - m.mean
+            growth = jnp.where(released, m.weight * (discount.weight(1) - 1) + 1, 0)
+            share, gap = jnp.where(released, 1 / (m.weight + growth), 0), x - m.mean
+            steps = growth, share * gap, share * ((1 - share) * gap**2 - m.variance), share * ((x != 0) - m.nonzero)
+            totals = jnp.broadcast_arrays(m.weight, m.mean, m.variance, m.nonzero)
+            (weight, mean, variance, nonzero), residues = compensated_add(
+                jnp.stack(totals), m.residues, jnp.stack(jnp.broadcast_arrays(*steps))
+            )
             return m.replace(
-                weight=weight,
-                mean=m.mean + share * gap,
-                variance=(1 - share) * (m.variance + share * gap**2),
-                nonzero=m.nonzero + share * ((x != 0) - m.nonzero),
+                weight=weight[0],
+                mean=mean,
+                variance=jnp.maximum(variance, 0),
+                nonzero=nonzero,
+                residues=residues,
                 low=jnp.where(released, jnp.minimum(m.low, x), m.low),
                 high=jnp.where(released, jnp.maximum(m.high, x), m.high),
                 held_low=-low,

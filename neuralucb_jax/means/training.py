@@ -48,7 +48,9 @@ class Objective(NamedTuple):
 
     def sample_losses(self, params: Any) -> Array:
         """Returns the losses of a few rows that are spread over the buffer."""
-        return self.losses(params, self.rows(jnp.arange(tuning.JUDGED_ROWS) * self.stored // tuning.JUDGED_ROWS))
+        (step, rest), index = divmod(self.stored, tuning.JUDGED_ROWS), jnp.arange(tuning.JUDGED_ROWS)
+        ages = index * step + index * rest // tuning.JUDGED_ROWS  # index · stored could overflow
+        return self.losses(params, self.rows(ages))
 
 
 class Fit(NamedTuple):

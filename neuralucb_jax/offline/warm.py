@@ -64,7 +64,7 @@ def _measure(agent: NeuralUCB, state: State, chunk: tuple[Array, ...]) -> State:
 def _rehearse(agent: NeuralUCB, state: State, chunk: tuple[Array, ...], share: Array) -> State:
     parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
     seen = _with_moments(seen, of=state) if agent.normalize else seen
-    rounds = (seen.num_observations - state.num_observations).astype(share.dtype)
+    rounds = mean_state(seen).replay.added_since(mean_state(state).replay).astype(share.dtype)
     count = jnp.ceil(share * rounds / agent.train_every).astype(jnp.int32)
     count = jnp.minimum(count, 1) if parts.posterior.mean.trainer.restarts else count  # type: ignore[attr-defined]
     return repeat(count, lambda _, state: parts.train(state), seen.replace(covariance=state.covariance))

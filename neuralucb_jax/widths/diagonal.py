@@ -9,20 +9,23 @@ from jax import Array
 
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import compensated_add
 
 
-@saved_as(sums="sums", regularization="regularization")
+@saved_as(sums="sums", residues="residues", regularization="regularization")
 class DiagonalCovariance(struct.PyTreeNode):
     """Σ g², in the shape of each factor's outer product. λ stays apart, so a discount cannot fade it."""
 
     sums: tuple[Array, ...]  # [i, j] for each factor
+    residues: tuple[Array, ...]  # of their compensated summation
     regularization: Array
 
     @classmethod
     def create(cls, example: Features, regularization: Array, capacity: int) -> Self:
         """Returns λI."""
-        sums = (jnp.zeros((left.shape[-1], right.shape[-1]), example.dtype) for left, right in example.factors)
-        return cls(tuple(sums), regularization)
+        shapes = [(left.shape[-1], right.shape[-1]) for left, right in example.factors]
+        sums, residues = (tuple(jnp.zeros(shape, example.dtype) for shape in shapes) for _ in range(2))
+        return cls(sums, residues, regularization)
 
     @property
     def log_det(self) -> Array:
@@ -39,18 +42,23 @@ class DiagonalCovariance(struct.PyTreeNode):
         return sum(terms[1:], terms[0])
 
     def add(self, features: Features, valid: Array, kept: Array | float) -> Self:
+        parts = zip(self.sums, self.residues, _squares(features.where(valid)), strict=True)
+        added = [compensated_add(kept * total, kept * residue, step) for total, residue, step in parts]
         most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
-        sums = tuple(
-            jnp.minimum(kept * total + (left[:, 0] ** 2).T @ right[:, 0] ** 2, most)
-            for (left, right), total in zip(features.where(valid).factors, self.sums, strict=True)
-        )
-        return self.replace(sums=sums)
+        sums = tuple(jnp.minimum(total, most) for total, _ in added)
+        residues = tuple(jnp.where(total < most, residue, 0) for total, residue in added)
+        return self.replace(sums=sums, residues=residues)
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
-        return _Scratch(self, features)
+        return _Scratch(self.replace(residues=()), features)
 
     def headroom(self) -> None:
         return None
+
+
+def _squares(features: Features) -> tuple[Array, ...]:
+    """Returns Σ g² over `features` [rows, 1], for each factor."""
+    return tuple((left[:, 0] ** 2).T @ right[:, 0] ** 2 for left, right in features.factors)
 
 
 class _Scratch(struct.PyTreeNode):
@@ -61,4 +69,5 @@ class _Scratch(struct.PyTreeNode):
         return self.covariance.variance(jax.tree.map(lambda side: side[row][None], self.features))[0]
 
     def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
-        return self.replace(covariance=self.covariance.add(self.features.pick(row, arm), valid[None], 1.0))
+        sums = jax.tree.map(jnp.add, self.covariance.sums, _squares(self.features.pick(row, arm).where(valid[None])))
+        return self.replace(covariance=self.covariance.replace(sums=sums))

@@ -12,6 +12,7 @@ from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import batch_max, repeat
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
 
 
@@ -23,7 +24,7 @@ class Gains(NamedTuple):
     gains: Array  # [rows, n], Z⁻¹g just after g was added
 
 
-@saved_as(root="root", residue="residue", regularization="regularization", log_det="log_det")
+@saved_as(root="root", residue="residue", regularization="regularization", log_det_sum="log_det")
 class RootCovariance(struct.PyTreeNode):
     """Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative.
 
@@ -34,7 +35,7 @@ class RootCovariance(struct.PyTreeNode):
     root: Array  # [blocks, n, n], Z⁻¹ = RᵀR in each block
     residue: Array  # [blocks, n, n], what rounding took from the updates so far (Kahan's summation)
     regularization: Array
-    log_det: Array
+    log_det_sum: Array  # [2], log det and its residue
 
     @classmethod
     def in_blocks(cls, example: Features, regularization: Array, capacity: int = 0) -> Self:
@@ -51,7 +52,11 @@ class RootCovariance(struct.PyTreeNode):
             'For a network, use covariance="dual" (also exact) or "last_layer". For LinUCB, use fewer features.',
         )
         root = jnp.broadcast_to(jnp.eye(n, dtype=dtype) * lax.rsqrt(regularization), (blocks, n, n))
-        return cls(root, jnp.zeros_like(root), regularization, jnp.zeros((), dtype))
+        return cls(root, jnp.zeros_like(root), regularization, jnp.zeros(2, dtype))
+
+    @property
+    def log_det(self) -> Array:
+        return self.log_det_sum[..., 0]
 
     def prepare(self, features: Features) -> Features:
         """Finds v = R g. With a block per arm, `features` holds every arm in order, or else one for each row."""
@@ -100,20 +105,20 @@ class RootCovariance(struct.PyTreeNode):
             v = root @ vector
             variance = jnp.sum(v**2)
             gain = (v / (1 + variance)) @ root
-            whole = put(whole, block, _subtract(root, residue, jnp.outer(_contraction(variance) * v, gain)))
+            whole = put(whole, block, compensated_add(root, residue, -jnp.outer(_contraction(variance) * v, gain)))
             # Reading the next block here, after the write, lets the compiler write in place.
-            return whole, take(whole, following), log_det + jnp.log1p(variance), put(gains, i, gain)
+            return whole, take(whole, following), _grown(log_det, variance), put(gains, i, gain)
 
         blocks, vectors = _placed(self, features)
         whole, rows = (self.root, self.residue), (blocks, jnp.roll(blocks, -1), vectors)
-        start = whole, take(whole, blocks[0]), self.log_det, jnp.zeros_like(vectors)
+        start = whole, take(whole, blocks[0]), self.log_det_sum, jnp.zeros_like(vectors)
         if len(blocks) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:
             end = step(jnp.int32(0), start)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
             turns = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
             end = lax.fori_loop(jnp.int32(0), turns, step, start)
         (root, residue), _, log_det, gains = end
-        return self.replace(root=root, residue=residue, log_det=log_det), Gains(blocks, vectors, gains)
+        return self.replace(root=root, residue=residue, log_det_sum=log_det), Gains(blocks, vectors, gains)
 
     def faded(self, kept: Array | float) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
@@ -125,7 +130,7 @@ class RootCovariance(struct.PyTreeNode):
             factor = jnp.linalg.cholesky(share * identity + scaled @ scaled.mT)
             shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)))
             root = jax.scipy.linalg.solve_triangular(factor, z.root, lower=True)
-            return z.replace(root=root, log_det=jnp.maximum(z.log_det + shrinkage, 0))
+            return z.replace(root=root, log_det_sum=z.log_det_sum.at[0].set(jnp.maximum(z.log_det + shrinkage, 0)))
 
         return repeat(kept < 1, fade, self)
 
@@ -156,8 +161,8 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
 
         scratch, variances = lax.scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
-        root, residue = _subtract(z.root, z.residue, (left.T @ (right @ stacked)).reshape(z.root.shape))
-        return z.replace(root=root, residue=residue, log_det=z.log_det + jnp.sum(jnp.log1p(variances))), None
+        root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
+        return z.replace(root=root, residue=residue, log_det_sum=_grown(z.log_det_sum, variances)), None
 
     def in_pieces(x: Array) -> Array:
         padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
@@ -166,11 +171,9 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
     return lax.scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
 
 
-def _subtract(root: Array, residue: Array, step: Array) -> tuple[Array, Array]:
-    """Takes `step` from the root. Late steps are smaller than its rounding, so that is carried in the residue."""
-    owed = step + residue
-    new = root - owed
-    return jnp.where(step == 0, root, new), jnp.where(step == 0, residue, owed - (root - new))
+def _grown(log_det_sum: Array, variances: Array) -> Array:
+    """Follows det Z, which each vector multiplies by 1 + gᵀZ⁻¹g."""
+    return jnp.stack(compensated_add(log_det_sum[0], log_det_sum[1], jnp.sum(jnp.log1p(variances))))
 
 
 def _contraction(variance: Array) -> Array:

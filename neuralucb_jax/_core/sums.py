@@ -1,0 +1,19 @@
+"""Running totals that stay right however long a program runs."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def compensated_add(total: Array, residue: Array, step: Array) -> tuple[Array, Array]:
+    """Kahan's summation: the true sum is total − residue, so steps below the total's rounding still add up.
+
+    A plain float32 sum of equal steps stops growing after 17 million of them.
+    """
+    owed = step - residue
+    new = total + owed
+    return jnp.where(step == 0, total, new), jnp.where(step == 0, residue, (new - total) - owed)
+
+
+def saturating_add(count: Array, more: Array) -> Array:
+    """Adds the Trues in `more` to a count that stops at the largest value of its dtype."""
+    return count + jnp.minimum(jnp.sum(more, dtype=count.dtype), jnp.iinfo(count.dtype).max - count)
