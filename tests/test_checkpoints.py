@@ -35,7 +35,15 @@ def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, t
     state = nj.load(unpacked(name, tmp_path), like=jax.eval_shape(agent.init, KEY, context))
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
-    assert_close([before.mean.tolist(), before.bonus.tolist()], [expected["mean"], expected["bonus"]])
+    assert_close(before.mean.tolist(), expected["mean"])
+    if name == "skip":  # its Z is rebuilt for both branches, from the rows that it learned from
+        contexts, actions, _ = feedback(agent, rounds)
+        every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
+        g, z = every[np.arange(rounds), actions], agent.regularization * np.eye(9 + 5)
+        widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
+        assert_close(before.bonus, agent.exploration * state.gamma * widths)
+    else:
+        assert_close(before.bonus.tolist(), expected["bonus"])
 
     worst, lesson = np.argmin(before.mean), np.arange(150, dtype=np.int32) % ARMS
     for arm in lesson:

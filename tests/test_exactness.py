@@ -199,6 +199,10 @@ def test_a_kernels_state_keeps_the_length_scale_that_it_was_built_under():
     [
         (lambda h: nn.Dense(1)(h), 8 + 1),
         (lambda h: nn.Dense(1, use_bias=False)(h)[0], 8),
+        (lambda h: nn.Dense(1)(nn.relu(nn.Dense(5)(h))) + nn.Dense(1)(h), 6 + 9),
+        (lambda h: nn.Dense(1)(h) + nn.Dense(1)(nn.relu(nn.Dense(5)(h))), 9 + 6),
+        (lambda h: nn.Dense(5)(h).sum() + nn.Dense(1)(h), 40 + 45 + 9),
+        (lambda h: [nn.Dense(1)(h), nn.Dense(1)(h[:2])][0], 8 + 1),
         (lambda h: nn.Dense(5)(h) @ nn.Dense(5)(h), 40 + 2 * 45),
         (lambda h: nn.LayerNorm(use_bias=False)(nn.Dense(1)(h)), 40 + 9 + 1),
     ],
@@ -211,3 +215,13 @@ def test_auto_takes_the_last_layer_only_if_the_network_ends_in_a_dense_one(endin
 
     agent, x = nj.NeuralUCB(network=Own()), np.ones((ARMS, FEATURES), "f")
     assert jax.eval_shape(lambda: agent.gradients(agent.init(KEY, x), x)).shape == (ARMS, size)
+
+
+def test_each_head_of_a_dueling_network_has_the_value_stream_in_its_last_layer():
+    class Dueling(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(ARMS)(x) + nn.Dense(1)(x[:2])
+
+    agent, x = nj.NeuralUCB(ARMS, network=Dueling(), normalize=False, buffer_size=1), np.float32([2, 3, 4, 5])
+    assert_close(agent.gradients(agent.init(KEY, x), x), np.kron(np.eye(ARMS), [1, *x, 1, *x[:2]]))

@@ -68,7 +68,7 @@ class Agent(Settings):
         """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
         check_key(key)
         row = inputs.example_context(context, assemble(self).layout)
-        signature = Signature(row.shape, tuple(_static_settings(self).items()))
+        signature = Signature(row.shape, tuple(_static_settings(self).items()), jax.tree.structure(self))
         return assemble(_in_dtype(self, row.dtype)).posterior.init(key, signature, row.dtype)
 
     @compiled

@@ -1,5 +1,6 @@
 """What an agent remembers, and what it answers."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,17 @@ from jax import Array
 from neuralucb_jax._core.names import saved_as
 
 
-class Signature(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Signature:
     """The static facts that a state was made under."""
 
     context_shape: tuple[int, ...]  # of the shared context, or of one arm's
     settings: tuple[tuple[str, str], ...]
+    agent: Any = dataclasses.field(default=None, compare=False)  # its pytree structure, for `load` to rebuild a Z
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves the agent out of a pickle, since its network may be a lambda."""
+        return Signature, (self.context_shape, self.settings)
 
     def row(self, dtype: Any) -> jax.ShapeDtypeStruct:
         """Returns the shape and the dtype of what a mean takes for one row."""

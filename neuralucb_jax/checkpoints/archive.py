@@ -1,5 +1,6 @@
 """Checkpoints: an npz archive with a JSON header and one entry for each array of a state."""
 
+import itertools
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, migrate
+from neuralucb_jax.checkpoints.rebuilding import outdated_z, with_z_rebuilt
 
 T = TypeVar("T")
 
@@ -49,17 +51,24 @@ def load(path: str | os.PathLike[str], like: T) -> T:
                 f"{path} was saved under other settings: {name} is {saved} there and {settings[name]} here. "
                 "Build `like` with the agent that saved it."
             )
-    stored = migrate(header["version"], Contents(header["settings"], arrays), leaves.keys()).arrays
-    saved, wanted = {name: layout for name, (layout, _) in stored.items()}, _layout(leaves)
-    for name in {**wanted, **saved}:
+    wanted, contents = _layout(leaves), migrate(header["version"], Contents(header["settings"], arrays), leaves.keys())
+    outdated = outdated_z(header["version"], contents, wanted)
+
+    def is_outdated(name: str) -> bool:
+        return any(name.startswith(f"{p}covariance/") and name != f"{p}covariance/regularization" for p in outdated)
+
+    saved = {name: entry.layout for name, entry in contents.arrays.items()}
+    for name in itertools.filterfalse(is_outdated, {**wanted, **saved}):
         there, here = (side.get(name, "absent") for side in (saved, wanted))
         if there != here:
             raise ValueError(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
                 "Build `like` with the same agent, and a context of the same shape and dtype."
             )
-    found = [_from_plain(stored[name].array, leaf) for name, leaf in leaves.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), found)
+    found = [
+        leaf if is_outdated(name) else _from_plain(contents.arrays[name].array, leaf) for name, leaf in leaves.items()
+    ]
+    return with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:

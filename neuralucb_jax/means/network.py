@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
-from neuralucb_jax._core import tuning
+from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
@@ -63,8 +63,7 @@ class NetworkMean:
             normalizer=self.normalizer.init(context),
             initial=params if self.gradients_at_start else None,
         )
-        example = self._evaluate(state, jnp.zeros_like(context)[None], jnp.zeros((1, 1), jnp.int32))[1]
-        return state, self.form(model).create(example, regularization, self.buffer_size)
+        return state, self._prior(state, regularization)
 
     def predict(self, state: NetworkState, covariance: Covariance, contexts: Array, heads: Array) -> Prediction:
         mean, features = self._evaluate(state, contexts, heads)
@@ -108,6 +107,23 @@ class NetworkMean:
         diverged = ~all_finite((fit.params, fit.state, after)) | (after > tuning.DIVERGENCE * (1 + before))
         trained = state.replace(params=fit.params, trainer=fit.state, normalizer=normalizer)
         return tree_where(diverged, state, trained).replace(key=state.key + jnp.uint32([1, 0])), diverged
+
+    def rebuilt_covariance(self, state: NetworkState, regularization: Array) -> Covariance:
+        """Returns the Z of the rows in the replay buffer, at the current θ."""
+        stored, size = jnp.minimum(state.replay.count, state.replay.size), min(sizes.ROWS_ADDED, state.replay.size)
+
+        def add(piece: Array, covariance: Covariance) -> Covariance:
+            ages = stored - 1 - piece * size - jnp.arange(size)
+            contexts, heads, _ = state.replay.take(ages)
+            features = self.predict(state, covariance, contexts, heads[:, None]).features
+            return covariance.add(features.scaled(self.discount.weight(ages) ** 0.5), ages >= 0, 1.0)
+
+        return lax.fori_loop(0, -(-stored // size), add, self._prior(state, regularization))
+
+    def _prior(self, state: NetworkState, regularization: Array) -> Covariance:
+        contexts = state.replay.rows.contexts[:1]
+        example = self._evaluate(state, contexts, jnp.zeros((1, 1), jnp.int32))[1]
+        return self.form(self._model(contexts)).create(example, regularization, self.buffer_size)
 
     def _model(self, contexts: Array) -> Model:
         return fit_model(self.network, self.num_heads, row_of(contexts))

@@ -13,9 +13,8 @@ from jax.flatten_util import ravel_pytree
 from neuralucb_jax._core.features import Factor, Features
 from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.networks.adapters import Functions, as_functions
+from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
 from neuralucb_jax.networks.mlp import MLP, NTKMLP
-
-_SAME_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,8 @@ class Model:
 
     def head_gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
         """Returns ∇f for the weights and the bias of each arm's own head, with a block for each head."""
-        if not self.last_layer:
+        per_head, shared, _ = self.last_layer
+        if not per_head:
             raise ValueError('The network does not end in a dense layer. Use covariance="full", "dual" or "diagonal".')
         if type(self.network) is MLP:
             vectors = self._factors(params, contexts, heads)[-1].left
@@ -62,35 +62,16 @@ class Model:
 
             def one(context: Array, head: Array) -> Array:
                 gradient = jax.tree.leaves(self._gradient(params, context, head))
-                return jnp.concatenate([gradient[i].reshape(-1, self.num_outputs)[:, head] for i in self.last_layer])
+                columns = [gradient[i].reshape(-1, self.num_outputs)[:, head] for i in per_head]
+                return jnp.concatenate(columns + [gradient[i].reshape(-1) for i in shared])
 
             vectors = jax.vmap(jax.vmap(one, (None, 0)))(contexts, heads)
         return Features.in_blocks(vectors * self._scale, heads, self.num_outputs)
 
     @functools.cached_property
-    def last_layer(self) -> list[int]:
-        """Finds the leaves of θ that form a final dense layer, by the order of their use. Empty if there is none."""
-        leaves = jax.tree.leaves(self.shapes)
-        with jax.disable_jit():  # so that a jitted `apply` is not one opaque step
-            program = jax.make_jaxpr(self._apply)(self.shapes, self.context).jaxpr
-        leaf_of = {id(variable): index for index, variable in enumerate(program.invars[: len(leaves)])}
-        uses = []
-        for equation in program.eqns:
-            for index in [leaf_of[id(variable)] for variable in equation.invars if id(variable) in leaf_of]:
-                if equation.primitive.name in _SAME_VALUES:
-                    leaf_of[id(equation.outvars[0])] = index
-                else:
-                    uses.append((index, equation.primitive.name, equation.outvars[0].aval.size))
-
-        def take_last(primitive: str) -> list[int]:
-            """Takes the leaf used last, if that step makes the heads' outputs and the leaf has a column for each."""
-            if not uses or uses[-1][1:] != (primitive, self.num_outputs):
-                return []
-            has_columns = self.num_outputs == 1 or leaves[uses[-1][0]].shape[-1:] == (self.num_outputs,)
-            return [uses.pop()[0]] if has_columns else []
-
-        bias, weights = take_last("add"), take_last("dot_general")
-        return bias + weights if weights else []
+    def last_layer(self) -> LastLayer:
+        """The leaves of θ that form the final dense layers."""
+        return find_last_layer(self._apply, self.shapes, self.context, self.num_outputs)
 
     def _apply(self, params: Any, context: Array) -> Array:
         return self.functions.apply(params, context).reshape(self.num_outputs).astype(context.dtype)

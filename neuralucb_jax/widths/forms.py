@@ -22,7 +22,7 @@ class Form(NamedTuple):
 
 
 def _auto(model: Model) -> Form:
-    if model.last_layer:
+    if model.last_layer.is_complete:
         return FORMS["last_layer"](model)
     return FORMS["full" if model.num_params <= sizes.LARGEST_FULL_Z else "diagonal"](model)
 
