@@ -1,9 +1,12 @@
 import gzip
 import json
 import time
+from functools import partial
 
+import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
@@ -108,12 +111,27 @@ def test_a_foreign_or_newer_file_is_refused(tmp_path):
         (nj.NeuralUCB(ARMS, loss="logistic", **SMALL), FEATURES, "loss is 'squared' there"),
         (AGENT.replace(network=nj.networks.MLP((8,), jax.nn.tanh)), FEATURES, "network.activation"),
         (AGENT.replace(train_every=5), FEATURES, "train_every is 4 there"),
+        (AGENT.replace(optimizer=partial(optax.adam, b2=0.5)), FEATURES, "optimizer.b1 is 0.7 there and not set here"),
+        (AGENT.replace(optimizer=partial(optax.adam, b1=0.7, b2=0.5)), FEATURES, "b2 is not set there and 0.5 here"),
         (AGENT, 5, r"context shape is \(4,\) there"),
     ],
 )
 def test_a_file_from_other_settings_is_refused(path, agent, features, message):
     with pytest.raises(ValueError, match=message):
         nj.load(path, jax.eval_shape(agent.init, KEY, np.ones(features, "f")))
+
+
+def test_a_field_that_a_later_flax_gives_its_layers_does_not_lock_a_file(tmp_path, monkeypatch):
+    def state_with(*fields):
+        methods = {"__annotations__": dict.fromkeys(fields, int), "__call__": nn.compact(lambda _, x: nn.Dense(1)(x))}
+        layer = type("Layer", (nn.Module,), methods)(*[0] * len(fields))
+        return jax.eval_shape(nj.NeuralUCB(network=layer, buffer_size=1).init, KEY, np.ones((1, 1), "f"))
+
+    nj.save(tmp_path / "state", jax.tree.map(lambda x: np.ones(x.shape, x.dtype), state_with()))
+    with pytest.raises(ValueError, match=r"network\.precision is not set there"):
+        nj.load(tmp_path / "state", state_with("precision"))
+    monkeypatch.setattr("flax.__version__", "99")
+    assert nj.load(tmp_path / "state", state_with("precision")).gamma == 1
 
 
 def test_a_kill_during_save_leaves_the_last_file_whole(tmp_path):

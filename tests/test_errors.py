@@ -1,5 +1,7 @@
 """Mistakes that can be known before running raise ValueError, with the cause."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -59,6 +61,12 @@ MISTAKES = {
     "real numbers": lambda: LIN.select(KEY, state(), X * 1j),
     "made with agent=LinUCB": lambda: nj.NeuralUCB(3).select(KEY, state(), X),
     "made with num_arms=3": lambda: nj.LinUCB(4).select(KEY, state(), X),
+    "made with optimizer.b1=0.7, but this agent has optimizer.b1=not set": lambda: nj.NeuralUCB(
+        3, optimizer=functools.partial(optax.adam, b2=0.5)
+    ).select(KEY, with_network(nj.networks.MLP()), X),
+    "optimization_constant has shape": lambda: nj.NeuralUCB.paper(2, 2, optimization_constant=[1, 2]).init(
+        KEY, X[None]
+    ),
     "use jax.vmap": lambda: LIN.select(KEY, jax.tree.map(lambda x: x[None], state()), X),
     "num_steps must be": lambda: nj.NeuralUCB(3).train(with_network(nj.networks.MLP()), 1.5),
     "one number for each of 3 arms": lambda: with_network(nn.Dense(2)),

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
+
+UNSET = "not set"
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -138,3 +140,10 @@ def describe(name: str, value: Any) -> dict[str, str]:
     for key, part in parts.items():
         described |= describe(f"{name}.{key}", part)
     return described
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Yields each name that two results of `describe` spell differently, with both values. One may be `UNSET`."""
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            yield name, old.get(name, UNSET), new.get(name, UNSET)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core.settings import kind_of
+from neuralucb_jax._core.settings import differences, kind_of
 from neuralucb_jax.agents.state import Decision, State, signature_of
 from neuralucb_jax.contexts import Layout
 from neuralucb_jax.rules import UCB, EpsilonGreedy
@@ -51,10 +51,11 @@ def check_state(state: Any, settings: dict[str, str]) -> None:
         )
     if state.gamma.ndim:
         raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
-    for name, value in signature_of(state).settings:
-        if name not in _SCHEDULE and settings.get(name, value) != value:
+    for name, old, new in differences(dict(signature_of(state).settings), settings):
+        is_shared = name.split(".")[0] in dict(signature_of(state).settings).keys() & settings.keys()
+        if is_shared and name not in _SCHEDULE:  # a subclass may add settings, and still take its parent's states
             raise ValueError(
-                f"The state was made with {name}={value}, but this agent has {name}={settings[name]}. "
+                f"The state was made with {name}={old}, but this agent has {name}={new}. "
                 "Use a state from this agent's init."
             )
 

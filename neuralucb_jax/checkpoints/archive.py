@@ -13,6 +13,7 @@ import numpy as np
 
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
+from neuralucb_jax._core.settings import UNSET, differences
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, migrate
 from neuralucb_jax.checkpoints.rebuilding import outdated_z, with_z_rebuilt
@@ -44,13 +45,8 @@ def load(path: str | os.PathLike[str], like: T) -> T:
         ValueError: the file is damaged, foreign or newer, or it does not match `like`. The message says which.
     """
     header, arrays = _read(path)
-    leaves, settings = _named_leaves(like), _settings(like)
-    for name, saved in header["settings"].items():
-        if settings.get(name, saved) != saved:
-            raise ValueError(
-                f"{path} was saved under other settings: {name} is {saved} there and {settings[name]} here. "
-                "Build `like` with the agent that saved it."
-            )
+    leaves = _named_leaves(like)
+    _check_settings(path, header, _settings(like))
     wanted, contents = _layout(leaves), migrate(header["version"], Contents(header["settings"], arrays), leaves.keys())
     outdated = outdated_z(header["version"], contents, wanted)
 
@@ -69,6 +65,21 @@ def load(path: str | os.PathLike[str], like: T) -> T:
         leaf if is_outdated(name) else _from_plain(contents.arrays[name].array, leaf) for name, leaf in leaves.items()
     ]
     return with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
+
+
+def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settings: dict[str, str]) -> None:
+    if not settings or not header["settings"]:  # one side is plain arrays, so the layouts alone can be compared
+        return
+    has_other_flax = header["written_by"]["flax"] != sys.modules["flax"].__version__
+    for name, there, here in differences(header["settings"], settings):
+        # Flax's layers gain fields from one version to the next, and that must not lock a user out of a file.
+        owner = settings.get(name.rpartition(".")[0], "partial")
+        if has_other_flax and UNSET in (there, here) and owner not in ("partial", "sequence"):
+            continue
+        raise ValueError(
+            f"{path} was saved under other settings: {name} is {there} there and {here} here. "
+            "Build `like` with the agent that saved it."
+        )
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:
