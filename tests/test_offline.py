@@ -1,4 +1,7 @@
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -92,3 +95,34 @@ def test_a_bad_row_is_named(column, value, name):
     columns[column][17] = value
     with pytest.raises(ValueError, match=f"The {name} in row 17"):
         evaluate(LIN, trained(LIN), *columns)
+
+
+class Peeking(nj.LinUCB):
+    """It reads the label from the last feature, and tosses a coin between that arm and the next with some chance."""
+
+    chance: float = 0.0
+
+    def select(self, key, state, context, mask=None):
+        arm = (context[-1].astype(int) + jax.random.bernoulli(key, self.chance)) % ARMS
+        return super().select(key, state, context, jnp.arange(ARMS) == arm)
+
+
+@pytest.mark.parametrize("method", ["ips", "snips", "doubly_robust", "replay"])
+@pytest.mark.parametrize("chance", [0.0, 0.3])
+def test_an_overridden_select_is_what_is_evaluated(method, chance):
+    actions = np.random.default_rng(1).integers(ARMS, size=3000)
+    columns = np.c_[FEATURES[:3000, 1:], LABELS[:3000]], actions, actions == LABELS[:3000], np.full(3000, 1 / ARMS)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*all paid the same")
+        value, stderr, _ = evaluate(Peeking(ARMS, chance=chance), trained(LIN), *columns, method=method)
+    assert value == pytest.approx(1 - chance, abs=3 * stderr + 1e-6) and stderr < 0.04
+
+
+def test_warm_start_goes_through_an_overridden_update():
+    class Negated(nj.LinUCB):
+        def update(self, state, context, action, reward):
+            return super().update(state, context, action, -reward)
+
+    negated, plain = (warm_start(agent, trained(LIN, 0), *logs(600, 0)[:3]) for agent in (Negated(ARMS), LIN))
+    assert negated.num_observations == 600
+    assert_close(negated.params, -plain.params)

@@ -36,6 +36,7 @@ LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would
 
 # The accuracy of numerical methods.
 POLICY_DRAWS = 4_096  # of a user's rule, which give each probability to about 0.01
+SELECT_DRAWS = 16  # of a user's `select` on each row of a log. Any number is unbiased, and these add little variance
 POLICY_DRAWS_AT_ONCE = 256  # bounds the memory of those draws
 THOMPSON_NODES = 256  # of the integral for Thompson sampling's probabilities, which are then right to 0.002
 THOMPSON_REACH = 5  # in standard deviations. A draw lies further out less than once in a million

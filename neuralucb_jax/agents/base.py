@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -213,6 +214,19 @@ def is_built_in(agent: Any) -> bool:
 def overrides(agent: Any, *methods: str) -> bool:
     """Says whether an agent has its own version of any of these methods. None of the library's has."""
     return any(getattr(type(agent), name, None) not in (None, getattr(Agent, name)) for name in methods)
+
+
+def replaces(agent: Any, methods: Collection[str], shortcuts: Collection[str]) -> bool:
+    """Says whether an agent has its own version of one of `methods`, and no shortcut to the same result beside it.
+
+    An inherited shortcut, such as `probabilities` for `select`, knows nothing of the override and cannot be used.
+    """
+    for kind in type(agent).__mro__:
+        if not vars(kind).keys().isdisjoint(shortcuts):
+            return False
+        if not vars(kind).keys().isdisjoint(methods):
+            return True
+    return False
 
 
 def checked(agent: A, state: State) -> A:

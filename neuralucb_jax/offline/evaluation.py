@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.agents.base import replaces
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
 METHODS = ("doubly_robust", "ips", "snips", "replay")
@@ -50,7 +51,8 @@ def evaluate(
     from these rows.
 
     Args:
-        agent: any pytree with `select` and `probabilities`, or with `select` and `update` for "replay".
+        agent: any pytree with `select`, and with `update` for "replay". Unless `probabilities` is defined beside its
+            `select`, that is called several times for each row.
         state: the agent's state. It is not changed.
         contexts: [rows, ...], each as `select` takes it.
         actions: [rows], what the logging policy played.
@@ -60,7 +62,7 @@ def evaluate(
             own means as the model of the rewards. For a learning one, "replay", which keeps the rounds where it
             agrees with the logs.
         mask: [rows, arms], True where an arm could be played.
-        key: the randomness of "replay". By default a fixed one.
+        key: the randomness of "replay" and of those calls. By default a fixed one.
     """
     check_choice("method", method, METHODS)
     masks = {} if mask is None else {"mask": mask}
@@ -78,7 +80,8 @@ def evaluate(
         )
         weights, terms = kept[: len(actions)] / propensities.min(), rewards[kept[: len(actions)]]
     else:
-        parts = [jax.device_get(_score(key, agent, state, *chunk[:-1])) for chunk in chunks(contexts, allowed, actions)]
+        pieces = enumerate(chunks(contexts, allowed, actions))
+        parts = [jax.device_get(_score(key, index, agent, state, *chunk[:-1])) for index, chunk in pieces]
         chosen, predicted, expected = np.concatenate(parts, axis=1, dtype=float)[:, : len(actions)]
         weights = chosen / propensities
         terms = expected + weights * (rewards - predicted) if method == "doubly_robust" else weights * rewards
@@ -105,16 +108,22 @@ def _checked(contexts: Any, num_arms: int, actions: Any, rewards: Any, propensit
 
 
 @compiled
-def _score(key: Array, agent: Any, state: Any, contexts: Any, masks: Any, actions: Any) -> Array:
+def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks: Any, actions: Any) -> Array:
     """Returns [3, rows]: the logged action's probability and predicted reward, and the policy's predicted reward."""
 
-    def one(row: tuple[Array, Array, Array]) -> Array:
-        context, mask, action = row
-        policy = agent.probabilities(state, context, mask)
+    def one(row: tuple[Array, ...]) -> Array:
+        key, context, mask, action = row
+        if replaces(agent, ["select"], shortcuts=["probabilities"]):
+            keys = jax.random.split(key, sizes.SELECT_DRAWS)
+            played = jax.vmap(lambda key: agent.select(key, state, context, mask).action)(keys)
+            policy = jnp.mean(jax.nn.one_hot(played, len(mask), dtype=jnp.float32), axis=0)
+        else:
+            policy = agent.probabilities(state, context, mask)
         mean = jnp.nan_to_num(agent.select(key, state, context, mask).mean)
         return jnp.stack([policy[action], mean[action], policy @ mean])
 
-    return lax.map(one, (contexts, masks, actions), batch_size=min(sizes.ROWS_SCORED, len(actions))).T
+    keys = jax.random.split(jax.random.fold_in(key, index), len(actions))
+    return lax.map(one, (keys, contexts, masks, actions), batch_size=min(sizes.ROWS_SCORED, len(actions))).T
 
 
 def _replay(key: Array, agent: Any, state: Any, pieces: Any) -> np.ndarray:
