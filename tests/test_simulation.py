@@ -46,6 +46,19 @@ def test_a_rollout_goes_on_from_a_state_in_the_middle_of_a_block():
     assert_close((end, jax.tree.map(np.append, first, second)), nj.rollout(KEY, agent, env, 30))
 
 
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_other_kinds_of_key_give_a_seed_the_same_run_however_it_is_split(impl):
+    key, agent, env = jax.random.key(0, impl=impl), nj.LinTS(), nj.envs.Linear(num_features=2)
+    seed = jax.random.split(key)[1]
+    start, whole = (
+        agent.init(seed, np.ones((4, 2), "f")),
+        jax.tree.map(lambda x: x[1], nj.simulate(key, agent, env, 14, 2)),
+    )
+    middle, first = nj.rollout(seed, agent, env, 7, state=start)
+    second = nj.rollout(seed, agent, env, 7, state=middle, start=7)[1]
+    assert_close(jax.tree.map(np.append, first, second), whole, 1e-5)
+
+
 def test_regret_is_against_expected_rewards_for_any_pytree_agent():
     state, trace = nj.rollout(KEY, Always(0), nj.envs.Wheel(noise=5.0), 2000)
     assert state == 2000 and trace.rewards.std() == pytest.approx(5, rel=0.1)

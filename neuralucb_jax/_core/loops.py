@@ -1,11 +1,11 @@
 """Control flow that stays cheap under `vmap`."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 T = TypeVar("T")
 
@@ -35,7 +35,15 @@ def repeat(times: Array | bool, step: Callable[[Array, T], T], value: T) -> T:
 
     def body(i: Array, old: T) -> T:
         # Tied to i, no part of the step can be hoisted out of the loop, where it would run even for 0 times.
-        _, tied = jax.lax.optimization_barrier((i, old))
+        _, tied = lax.optimization_barrier((i, old))
         return jax.tree.map(lambda a, b, c: c if a is b else jnp.where(i < times, a, c), step(i, tied), tied, old)
 
-    return jax.lax.fori_loop(jnp.int32(0), batch_max(times), body, value)
+    return lax.fori_loop(jnp.int32(0), batch_max(times), body, value)
+
+
+def map_drawing(key: Array, function: Callable[[Any], T], inputs: Any) -> T:
+    """Maps a `function` that draws from keys like `key` over the first axis of `inputs`, with each result as if alone.
+
+    Under `vmap`, the "rbg" implementations draw for the whole batch from its first key, so they need a loop.
+    """
+    return lax.map(function, inputs) if "rbg" in str(jax.random.key_impl(key)) else jax.vmap(function)(inputs)

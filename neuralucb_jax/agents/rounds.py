@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.loops import map_drawing, repeat
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import is_moderate
 from neuralucb_jax.agents.posterior import Posterior
@@ -47,7 +47,7 @@ def decide(parts: Parts, noise: Any, estimates: Estimates) -> Decision:
 
 def draw_noise(parts: Parts, keys: Array, num_arms: int) -> Any:
     """Draws the noise of a decision for each key."""
-    return jax.vmap(lambda key: parts.sampler.draw(key, num_arms))(keys)
+    return map_drawing(keys, lambda key: parts.sampler.draw(key, num_arms), keys)
 
 
 def pick(

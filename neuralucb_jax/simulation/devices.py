@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.loops import map_drawing
 from neuralucb_jax._core.machine import device_memory
 from neuralucb_jax.simulation.rollout import Trace, advance, first_state
 
@@ -54,7 +55,7 @@ def gather(tree: Any) -> Any:
 def _over_runs(mesh: Mesh, function: Any, by_run: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
     def on_device(by_run: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
         if len(by_run[0]) > 1:
-            return jax.vmap(function, (0, None))(by_run, shared)
+            return map_drawing(by_run[0], lambda run: function(run, shared), by_run)
         # Without a batch axis, slices stay slices and do not become gathers.
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], by_run), shared))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core.loops import batch_max
+from neuralucb_jax._core.loops import batch_max, map_drawing
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax.agents.blocks import Block, block_size, may_discount, play_block
@@ -103,10 +103,9 @@ def advance(
     def next_block(done: Array, state: Any) -> tuple[Array, Any, Trace]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
         times = start + done + jnp.arange(size, dtype=jnp.int32)
-        rounds = jax.vmap(lambda t: _draw(keys, env, instance, t))(times)
-        block = Block(
-            jax.vmap(jax.random.fold_in, (None, 0))(keys.decisions, times), rounds.context, rounds.rewards, rounds.mask
-        )
+        rounds = map_drawing(key, lambda t: _draw(keys, env, instance, t), times)
+        decisions = map_drawing(key, lambda t: jax.random.fold_in(keys.decisions, t), times)
+        block = Block(decisions, rounds.context, rounds.rewards, rounds.mask)
         state, actions, played = play_block(agent, discounts, state, block, jnp.minimum(count - done, size))
         return done + played, state, jax.vmap(_outcome)(rounds, actions)
 
