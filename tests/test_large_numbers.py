@@ -1,5 +1,6 @@
 """Integers beyond 32 bits, and more observations than float32 or int32 can count."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ from flax import struct
 
 import neuralucb_jax as nj
 from neuralucb_jax.agents.state import mean_state, with_mean_state
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, trained
 
 LIN, TIME = AGENTS["lin"], 1_700_000_000_000
 LONG = np.array([TIME, -TIME, 3, 0])
@@ -56,10 +57,8 @@ def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
         mean = mean_state(state)
         state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 + 4))))
     context = feedback(agent, 1)[0][0]
-    state, worst = (
-        agent.update(state, context, np.int32(-1), np.float32(0)),
-        np.argmin(agent.select(KEY, state, context).mean),
-    )
+    state = agent.update(state, context, np.int32(-1), np.float32(0))
+    worst = np.argmin(agent.select(KEY, state, context).mean)
     for arm in np.arange(120, dtype=np.int32) % ARMS:
         state = agent.update(state, context, arm, np.float32(arm == worst))
     decision = agent.select(KEY, state, context)

@@ -141,11 +141,11 @@ def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     ranks = [(port, 0), (port, 1)] if hosts == 2 else [()]
-    processes = [python("-c", SPLIT, *rank, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu") for rank in ranks]
+    processes = [python("-c", SPLIT, *rank, JAX_NUM_CPU_DEVICES=str(hosts), JAX_PLATFORMS="cpu") for rank in ranks]
     expected = nj.simulate(KEY, nj.LinUCB(), nj.envs.Linear(), 50, 5).regret.sum(axis=1)
     for process in processes:
         count, *regrets = map(float, output_of(process).split("result")[1].splitlines()[0].split())
-        assert count == 2 * hosts
+        assert count == hosts**2
         assert_close(np.array(regrets), expected)
 
 

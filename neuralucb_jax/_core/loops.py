@@ -1,4 +1,4 @@
-"""Control flow that stays cheap under `vmap`."""
+"""Control flow that stays cheap under `vmap`, and whose types hold inside a `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,7 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from neuralucb_jax._core.meshes import varying
+
 T = TypeVar("T")
+
+
+def fori_loop(count: Array | int, step: Callable[[Array, T], T], value: T) -> T:
+    """Applies `step(i, value)` for i from 0 to `count` − 1."""
+    first = 0 if isinstance(count, int) else jnp.zeros((), count.dtype)
+    return lax.fori_loop(first, count, lambda i, value: varying(step(i, value)), varying(value))
+
+
+def scan(step: Callable[[T, Any], tuple[T, Any]], value: T, inputs: Any) -> tuple[T, Any]:
+    """Does `lax.scan`."""
+    return lax.scan(lambda value, x: varying(step(value, x)), varying(value), inputs)
 
 
 @jax.custom_batching.custom_vmap
@@ -38,7 +51,7 @@ def repeat(times: Array | bool, step: Callable[[Array, T], T], value: T) -> T:
         _, tied = lax.optimization_barrier((i, old))
         return jax.tree.map(lambda a, b, c: c if a is b else jnp.where(i < times, a, c), step(i, tied), tied, old)
 
-    return lax.fori_loop(jnp.int32(0), batch_max(times), body, value)
+    return fori_loop(batch_max(times), body, value)
 
 
 def map_drawing(key: Array, function: Callable[[Any], T], inputs: Any) -> T:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from neuralucb_jax._core import host
+from neuralucb_jax._core.meshes import on_any_mesh
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,7 +40,7 @@ def numerics(function: F) -> F:
 
 def compiled(function: F, **options: Any) -> F:
     """Jits `function`, tracing it under `numerics`. Its data may also be data frames and 64-bit integers."""
-    jitted, names = jax.jit(numerics(function), **options), inspect.signature(function).parameters
+    jitted, names = jax.jit(on_any_mesh(numerics(function)), **options), inspect.signature(function).parameters
     places = [(place, name, _FROM_HOST[name]) for place, name in enumerate(names) if name in _FROM_HOST]
 
     @functools.wraps(function)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount, Discount, NoDiscount
 from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import Settings, check_count, check_key, describe, is_static, static
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import cast_floats
@@ -82,8 +83,8 @@ class Agent(Settings):
         # CPU more than the whole network does.
         return lax.cond(
             jnp.any(estimates.allowed),
-            lambda: rounds.decide(parts, parts.sampler.draw(key, len(estimates.mean)), estimates),
-            lambda: Decision(*passed),
+            lambda: varying(rounds.decide(parts, parts.sampler.draw(key, len(estimates.mean)), estimates)),
+            lambda: varying(Decision(*passed)),
         )
 
     @compiled

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.trees import put
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
@@ -72,7 +73,7 @@ def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: A
         return state, put(carry[1], i, jnp.asarray(action, jnp.int32))
 
     actions = jnp.zeros(len(jax.tree.leaves(rows)[0]), jnp.int32)
-    state, actions = lax.fori_loop(jnp.int32(0), limit, step, (state, actions))
+    state, actions = fori_loop(limit, step, (state, actions))
     return state, actions, limit
 
 

@@ -1,9 +1,10 @@
 """The optimistic choice over the unit ball, as a trust-region problem."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.loops import fori_loop
 
 
 def most_optimistic(mean: Array, spread: Array) -> Array:
@@ -26,7 +27,7 @@ def most_optimistic(mean: Array, spread: Array) -> Array:
         return jnp.where(jnp.sum(w_at(middle) ** 2) > 1, ends.at[0].set(middle), ends.at[1].set(middle))
 
     ends = jnp.array([sizes.LEAST_LOG_MULTIPLIER, jnp.log(size) + 1], mean.dtype)
-    w = w_at(lax.fori_loop(0, sizes.BISECTIONS, bisect, ends)[1])
+    w = w_at(fori_loop(sizes.BISECTIONS, bisect, ends)[1])
     # Where b has nothing along the widest direction, no shift makes w long enough, and that direction takes the rest.
     w = w.at[0].set(jnp.copysign(jnp.sqrt(jnp.maximum(1 - jnp.sum(w[1:] ** 2), 0)), b[0]))
     y = b + s * w

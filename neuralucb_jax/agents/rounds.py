@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from neuralucb_jax._core.loops import map_drawing, repeat
+from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import is_moderate
 from neuralucb_jax.agents.posterior import Posterior
@@ -78,7 +78,7 @@ def pick(
         return (scratch.count(slot, row, arm, counted), count, free), decision
 
     start = parts.posterior.scratch(state, prediction, num_picks), state.num_observations, jnp.ones(arms, bool)
-    return lax.scan(turn, start, (jnp.arange(num_picks, dtype=jnp.int32), noise))[1]
+    return scan(turn, start, (jnp.arange(num_picks, dtype=jnp.int32), noise))[1]
 
 
 def observe(

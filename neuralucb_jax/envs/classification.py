@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core.loops import scan
+from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.envs.base import Environment, Round, in_blocks
@@ -74,6 +76,7 @@ class Classification(Environment):
     def init(self, key: Array) -> Array:
         return jax.random.bits(key, (_SHUFFLE_STEPS, 2), jnp.uint32)
 
+    @on_any_mesh
     @numerics
     def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
         row = _shuffled(instance, jnp.asarray(t).astype(jnp.uint32), len(self.labels))
@@ -119,7 +122,7 @@ def _shuffled(secrets: Array, t: Array, num_rows: int) -> Array:
         partner = (_scramble(secret[0] ^ salt) % size + size - row) % size
         return jnp.where(_scramble(jnp.maximum(row, partner) ^ secret[1] ^ salt) >> 31, partner, row), None
 
-    return jax.lax.scan(swap_or_not, t % size, secrets)[0]
+    return scan(swap_or_not, t % size, secrets)[0]
 
 
 def _scramble(x: Array) -> Array:

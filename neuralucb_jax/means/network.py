@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.means.base import Batch, Prediction
@@ -118,7 +119,7 @@ class NetworkMean:
             features = self.predict(state, covariance, contexts, heads[:, None]).features
             return covariance.add(features.scaled(self.discount.weight(ages) ** 0.5), ages >= 0, 1.0)
 
-        return lax.fori_loop(0, -(-stored // size), add, self._prior(state, regularization))
+        return fori_loop(-(-stored // size), add, self._prior(state, regularization))
 
     def _prior(self, state: NetworkState, regularization: Array) -> Covariance:
         contexts = state.replay.rows.contexts[:1]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.loops import batch_max
+from neuralucb_jax._core.loops import batch_max, fori_loop
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.training import Fit, Objective, on_minibatches
 from neuralucb_jax.rules.radius import optimization_error, stable_learning_rate
@@ -51,7 +51,7 @@ class PaperTrainer:
         if self.batch_size:
             end = on_minibatches(key, objective, num_steps, jnp.full(self.batch_size, objective.stored), sampled, start)
         else:
-            end = lax.fori_loop(0, num_steps, lambda _, carry: step(carry, _full_slope(objective, carry[0])), start)
+            end = fori_loop(num_steps, lambda _, carry: step(carry, _full_slope(objective, carry[0])), start)
         return Fit(end[0], state, end[0])
 
     def error(self, count: Array, regularization: Array, constant: Any) -> Array:
@@ -80,4 +80,4 @@ def _full_slope(objective: Objective, params: Any) -> Any:
         rows, weights = objective.rows(ages), jnp.where(ages < objective.stored, objective.discount.weight(ages), 0)
         return optax.tree.add(total, jax.grad(lambda p: jnp.sum(weights * objective.losses(p, rows)))(params))
 
-    return lax.fori_loop(0, batch_max(-(-objective.stored // size)), add, optax.tree.zeros_like(params))
+    return fori_loop(batch_max(-(-objective.stored // size)), add, optax.tree.zeros_like(params))

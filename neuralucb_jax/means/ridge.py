@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
@@ -78,7 +79,7 @@ class PrimalRidge(_Ridge):
         if faded is not covariance:  # λI does not fade, so it pulls harder than it did
             weights -= faded.solve((1 - jnp.maximum(batch.kept, sizes.LEAST_KEPT)) * faded.regularization * weights)
         covariance, gains = faded.add_in_turn(batch.features)
-        weights, residue = lax.scan(_correct, (weights, state.residue), (gains, batch.rows.rewards * batch.factors))[0]
+        weights, residue = scan(_correct, (weights, state.residue), (gains, batch.rows.rewards * batch.factors))[0]
         return state.replace(params=weights.reshape(state.params.shape), residue=residue), covariance
 
 

@@ -5,10 +5,11 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 
@@ -94,7 +95,7 @@ class Moments(struct.PyTreeNode):
             ), None
 
         rows = jnp.concatenate([contexts.reshape(len(contexts), -1), rewards[:, None]], axis=1)
-        return lax.scan(step, self, (rows, valid))[0]
+        return scan(step, self, (rows, valid))[0]
 
     @property
     def best_reward_recurs(self) -> Array:

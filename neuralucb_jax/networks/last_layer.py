@@ -32,14 +32,14 @@ def find_last_layer(apply: Callable[[Any, Any], Any], params: Any, context: Any,
     def is_per_head(use: _Use) -> bool:
         return use.output_size == num_heads and (num_heads == 1 or leaves[use.leaf].shape[-1:] == (num_heads,))
 
-    def final() -> set[int]:
+    def final() -> frozenset[int]:
         return left.difference(*(uses[index].earlier for index in left))
 
     def dense(primitive: str) -> list[int]:
         fitting = (i for i in final() if is_per_head(uses[i]) or uses[i].output_size == 1)
         return sorted(i for i in fitting if uses[i].primitive == primitive)
 
-    biases = []
+    biases: list[int] = []
     while peeled := dense("add"):
         biases, left = biases + peeled, left.difference(peeled)
     weights = dense("dot_general")

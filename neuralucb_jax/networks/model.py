@@ -11,6 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from neuralucb_jax._core.features import Factor, Features
+from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.networks.adapters import Functions, as_functions
 from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
@@ -87,7 +88,7 @@ class Model:
         """Returns each layer's input, after a 1 for the bias, and the gradient at its output."""
         layers = params["params"]
         names = sorted(layers, key=lambda name: (len(name), name))
-        nudges = {name: jnp.zeros_like(layers[name]["kernel"][0]) for name in names}
+        nudges = varying({name: jnp.zeros_like(layers[name]["kernel"][0]) for name in names})
 
         def one(context: Array, heads: Array) -> tuple[Factor, ...]:
             def forward(nudges: Any) -> Any:

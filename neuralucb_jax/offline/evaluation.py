@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.loops import fori_loop, scan
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import replaces
@@ -140,11 +141,11 @@ def _replay_chunk(key: Array, agent: Any, state: Any, piece: tuple[Array, ...]) 
         key, draw, context, mask, action, reward, chance, valid = row
         # Thinning the likelier actions makes the logs look uniform, which replay needs in order to be unbiased.
         kept = valid & (draw < chance) & (agent.select(key, state, context, mask).action == action)
-        return lax.fori_loop(0, kept.astype(int), lambda _, s: agent.update(s, context, action, reward), state), kept
+        return fori_loop(kept.astype(int), lambda _, s: agent.update(s, context, action, reward), state), kept
 
     select_key, thin_key = jax.random.split(key)
     size = len(piece[0])
-    return lax.scan(step, state, (jax.random.split(select_key, size), jax.random.uniform(thin_key, (size,)), *piece))
+    return scan(step, state, (jax.random.split(select_key, size), jax.random.uniform(thin_key, (size,)), *piece))
 
 
 def _summarise(method: str, terms: np.ndarray, weights: np.ndarray, rewards: np.ndarray) -> Estimate:

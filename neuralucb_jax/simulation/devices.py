@@ -1,6 +1,7 @@
 """Spreads a batch of runs over every device, on every host."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,11 +39,21 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
     """Splits arrays along their first axis over the devices, or else gives each device all of them."""
     sharding = NamedSharding(mesh, _RUNS if by_run else _SHARED)
+    return _map_plain(lambda array: jax.device_put(jnp.asarray(array), sharding), tree)
 
-    def one(leaf: Any) -> Array:
-        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):  # only plain arrays can be sent across hosts
-            return jax.random.wrap_key_data(one(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
-        return jax.device_put(jnp.asarray(leaf), sharding)
+
+def off_mesh(tree: Any) -> Any:
+    """Frees arrays from any mesh of the caller's."""
+    return _map_plain(lambda x: np.asarray(x) if isinstance(getattr(x, "sharding", None), NamedSharding) else x, tree)
+
+
+def _map_plain(move: Callable[[Any], Any], tree: Any) -> Any:
+    """Moves each array, and each key's data, since only plain arrays can be sent across hosts."""
+
+    def one(leaf: Any) -> Any:
+        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(move(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        return move(leaf)
 
     return jax.tree.map(one, tree)
 

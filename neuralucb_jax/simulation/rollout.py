@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core.loops import batch_max, map_drawing
+from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax.agents.blocks import Block, block_size, may_discount, play_block
@@ -115,7 +116,8 @@ def advance(
         return done, state, jax.tree.map(lambda all_, new: lax.dynamic_update_slice(all_, new, (before,)), trace, part)
 
     empty = jax.tree.map(lambda x: jnp.zeros(most + size, x.dtype), jax.eval_shape(blank_trace, key, env))
-    _, state, trace = lax.while_loop(lambda carry: batch_max(count - carry[0]) > 0, step, (jnp.int32(0), state, empty))
+    carry = varying((jnp.int32(0), state, empty))
+    _, state, trace = lax.while_loop(lambda c: batch_max(count - c[0]) > 0, lambda c: varying(step(c)), carry)
     return state, jax.tree.map(lambda x: x[:most], trace)
 
 

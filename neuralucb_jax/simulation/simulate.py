@@ -50,13 +50,13 @@ def simulate(
     """
     check_key(key)
     check_players(agent, env)
-    env = host.quantities(env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
-    seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
-    agents, grid = stack_agents(agent, sweep or {})
-    num_runs = math.prod(grid) * num_seeds
-    trace = jax.tree.map(lambda x: np.zeros((num_runs, num_rounds), x.dtype), jax.eval_shape(blank_trace, key, env))
-    with _reporter(progress) as report:
+    with jax.set_mesh(None), _reporter(progress) as report:  # it has a mesh of its own, over all devices
+        key, agent, env = devices.off_mesh((key, agent, host.quantities(env)))
+        seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
+        agents, grid = stack_agents(agent, sweep or {})
+        shape, blank = (math.prod(grid) * num_seeds, num_rounds), jax.eval_shape(blank_trace, key, env)
+        trace = jax.tree.map(lambda x: np.zeros(shape, x.dtype), blank)
         state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
         trace = _play_all(seeds, agents, env, trace, state_bytes, checkpoint, report)
     return jax.tree.map(lambda x: x.reshape(*grid, num_seeds, num_rounds), trace)

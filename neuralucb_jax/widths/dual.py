@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.features import Factor, Features
-from neuralucb_jax._core.loops import batch_max
+from neuralucb_jax._core.loops import batch_max, fori_loop, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import put
@@ -107,7 +107,7 @@ class DualCovariance(struct.PyTreeNode):
         tile = self.tiles.shape[-1]
 
         def fill(i: Array, solved: Array) -> Array:
-            k = lax.fori_loop(0, i, lambda j, k: k - self.part(solved, j) @ self.tiles[_first_tile(i) + j].T, right(i))
+            k = fori_loop(i, lambda j, k: k - self.part(solved, j) @ self.tiles[_first_tile(i) + j].T, right(i))
             used = i * tile + jnp.arange(tile) < self.count
             k, inverse = jnp.where(used, k, 0), self.part(self.inverses, i, 0)
             # The inverse and one correction are as accurate as a triangular solve. On a CPU that is LAPACK's, whose
@@ -118,7 +118,7 @@ class DualCovariance(struct.PyTreeNode):
             return lax.dynamic_update_slice_in_dim(solved, part, i * tile, 1)
 
         across = batch_max(jnp.where(only_if, -(-self.count // tile), 0))
-        return lax.fori_loop(0, across, fill, jnp.zeros((size, self.num_slots), self.tiles.dtype))
+        return fori_loop(across, fill, jnp.zeros((size, self.num_slots), self.tiles.dtype))
 
     def _rebuild(self, like: Features, due: Array, first: Array, kept: Array | float) -> Self:
         """If `due`, starts again from the past vectors from `first` on, faded to the share `kept`."""
@@ -133,7 +133,7 @@ class DualCovariance(struct.PyTreeNode):
             return self._append(features, index < remaining)[0]
 
         emptied = self.replace(count=jnp.where(due, 0, self.count), log_det=jnp.where(due, 0, self.log_det))
-        return lax.fori_loop(0, batch_max(-(-remaining // size)), again, emptied)
+        return fori_loop(batch_max(-(-remaining // size)), again, emptied)
 
     def _append(self, features: Features, valid: Array) -> tuple[Self, Array, Array, Array]:
         """Gives L a row for each valid vector, by one step of a blocked Cholesky factorisation."""
@@ -168,7 +168,7 @@ class DualCovariance(struct.PyTreeNode):
             before = jnp.where(jnp.arange(tile) < within, self.part(row, i), 0) @ self.part(inverses, i, 0)
             return inverses.at[slot].set(((jnp.arange(tile) == within) - before) / row[slot], mode="drop"), None
 
-        return lax.scan(extend, self.inverses, (new_rows, slot))[0]
+        return scan(extend, self.inverses, (new_rows, slot))[0]
 
     def _left_over(self, features: Features) -> Array:
         """Returns g·g − |L⁻¹k|²: [rows, arms]."""
@@ -184,7 +184,7 @@ class DualCovariance(struct.PyTreeNode):
             return function(*(self.part(x, i) for x in arrays))
 
         across = batch_max(-(-self.count // self.tiles.shape[-1]))
-        return lax.fori_loop(0, across, lambda i, total: total + term(i), jnp.zeros_like(jax.eval_shape(term, 0)))
+        return fori_loop(across, lambda i, total: total + term(i), jnp.zeros_like(jax.eval_shape(term, 0)))
 
     def part(self, x: Array, i: Any, axis: int = -1) -> Array:
         """Returns the slots of x that lie in the i-th tile."""
@@ -224,7 +224,7 @@ def _cholesky(schur: Array, prior: Array, regularization: Array) -> tuple[Array,
         row = jnp.where(index > i, left_over / pivot, jnp.where(index == i, pivot, 0))
         return put(upper, i, row), jnp.maximum(left_over[i], 0) / regularization
 
-    upper, variances = lax.scan(step, jnp.zeros_like(schur), index)
+    upper, variances = scan(step, jnp.zeros_like(schur), index)
     return upper.T, variances
 
 

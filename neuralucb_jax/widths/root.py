@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.features import Features
-from neuralucb_jax._core.loops import batch_max, repeat
+from neuralucb_jax._core.loops import batch_max, fori_loop, repeat, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
@@ -116,7 +116,7 @@ class RootCovariance(struct.PyTreeNode):
             end = step(jnp.int32(0), start)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
             turns = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
-            end = lax.fori_loop(jnp.int32(0), turns, step, start)
+            end = fori_loop(turns, step, start)
         (root, residue), _, log_det, gains = end
         return self.replace(root=root, residue=residue, log_det_sum=log_det), Gains(blocks, vectors, gains)
 
@@ -159,7 +159,7 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
             scratch = scratch.replace(blocks=blocks[row][None])
             return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
 
-        scratch, variances = lax.scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
+        scratch, variances = scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
         root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
         return z.replace(root=root, residue=residue, log_det_sum=_grown(z.log_det_sum, variances)), None
@@ -168,7 +168,7 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
         padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(num_pieces, -1, *x.shape[1:])
 
-    return lax.scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
+    return scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
 
 
 def _grown(log_det_sum: Array, variances: Array) -> Array:
