@@ -9,8 +9,9 @@ ARGS ?= square
 run: $(VENV)/.cli
 	$(BIN)/neuralucb run --out results $(ARGS)
 
+# Runs every test. Those that repeat for many agents take a few of them, or all with TESTS=--all.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --dist loadgroup
+	$(BIN)/pytest -q -n auto --dist loadgroup $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

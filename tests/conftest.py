@@ -1,7 +1,8 @@
 import gc
 import importlib.metadata
 import os
-import tempfile
+import re
+import time
 from pathlib import Path
 
 import hypothesis
@@ -14,9 +15,10 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *FLAGS]).strip()
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads would spin on the other workers' cores
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers of one run share the programs that they compile
-    PROGRAMS = tempfile.TemporaryDirectory()
-    os.environ |= {"JAX_COMPILATION_CACHE_DIR": PROGRAMS.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # only profilers read those
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))  # a core for each worker, so that XLA starts no threads that compete
+    os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
 gc.set_threshold(100_000)  # tracing makes many small objects and few cycles
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -26,10 +28,27 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _few_programs_in_memory():
     """Each compiled program takes memory maps, and Linux ends a process that has about 65,000 of them."""
+    began, maps = time.monotonic(), Path("/proc/self/maps")
     yield
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+    if time.monotonic() - began > 1 and maps.exists() and maps.read_bytes().count(b"\n") > 50_000:
         import jax
 
         jax.clear_caches()
         gc.collect()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cases that a test's `quick` mark leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every test runs. Without --all, one that is marked `quick` runs only the cases whose ids the mark matches."""
+
+    def is_left_out(item):
+        mark = item.get_closest_marker("quick")
+        return mark and not any(re.fullmatch(pattern, item.callspec.id) for pattern in mark.args)
+
+    left_out = [item for item in items if is_left_out(item)]
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not is_left_out(item)]

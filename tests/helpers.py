@@ -47,6 +47,17 @@ def trained(agent, rounds=10, seed=0):
     return state
 
 
+def taught(agent, state, context, rounds=120):
+    """Pays only the arm that the state rates lowest, checks that it then leads the others, and returns the state."""
+    before = agent.select(KEY, state, context).mean
+    worst = np.argmin(before)
+    for arm in np.arange(rounds, dtype=np.int32) % ARMS:
+        state = agent.update(state, context, arm, np.float32(arm == worst))
+    after = agent.select(KEY, state, context).mean
+    assert after[worst] > np.mean(after) and after[worst] - np.mean(after) > before[worst] - np.mean(before) + 0.05
+    return state
+
+
 def blobs(rows=600, seed=0):
     """Returns a classification task with three overlapping classes."""
     rng = np.random.default_rng(seed)

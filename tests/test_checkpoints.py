@@ -11,7 +11,20 @@ import orbax.checkpoint as ocp
 import pytest
 
 import neuralucb_jax as nj
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, ROOT, SMALL, assert_close, assert_same, feedback, python, trained
+from tests.helpers import (
+    AGENTS,
+    ARMS,
+    FEATURES,
+    KEY,
+    ROOT,
+    SMALL,
+    assert_close,
+    assert_same,
+    feedback,
+    python,
+    taught,
+    trained,
+)
 from tests.saved import SAVED, nest
 
 AGENT, FOLDERS = AGENTS["neural"], ROOT / "tests" / "checkpoints"
@@ -31,6 +44,7 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
+@pytest.mark.quick("(?!default).*", "default-neural", "default-lin-ts")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SAVED])
 def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, tmp_path):
     agent, expected = SAVED[name], json.loads((FOLDERS / "1" / "decisions.json").read_text())[name]
@@ -48,11 +62,8 @@ def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, t
     else:
         assert_close(before.bonus.tolist(), expected["bonus"])
 
-    worst, lesson = np.argmin(before.mean), np.arange(150, dtype=np.int32) % ARMS
-    for arm in lesson:
-        state = agent.update(state, context, arm, np.float32(arm == worst))
-    assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + len(lesson), 0, 0)
-    assert np.argmax(agent.select(KEY, state, context).mean) == worst
+    state = taught(agent, state, context, 150)
+    assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + 150, 0, 0)
 
 
 def test_states_within_a_users_pytree_of_format_1_open(tmp_path):

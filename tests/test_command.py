@@ -120,8 +120,8 @@ def test_ctrl_c_at_an_awkward_moment_ends_the_command_without_a_traceback(progra
 
 
 def test_ctrl_c_keeps_the_progress_without_a_traceback(tmp_path):
-    line = "-m", "neuralucb_jax", "run", "linear", "--agents", "lin-ucb", "--seeds", "3", "--rounds", "60000"
-    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
+    line = "-m", "neuralucb_jax", "run", "linear", "--agents", "lin-ucb", "--seeds", "3", "--rounds", "20000"
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     process = python(*line, "--out", tmp_path, **cache)
     while process.poll() is None and not any(tmp_path.glob(".progress-*/*.npz")):
         time.sleep(0.005)

@@ -59,6 +59,7 @@ def stack_keyed(trees):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
+@pytest.mark.quick("lin", "neural")
 def test_jit_equals_eager(name):
     rounds, _ = by_hand(name)
     with jax.disable_jit():
@@ -66,6 +67,7 @@ def test_jit_equals_eager(name):
     assert_close(eager, (rounds[4][0], rounds[3][3]))
 
 
+@pytest.mark.quick("lin", "neural")
 def test_scan_equals_python_stepping(name):
     rounds, final = by_hand(name)
     inputs = stack_keyed([one[1:3] for one in rounds])
@@ -73,6 +75,7 @@ def test_scan_equals_python_stepping(name):
     assert_close(scanned, (final, stack([one[3] for one in rounds])))
 
 
+@pytest.mark.quick("kernel-rbf", "neural-ts-discount")
 def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     rounds, _ = by_hand(name)
     agents = stack([AGENTS[name].replace(exploration=e) for e in np.linspace(0.1, 2, ROUNDS)])
@@ -99,6 +102,7 @@ def test_a_changed_number_does_not_retrace(name):
     assert len(traces) == 1
 
 
+@pytest.mark.quick("lin", "kernel-rbf", "neural")
 def test_update_leaves_its_input_untouched_unless_it_is_donated(name):
     agent = AGENTS[name]
     context, action, reward = (column[0] for column in feedback(agent, 1))
@@ -120,6 +124,7 @@ def everything(agent, key, contexts, actions, rewards):
     return start, state, choices, agent.probabilities(state, contexts[0]), nj.rollout(key, agent, env_of(agent), 3)
 
 
+@pytest.mark.quick("True-float..-(lin-ts-discount|neural)", "False-float32-(kernel-ntk|paper)")
 @pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -130,6 +135,7 @@ def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype
     assert {leaf.dtype for leaf in jax.tree.leaves((state, answers)) if leaf.dtype.kind == "f"} == {np.dtype(dtype)}
 
 
+@pytest.mark.quick("lin", "ntk-full")
 def test_float32_follows_float64(name):
     agent, (rounds, _) = AGENTS[name], by_hand(name)
     state = rounds[7][0]
@@ -143,6 +149,7 @@ def test_float32_follows_float64(name):
     assert_close(state, rounds[11][0])
 
 
+@pytest.mark.quick("lin-ts-discount", "neural-dual")
 def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_at_full_precision(name):
     agent, (state, key, drawn, _) = AGENTS[name], by_hand(name)[0][0]
     both = jax.jit(lambda state: (step(agent, state, key, drawn), nj.rollout(key, agent, env_of(agent), 50)))
@@ -176,6 +183,7 @@ def test_select_never_plays_a_masked_or_broken_arm(name):
     assert (decision.action, decision.propensity) == (-1, 0)
 
 
+@pytest.mark.quick("lin", "kernel-rbf", "neural")
 def test_a_batch_equals_its_valid_rows_one_by_one(name):
     agent = AGENTS[name]
     columns, valid = feedback(agent, 7, seed=3), np.isin(np.arange(7), [0, 2, 3, 6])
@@ -190,6 +198,7 @@ def test_a_batch_equals_its_valid_rows_one_by_one(name):
     assert_close(agent.select(KEY, batched, *probe), agent.select(KEY, state, *probe))
 
 
+@pytest.mark.quick("lin", "kernel-rbf", "neural")
 @given(
     st.lists(
         st.tuples(st.integers(0, 99), st.sampled_from([np.nan, np.inf, 0, 1e-30, 1e6, -1e12, 1e17, 3e38])), max_size=12

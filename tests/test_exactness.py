@@ -9,13 +9,14 @@ from jax.flatten_util import ravel_pytree
 
 import neuralucb_jax as nj
 from neuralucb_jax.networks import MLP, NTKMLP
-from tests.helpers import ARMS, FEATURES, KEY, SMALL, assert_close, feedback, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, feedback, trained
 
 
 def variances(z, vectors):
     return np.sum(vectors * np.linalg.solve(z, vectors.T).T, axis=1)
 
 
+@pytest.mark.quick("full-3-0.98", "last_layer-3-1", "dual-3-1", "diagonal-3-0.98")
 @pytest.mark.parametrize(
     ("covariance", "num_arms", "discount"),
     [
@@ -41,6 +42,22 @@ def test_bonus_matches_a_float64_solve_through_trainings(covariance, num_arms, d
         total = discount * total + np.outer(g[decision.action], g[decision.action])
         state = agent.update(state, context, decision.action, reward)
     assert np.abs(ravel_pytree(state.params)[0] - ravel_pytree(first)[0]).max() > 0.05
+
+
+@pytest.mark.parametrize("has_ceiling", [False, True])
+def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
+    agent = AGENTS["neural"]
+    contexts, actions, rewards = feedback(agent, 200)
+    rewards = np.float32(rewards < 0.3) if has_ceiling else 5 * rewards**8 + 40 * (np.arange(200) == 150).astype("f")
+    state, peak = agent.init(KEY, contexts[0]), 0
+    for n, row in enumerate(zip(contexts, actions, rewards, strict=True), start=1):
+        state = agent.update(state, *row)
+        if n % agent.train_every == 0 and n > 4:
+            usual = np.sort(rewards[:n].astype(float))[2:-2]
+            peak = max(peak, usual.std())
+            open_ended = (1 + 60 / (1 + n / 100)) * np.clip((rewards[:n].max() - usual.mean()) / 10, peak, 5 * peak)
+            expected = np.sqrt(1 + np.log1p(n / 10_000)) * (usual.std() if has_ceiling else open_ended)
+            assert n < 20 or state.gamma == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("num_arms", "discount"), [(None, 1), (ARMS, 1), (ARMS, 0.97)])
@@ -94,6 +111,7 @@ def test_factored_gradients_equal_vmap_of_grad(network):
     assert_close(agent.select(KEY, state, x).mean, network.apply(state.params, x), 1e-5)
 
 
+@pytest.mark.quick("last_layer")
 @pytest.mark.parametrize("covariance", ["last_layer", "dual"])
 def test_the_built_in_network_equals_the_same_one_written_by_a_user(covariance):
     class Own(nn.Module):
@@ -113,6 +131,7 @@ def test_ntkucb_keeps_the_gradients_of_its_start_while_its_mean_learns():
     assert np.abs(agent.select(KEY, start, x).mean - agent.select(KEY, later, x).mean).max() > 0.02
 
 
+@pytest.mark.quick("full")
 @pytest.mark.parametrize("covariance", ["full", "dual"])
 def test_neuralucb0_equals_kernelucb_on_the_empirical_ntk(covariance):
     network = NTKMLP(8)
@@ -150,6 +169,7 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
     assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
 
 
+@pytest.mark.quick("last_layer-8", "diagonal-8", "dual-90")
 @pytest.mark.parametrize(
     ("covariance", "rows"), [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 90)]
 )

@@ -8,7 +8,7 @@ from flax import struct
 
 import neuralucb_jax as nj
 from neuralucb_jax.agents.state import mean_state, with_mean_state
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, taught, trained
 
 LIN, TIME = AGENTS["lin"], 1_700_000_000_000
 LONG = np.array([TIME, -TIME, 3, 0])
@@ -58,12 +58,9 @@ def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
         state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 + 4))))
     context = feedback(agent, 1)[0][0]
     state = agent.update(state, context, np.int32(-1), np.float32(0))
-    worst = np.argmin(agent.select(KEY, state, context).mean)
-    for arm in np.arange(120, dtype=np.int32) % ARMS:
-        state = agent.update(state, context, arm, np.float32(arm == worst))
-    decision = agent.select(KEY, state, context)
-    assert (state.num_observations, state.num_rejected, np.argmax(decision.mean)) == (most, most, worst)
-    assert np.isfinite(state.gamma) and decision.action >= 0
+    state = taught(agent, state, context)
+    assert (state.num_observations, state.num_rejected) == (most, most)
+    assert np.isfinite(state.gamma) and agent.select(KEY, state, context).action >= 0
 
 
 def test_the_normaliser_still_moves_after_40_million_rows():

@@ -13,6 +13,7 @@ from neuralucb_jax.cli import catalog
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_same, blobs, feedback, trained
 
 
+@pytest.mark.quick("neural-ucb", "neural-greedy", "lin-ucb")
 @pytest.mark.parametrize("name", catalog.AGENTS)
 def test_untuned_it_has_under_half_of_uniform_plays_regret_on_real_data(name):
     features, labels = load_wine(return_X_y=True)  # Forina et al., from the UCI repository
@@ -59,6 +60,7 @@ def test_units_and_one_wild_value_change_the_regret_little(change):
     assert changed == pytest.approx(plain, rel=0.15)
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("per_arm", [False, True])
 def test_no_seed_gives_up_exploring_on_the_wheel(per_arm):
     trace = nj.simulate(KEY, nj.NeuralUCB(None if per_arm else 5), nj.envs.Wheel(per_arm=per_arm), 3000, 4)

@@ -43,6 +43,7 @@ def test_each_device_of_a_shard_map_gets_what_it_would_alone(mesh, name, program
     assert_close(jax.device_get(in_a_shard_map(mesh, program, agent, state)), alone)
 
 
+@pytest.mark.quick("neural")
 @pytest.mark.parametrize("name", ["kernel-rbf", "neural", "paper"])
 def test_the_other_means_and_widths_have_the_types_that_a_shard_map_wants(mesh, name):
     agent = AGENTS[name]

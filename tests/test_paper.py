@@ -33,6 +33,7 @@ def fit(start, history, scale):
     return weights
 
 
+@pytest.mark.quick("2-True-False")
 @pytest.mark.parametrize(
     ("depth", "optimization_term", "mean_loss"), [(2, True, False), (3, False, False), (2, False, True)]
 )

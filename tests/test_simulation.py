@@ -46,6 +46,7 @@ def test_a_rollout_goes_on_from_a_state_in_the_middle_of_a_block():
     assert_close((end, jax.tree.map(np.append, first, second)), nj.rollout(KEY, agent, env, 30))
 
 
+@pytest.mark.quick("rbg")
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
 def test_other_kinds_of_key_give_a_seed_the_same_run_however_it_is_split(impl):
     key, agent, env = jax.random.key(0, impl=impl), nj.LinTS(), nj.envs.Linear(num_features=2)
@@ -135,6 +136,7 @@ print("result", jax.device_count(), *trace.regret.sum(axis=1))
 """
 
 
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
     with socket.socket() as free:

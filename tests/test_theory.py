@@ -22,6 +22,7 @@ def numpy_ntk(depth):
     return (tangent + sigma) / 2, tangent
 
 
+@pytest.mark.quick("True-2", "False-3")
 @pytest.mark.parametrize("depth", [2, 3])
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_the_empirical_ntk_approaches_the_analytic_one(depth, mirrored):

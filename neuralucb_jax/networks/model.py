@@ -95,7 +95,7 @@ class Model:
                 return self.network.apply({**params, "nudges": nudges}, context, mutable="inputs")
 
             _, backward, sown = jax.vjp(forward, nudges, has_aux=True)
-            (signals,) = jax.vmap(backward)(jax.nn.one_hot(heads, self.num_outputs, dtype=context.dtype))
+            (signals,) = jax.vmap(backward)(varying(jax.nn.one_hot(heads, self.num_outputs, dtype=context.dtype)))
             inputs = {
                 n: jnp.pad(sown["inputs"][f"to {n}"][0], (int("bias" in layers[n]), 0), constant_values=1)
                 for n in names

@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.formats import Table, counted, fold
 
-MAX_ONE_HOT = 2_000
-MAX_MATRIX_CELLS = 500_000_000
-
-_MANY_VALUES = 20
 _MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"])
 _ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
 _NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?"
@@ -63,7 +60,10 @@ class Columns:
             numbers = self._reading(name)[cells.codes]
             self.refuse(name, np.isnan(numbers) & ~self.gaps(name), "is not a number", remedy)
         self.refuse(
-            name, np.abs(numbers) > 1e18, "is too large to compute with", "Rescale the column, or empty the cell."
+            name,
+            np.abs(numbers) > limits.MAX_NUMBER,
+            "is too large to compute with",
+            "Rescale the column, or empty the cell.",
         )
         return numbers
 
@@ -126,7 +126,7 @@ class Columns:
     def _no_use(self, name: str, values: np.ndarray, is_text: bool) -> str | None:
         """Says why a column would only add noise, if it would."""
         texts = set(self._cells[name].values) - {""} if is_text else ()
-        if len(texts) > _MANY_VALUES and all(map(_DATE.fullmatch, texts)):
+        if len(texts) > limits.MANY_VALUES and all(map(_DATE.fullmatch, texts)):
             return "dates"
         return "an ID" if _is_id(name, values, is_text) else None
 
@@ -137,7 +137,7 @@ class Columns:
         cells = self._cells[name]
         is_number = ~np.isnan(cells.numbers["."]) | ~np.isnan(cells.numbers[","])
         is_number |= [bool(_WITH_UNIT.fullmatch(value)) for value in cells.values]
-        if is_number.sum() >= 10 * max(np.sum(~is_number), 1):
+        if is_number.sum() >= limits.NUMBERS_PER_WORD * max(np.sum(~is_number), 1):
             return True
         return bool(2 * is_number[cells.codes].sum() >= (~self.gaps(name)).sum())
 
@@ -183,9 +183,9 @@ def _evident_mark(columns: list[_Cells]) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
-def hardly_repeats(num_distinct: int, num_rows: int, least: int = _MANY_VALUES) -> bool:
+def hardly_repeats(num_distinct: int, num_rows: int, least: int = limits.MANY_VALUES) -> bool:
     """Says whether over `least` distinct values are nearly as many as the rows."""
-    return num_distinct > max(0.9 * num_rows, least)
+    return num_distinct > max(limits.DISTINCT_SHARE * num_rows, least)
 
 
 def _is_id(name: str, values: np.ndarray, is_text: bool) -> bool:
@@ -193,16 +193,17 @@ def _is_id(name: str, values: np.ndarray, is_text: bool) -> bool:
     distinct = len(np.unique(values))
     named = bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
     if is_text:
-        return hardly_repeats(distinct, len(values), least=0 if named else _MANY_VALUES)
-    counts_rows = len(values) > _MANY_VALUES and bool(np.all(np.diff(values) == 1))
+        return hardly_repeats(distinct, len(values), least=0 if named else limits.MANY_VALUES)
+    counts_rows = len(values) > limits.MANY_VALUES and bool(np.all(np.diff(values) == 1))
     return distinct == len(values) and bool(np.all(values % 1 == 0)) and (named or counts_rows)
 
 
 def _check_width(widths: dict[str, int], num_rows: int) -> None:
     widest = max(widths, key=widths.__getitem__)
     one_hot = sum(widths.values())
-    if one_hot > MAX_ONE_HOT or one_hot * num_rows > MAX_MATRIX_CELLS:
+    if one_hot > limits.MAX_ONE_HOT or one_hot * num_rows > limits.MAX_MATRIX_CELLS:
         raise ValueError(
-            f"its text makes {one_hot:,} one-hot features, over the limit of {MAX_ONE_HOT:,} features and "
-            f"{MAX_MATRIX_CELLS:,} cells. Column {widest!r} alone has {widths[widest]:,} values: name it under `drop`."
+            f"its text makes {one_hot:,} one-hot features, over the limit of {limits.MAX_ONE_HOT:,} features and "
+            f"{limits.MAX_MATRIX_CELLS:,} cells. Column {widest!r} alone has {widths[widest]:,} values: "
+            "name it under `drop`."
         )

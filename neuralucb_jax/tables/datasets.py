@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns, hardly_repeats
 from neuralucb_jax.tables.formats import counted, fold, read_table
-
-MAX_ARMS = 1_000
 
 LOG_COLUMNS = {
     "action": ("action", "arm", "item_id"),
@@ -99,9 +98,9 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _arms(columns: Columns, name: str, rows: np.ndarray) -> tuple[np.ndarray, int]:
     arms, count = columns.categories(name, rows)
-    if not 2 <= count <= MAX_ARMS:
+    if not 2 <= count <= limits.MAX_ARMS:
         raise ValueError(
-            f"column {name!r} has {count:,} distinct values, but a file may have from 2 to {MAX_ARMS:,} arms. "
+            f"column {name!r} has {count:,} distinct values, but a file may have from 2 to {limits.MAX_ARMS:,} arms. "
             "Name the column that holds the classes."
         )
     return arms, count

@@ -18,10 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralucb_jax._core.machine import require
+from neuralucb_jax.tables import limits
 
-MAX_BYTES = 256 * 2**20
-MAX_CELLS = 50_000_000
-_SAMPLE_ROWS = 200
 _LIKE_A_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?")
 _CONVERT = "Save it as CSV, Parquet or xlsx."
 
@@ -53,7 +51,7 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
     data = Path(path).read_bytes()
     try:
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.MAX_BYTES + 1)
             _check_size(len(data))
         if data.startswith(b"PAR1"):
             return _from_parquet(data)
@@ -65,9 +63,9 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
 
 
 def _check_size(size: int, cells: int = 0) -> None:
-    if size > MAX_BYTES or cells > MAX_CELLS:
+    if size > limits.MAX_BYTES or cells > limits.MAX_CELLS:
         raise ValueError(
-            f"it is over the limit of {MAX_BYTES >> 20} MiB unpacked and {MAX_CELLS:,} cells. "
+            f"it is over the limit of {limits.MAX_BYTES >> 20} MiB unpacked and {limits.MAX_CELLS:,} cells. "
             "Use a sample of its rows, or load the arrays yourself."
         )
 
@@ -129,7 +127,7 @@ def _text(cell: object) -> str:
 
 
 def _decode(data: bytes) -> str:
-    start = data[:1000]
+    start = data[: limits.ENCODING_BYTES]
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encodings = ["utf-32"]
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -163,7 +161,8 @@ def _records(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, lis
 def _from_text(text: str, expected: Sequence[str]) -> Table:
     def fit(delimiter: str) -> int:
         """Counts the early rows that this delimiter cuts to one width."""
-        sample = _filled(itertools.islice(_records(text[: 2**20], delimiter, strict=False), _SAMPLE_ROWS))
+        records = _records(text[: limits.DELIMITER_CHARACTERS], delimiter, strict=False)
+        sample = _filled(itertools.islice(records, limits.SAMPLE_ROWS))
         return max(collections.Counter(len(cells) for _, cells in sample if len(cells) > 1).values(), default=0)
 
     delimiter = max("\t;|,", key=fit)  # the comma last, since it also stands inside numbers
@@ -181,19 +180,19 @@ def _filled(records: Iterable[tuple[int, list[str]]]) -> list[tuple[int, list[st
 
 def _row_naming(records: list[tuple[int, list[str]]], names: Sequence[str]) -> int | None:
     wanted = set(map(fold, names))
-    rows = (set(map(fold, cells)) - {""} for _, cells in records[:_SAMPLE_ROWS])
+    rows = (set(map(fold, cells)) - {""} for _, cells in records[: limits.SAMPLE_ROWS])
     return next((index for index, cells in enumerate(rows) if len(cells) > 1 and cells & wanted), None)
 
 
 def _from_records(records: list[tuple[int, list[str]]], expected: Sequence[str]) -> Table:
     if not records:
         raise ValueError("it is empty.")
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[:_SAMPLE_ROWS]]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[: limits.SAMPLE_ROWS]]
     if max(filled) < 2:
         raise ValueError("it has one column. Separate the columns with commas, semicolons, tabs or bars.")
     # A title is a row that is far less filled than the table. The header may lack a name, over an index column.
     first_full = next(index for index, count in enumerate(filled) if count >= max(2, np.median(filled) - 1))
-    start = _row_naming(records[: first_full + 5], expected)
+    start = _row_naming(records[: first_full + limits.HEADER_SLACK], expected)
     start = first_full if start is None else start
     (header_row, header), body = records[start], records[start + 1 :]
     while not header[-1].strip() and not any(
