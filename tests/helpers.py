@@ -79,15 +79,17 @@ def stack(trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def _heed_ctrl_c():
+def _as_from_a_shell():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it as ignored
+    if hasattr(os, "sched_setaffinity"):  # a worker of the tests has only one core
+        os.sched_setaffinity(0, range(os.cpu_count()))
 
 
 def python(*arguments, **environment):
     """Starts Python in a process of its own."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, preexec_fn=_heed_ctrl_c, **pipes)
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, preexec_fn=_as_from_a_shell, **pipes)
 
 
 def output_of(process):

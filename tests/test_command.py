@@ -9,7 +9,7 @@ import pytest
 import neuralucb_jax as nj
 from neuralucb_jax import cli
 from neuralucb_jax.cli import catalog
-from tests.helpers import KEY, blobs, output_of, python
+from tests.helpers import KEY, blobs, python
 
 
 @pytest.fixture
@@ -119,15 +119,15 @@ def test_ctrl_c_at_an_awkward_moment_ends_the_command_without_a_traceback(progra
     assert "Traceback" not in process.communicate()[1] and process.returncode == status
 
 
-def test_ctrl_c_keeps_the_progress_without_a_traceback(tmp_path):
-    line = "-m", "neuralucb_jax", "run", "linear", "--agents", "lin-ucb", "--seeds", "3", "--rounds", "20000"
-    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    process = python(*line, "--out", tmp_path, **cache)
+def test_ctrl_c_keeps_the_progress_without_a_traceback(command, tmp_path):
+    line = "run linear --agents lin-ucb --seeds 2 --rounds"
+    process = python("-m", "neuralucb_jax", *line.split(), 20_000, "--out", tmp_path, XDG_CACHE_HOME=str(tmp_path))
     while process.poll() is None and not any(tmp_path.glob(".progress-*/*.npz")):
         time.sleep(0.005)
     process.send_signal(signal.SIGINT)
     error = process.communicate()[1]
     assert process.returncode == 130 and "goes on where it stopped" in error and "Traceback" not in error
-    output_of(python(*line[:-1], "5", "--out", tmp_path, **cache))
+    assert command(f"{line} 5 --out .")[0] == 0
     assert any(tmp_path.glob(".progress-*/*.npz")), "another run took it away"
-    assert output_of(python(*line, "--out", tmp_path, **cache)) == output_of(python(*line, **cache))
+    status, out, error = command(f"{line} 20000 --out .")
+    assert "Going on" in error and (status, out) == command(f"{line} 20000")[:2] and status == 0

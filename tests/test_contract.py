@@ -59,7 +59,7 @@ def stack_keyed(trees):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-@pytest.mark.quick("lin", "neural")
+@pytest.mark.quick("lin")
 def test_jit_equals_eager(name):
     rounds, _ = by_hand(name)
     with jax.disable_jit():
@@ -83,6 +83,7 @@ def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     assert_close(jax.vmap(step)(agents, *stack_keyed([one[:3] for one in rounds])), stack(looped))
 
 
+@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "ntk-full")
 def test_rollout_equals_select_and_update_by_hand(name):
     rounds, final = by_hand(name)
     state, trace = nj.rollout(KEY, AGENTS[name], env_of(AGENTS[name]), ROUNDS)

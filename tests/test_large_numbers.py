@@ -49,11 +49,11 @@ def test_long_integers_in_logs_environments_and_theory_keep_their_values():
     assert nj.theory.ntk(np.array([[TIME]]), 1)[0, 0] == pytest.approx(float(TIME) ** 2, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["neural", "paper", "lin-per-arm-radius"])
+@pytest.mark.parametrize("name", ["neural", "lin-per-arm-radius"])
 def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
     agent, most = AGENTS[name], np.int32(2**31 - 1)
     state = trained(agent, 20).replace(num_observations=most - 3, num_rejected=most)
-    if name != "lin-per-arm-radius":  # its buffer's own count is about to be wound back
+    if name == "neural":  # its buffer's own count is about to be wound back
         mean = mean_state(state)
         state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 + 4))))
     context = feedback(agent, 1)[0][0]

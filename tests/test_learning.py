@@ -1,5 +1,7 @@
 """The defaults learn, and keep learning under the conditions that break bandits."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,12 @@ class Distorted(nj.envs.Environment):
         return nj.envs.Round(context, expected, rewards, mask)
 
 
+@functools.cache
+def regret_with(**change):
+    return nj.simulate(KEY, nj.NeuralUCB(ARMS), Distorted(blobs(2000), **change), 1000, 4).regret.sum()
+
+
+@pytest.mark.quick("change0", "change5")
 @pytest.mark.parametrize(
     "change",
     [
@@ -54,10 +62,7 @@ class Distorted(nj.envs.Environment):
     ],
 )
 def test_units_and_one_wild_value_change_the_regret_little(change):
-    plain, changed = (
-        nj.simulate(KEY, nj.NeuralUCB(ARMS), Distorted(blobs(2000), **c), 1000, 4).regret.sum() for c in ({}, change)
-    )
-    assert changed == pytest.approx(plain, rel=0.15)
+    assert regret_with(**change) == pytest.approx(regret_with(), rel=0.15)
 
 
 @pytest.mark.quick("False")

@@ -41,7 +41,8 @@ def test_simulate_is_rollout_for_each_seed_and_point_across_chunks():
 
 def test_a_rollout_goes_on_from_a_state_in_the_middle_of_a_block():
     agent, env = AGENTS["neural"], blobs()
-    middle, first = nj.rollout(KEY, agent, env, 15)
+    start = agent.init(jax.random.split(KEY, 4)[0], env.features[0])
+    middle, first = nj.rollout(KEY, agent, env, 15, state=start)
     end, second = nj.rollout(KEY, agent, env, 15, state=middle, start=15)
     assert_close((end, jax.tree.map(np.append, first, second)), nj.rollout(KEY, agent, env, 30))
 
@@ -136,7 +137,7 @@ print("result", jax.device_count(), *trace.regret.sum(axis=1))
 """
 
 
-@pytest.mark.quick("2")
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
     with socket.socket() as free:
