@@ -44,6 +44,7 @@ SAVED = {
     "default-kernel": nj.KernelUCB(ARMS),
     "default-lin-ts": nj.LinTS(),
     "skip": nj.NeuralUCB(network=Skip()),
+    "skip-discount": nj.NeuralUCB(network=Skip(), discount=0.9, buffer_size=64),
     "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": Perceptron}),
 }
 ROUNDS = 45

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import struct
 
 import neuralucb_jax as nj
 from tests.helpers import (
@@ -44,7 +45,7 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
-@pytest.mark.quick("(?!default).*", "default-neural", "default-lin-ts")
+@pytest.mark.quick("(?!default|skip$).*", "default-neural", "default-lin-ts")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SAVED])
 def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, tmp_path):
     agent, expected = SAVED[name], json.loads((FOLDERS / "1" / "decisions.json").read_text())[name]
@@ -53,10 +54,13 @@ def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, t
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
     assert_close(before.mean.tolist(), expected["mean"])
-    if name == "skip":  # its Z is rebuilt for both branches, from the rows that it learned from
+    if name.startswith("skip"):  # its Z is rebuilt for both branches, from the rows that it learned from
         contexts, actions, _ = feedback(agent, rounds)
         every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
-        g, z = every[np.arange(rounds), actions], agent.regularization * np.eye(9 + 5)
+        g, z = (
+            every[np.arange(rounds), actions] * agent.discount ** (np.arange(rounds)[::-1, None] / 2),
+            agent.regularization * np.eye(9 + 5),
+        )
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
     else:
@@ -130,6 +134,15 @@ def test_a_foreign_or_newer_file_is_refused(tmp_path):
 def test_a_file_from_other_settings_is_refused(path, agent, features, message):
     with pytest.raises(ValueError, match=message):
         nj.load(path, jax.eval_shape(agent.init, KEY, np.ones(features, "f")))
+
+
+def test_a_subclass_with_a_setting_of_its_own_opens_its_parents_file_but_not_the_reverse(path):
+    class Tagged(nj.NeuralUCB):
+        tag: int = struct.field(pytree_node=False, default=1)
+
+    nj.save(path, nj.load(path, jax.eval_shape(Tagged(ARMS, **SMALL).init, KEY, np.ones(FEATURES, "f"))))
+    with pytest.raises(ValueError, match="tag is 1 there and not set here"):
+        nj.load(path, trained(AGENT, 0))
 
 
 def test_a_field_that_a_later_flax_gives_its_layers_does_not_lock_a_file(tmp_path, monkeypatch):

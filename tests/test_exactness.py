@@ -222,6 +222,8 @@ def test_a_kernels_state_keeps_the_length_scale_that_it_was_built_under():
         (lambda h: nn.Dense(1)(nn.relu(nn.Dense(5)(h))) + nn.Dense(1)(h), 6 + 9),
         (lambda h: nn.Dense(1)(h) + nn.Dense(1)(nn.relu(nn.Dense(5)(h))), 9 + 6),
         (lambda h: nn.Dense(5)(h).sum() + nn.Dense(1)(h), 40 + 45 + 9),
+        (lambda h: (d := nn.Dense(1)(h)) + nn.Dense(1)(jnp.append(h[:2], d)), 9 + 4),
+        (lambda h: nn.Dense(1)(h) / jnp.linalg.norm(h), 8 + 1),
         (lambda h: [nn.Dense(1)(h), nn.Dense(1)(h[:2])][0], 8 + 1),
         (lambda h: nn.Dense(5)(h) @ nn.Dense(5)(h), 40 + 2 * 45),
         (lambda h: nn.LayerNorm(use_bias=False)(nn.Dense(1)(h)), 40 + 9 + 1),
@@ -235,6 +237,12 @@ def test_auto_takes_the_last_layer_only_if_the_network_ends_in_a_dense_one(endin
 
     agent, x = nj.NeuralUCB(network=Own()), np.ones((ARMS, FEATURES), "f")
     assert jax.eval_shape(lambda: agent.gradients(agent.init(KEY, x), x)).shape == (ARMS, size)
+
+
+def test_a_last_layer_that_part_of_the_network_goes_around_warns():
+    pair = lambda key, x: (x, x), lambda params, x: jnp.tanh(params[0] * x).sum() + params[1] @ x
+    with pytest.warns(UserWarning, match="goes around its last dense layer"):
+        jax.eval_shape(nj.NeuralUCB(network=pair, covariance="last_layer").init, KEY, np.ones((ARMS, FEATURES), "f"))
 
 
 def test_each_head_of_a_dueling_network_has_the_value_stream_in_its_last_layer():

@@ -28,7 +28,7 @@ def test_an_action_beyond_32_bits_is_rejected(action):
     assert_same(LIN.update(state, np.ones(FEATURES, "f"), action, 1.0), state.replace(num_rejected=np.int32(1)))
 
 
-def test_long_integers_in_logs_environments_and_theory_keep_their_values():
+def test_long_integers_keep_their_values_in_logs_and_theory_and_are_named_in_an_environment():
     class Clock(struct.PyTreeNode):
         times: np.ndarray
 
@@ -43,9 +43,8 @@ def test_long_integers_in_logs_environments_and_theory_keep_their_values():
     assert state.num_rejected == 1
     assert_close(state.params[0], [0.5, -0.5, 0, 0])
     assert_close(state, LIN.update_batch(start, np.stack([LONG, LONG]), actions, np.array([TIME, TIME])))
-    env = Clock(np.full(ARMS, TIME))
-    for trace in (nj.rollout(KEY, LIN, env, 1)[1], nj.simulate(KEY, LIN, env, 1)):
-        assert trace.rewards.sum() == pytest.approx(TIME)
+    with pytest.warns(UserWarning, match=r"env\.times holds integers beyond 32 bits"):
+        nj.rollout(KEY, LIN, Clock(np.full(ARMS, TIME)), 0)
     assert nj.theory.ntk(np.array([[TIME]]), 1)[0, 0] == pytest.approx(float(TIME) ** 2, rel=1e-5)
 
 

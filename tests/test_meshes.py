@@ -56,6 +56,9 @@ def test_a_batch_may_be_sharded_over_explicit_axes(mesh):
     expected = agent.select_batch(KEY, state, rows[0]), agent.update_batch(state, *rows)
     sharded = jax.device_put(rows, NamedSharding(mesh, SPLIT))
     assert_close(agent.select_batch(KEY, state, sharded[0]), expected[0])
+    assert_same(agent.init(jax.device_put(KEY, NamedSharding(mesh, WHOLE)), rows[0][0]), trained(agent, 0))
+    logs = jax.device_put(feedback(agent, 560), NamedSharding(mesh, SPLIT))
+    assert nj.offline.warm_start(agent, state, *logs).num_observations == 570
     with jax.set_mesh(mesh):
         assert_close(agent.update_batch(state, *sharded), expected[1])
 

@@ -118,11 +118,12 @@ def test_an_overridden_select_is_what_is_evaluated(method, chance):
     assert value == pytest.approx(1 - chance, abs=3 * stderr + 1e-6) and stderr < 0.04
 
 
-def test_warm_start_goes_through_an_overridden_update():
-    class Negated(nj.LinUCB):
-        def update(self, state, context, action, reward):
-            return super().update(state, context, action, -reward)
+@pytest.mark.parametrize("method", ["observe", "update", "update_batch"])
+def test_warm_start_goes_through_an_overridden_method(method):
+    def negating(self, state, context, action, reward, *valid):
+        return getattr(nj.LinUCB, method)(self, state, context, action, -reward, *valid)
 
-    negated, plain = (warm_start(agent, trained(LIN, 0), *logs(600, 0)[:3]) for agent in (Negated(ARMS), LIN))
+    agents = type("Negated", (nj.LinUCB,), {method: negating})(ARMS), LIN
+    negated, plain = (warm_start(agent, trained(LIN, 0), *logs(600, 0)[:3]) for agent in agents)
     assert negated.num_observations == 600
     assert_close(negated.params, -plain.params)

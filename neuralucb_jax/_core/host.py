@@ -3,13 +3,15 @@
 Unless x64 is on, JAX keeps only the low 32 bits of a 64-bit integer, and says nothing.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-_INT32 = np.iinfo(np.int32)
+_LIMIT = 2**31
+_PLAIN = (np.ndarray, np.generic, int, float, jax.Array)
 
 
 def as_numbers(name: str, values: Any) -> Any:
@@ -28,24 +30,36 @@ def quantities(tree: Any) -> Any:
 
 def indices(tree: Any) -> Any:
     """Replaces integers that JAX cannot hold by the nearest that it can, so that they stay out of any range."""
-    return _fitted(tree, lambda x: np.clip(np.asarray(x, float), _INT32.min, _INT32.max).astype(np.int32))
+    return _fitted(tree, lambda x: np.clip(np.asarray(x, float), -_LIMIT, _LIMIT - 1).astype(np.int32))
+
+
+def warn_of_wrapping(name: str, tree: Any) -> None:
+    """Warns of such integers in a user's own pytree, where they may be quantities, ids or seeds."""
+    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+        if _would_wrap(leaf):
+            problem = f"{name}{jax.tree_util.keystr(path)} holds integers beyond 32 bits, and JAX drops the higher bits"
+            warnings.warn(f"{problem}. If they are quantities, store them as floats.", stacklevel=4)
 
 
 def _fitted(tree: Any, convert: Callable[[Any], np.ndarray]) -> Any:
-    def fit(leaf: Any) -> Any:
-        if _is_frame(leaf):
-            leaf = as_numbers(f"A {type(leaf).__name__}", leaf)
-        return convert(leaf) if _would_wrap(leaf) else leaf
-
-    return fit(tree) if isinstance(tree, np.ndarray | int | float) else jax.tree.map(fit, tree)
+    if isinstance(tree, _PLAIN):
+        return convert(tree) if _would_wrap(tree) else tree
+    if _is_frame(tree):
+        return _fitted(as_numbers(f"A {type(tree).__name__}", tree), convert)
+    return tree if jax.tree_util.all_leaves([tree]) else jax.tree.map(lambda leaf: _fitted(leaf, convert), tree)
 
 
 def _would_wrap(leaf: Any) -> bool:
-    if isinstance(leaf, int):
-        return not _INT32.min <= leaf <= _INT32.max and not (jax.config.values["jax_enable_x64"] and abs(leaf) < 2**63)
-    if isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu" and leaf.dtype.itemsize == 8:
-        return bool((leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) != leaf).any())
-    return False
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8 and leaf.size:
+        low, high = int(leaf.min()), int(leaf.max())
+    elif isinstance(leaf, (int, np.int64, np.uint64)):
+        low = high = int(leaf)
+    else:
+        return False
+    if low >= -_LIMIT and high < _LIMIT:
+        return False
+    held = np.iinfo(jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", int)))
+    return low < held.min or high > held.max
 
 
 def _is_frame(value: Any) -> bool:

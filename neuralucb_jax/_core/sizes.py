@@ -1,7 +1,7 @@
 """The constants that trade speed, memory and rounding. Those that decide what is learned are in `tuning`."""
 
 # How much is done at once. More shares the cost of each operation's dispatch, until the work leaves the cache.
-ROUNDS_DRAWN = 256  # rounds that a rollout draws from the environment, for an agent that plays them one by one
+ROUNDS_DRAWN = 250  # for an agent that plays them one by one. It divides a chunk, so that no draw is wasted
 ROUNDS_DRAWN_FOR_USERS = 64  # the same for a user's agent, whose contexts may be of any size
 ROUNDS_AT_FIXED_PARAMS = 64  # the most rounds that share one pass of the network; each pick costs O(picks so far)
 ROUNDS_IN_CHUNK = 1_000  # rounds between two looks at the progress of `simulate`

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 
 from neuralucb_jax._core import host
 from neuralucb_jax._core.meshes import on_any_mesh
@@ -14,9 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The arguments that may hold a user's data, by their names.
 _FROM_HOST = {
-    **dict.fromkeys(("context", "contexts", "reward", "rewards", "mask", "valid", "axes", "env"), host.quantities),
+    **dict.fromkeys(("context", "contexts", "reward", "rewards", "mask", "valid", "axes"), host.quantities),
     **dict.fromkeys(("action", "actions", "num_steps"), host.indices),
 }
+_READY = frozenset([type(None), float, bool, np.float32, np.float64, np.int32])
 
 
 def numerics(function: F) -> F:
@@ -45,12 +47,14 @@ def compiled(function: F, **options: Any) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = list(args)
         for place, name, convert in places:
-            if place < len(arguments):
-                arguments[place] = convert(arguments[place])
-            elif name in kwargs:
-                kwargs[name] = convert(kwargs[name])
-        return jitted(*arguments, **kwargs)
+            value = args[place] if place < len(args) else kwargs.get(name)
+            if type(value) in _READY or (type(value) is np.ndarray and value.dtype.kind in "fb"):
+                continue  # this is on the path of every call, so the usual inputs skip even `convert`
+            if place < len(args):
+                args = (*args[:place], convert(value), *args[place + 1 :])
+            else:
+                kwargs[name] = convert(value)
+        return jitted(*args, **kwargs)
 
     return cast(F, call)

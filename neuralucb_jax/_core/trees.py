@@ -1,10 +1,11 @@
 """Small operations on arrays and on pytrees of them."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 
@@ -32,14 +33,16 @@ def cast_floats(tree: T, dtype: Any) -> T:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else x, tree)
 
 
-def take(tree: T, index: Any) -> T:
-    """Returns one entry along the first axis of every leaf."""
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+def take(tree: T, index: Any, axis: int = 0, keepdims: bool = False) -> T:
+    """Returns one entry of every leaf. The index must not be negative, which saves the operation that would mend it."""
+    read = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda x: read(x, index, axis, keepdims), tree)
 
 
 def put(tree: T, index: Any, entry: T) -> T:
-    """Replaces one entry along the first axis of every leaf."""
-    return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, index, 0), tree, entry)
+    """Replaces one entry along the first axis of every leaf. The index must not be negative."""
+    write = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda x, new: write(x, new, index, 0), tree, entry)
 
 
 def num_bytes(tree: Any) -> int:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -20,7 +19,7 @@ from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.agents import inputs, rounds
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, Signature, State
-from neuralucb_jax.contexts import PerArm, Shared
+from neuralucb_jax.contexts import Layout, PerArm, Shared
 from neuralucb_jax.means.base import Mean
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
@@ -65,11 +64,11 @@ class Agent(Settings):
         if jax.tree_util.all_leaves([self.rule]):
             self._set("rule", jax.tree_util.Partial(self.rule))
 
-    @compiled
+    @functools.partial(compiled, keep_unused=True)  # an unused argument may still say which mesh the state is on
     def init(self, key: Array, context: ArrayLike) -> State:
         """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
         check_key(key)
-        row = inputs.example_context(context, assemble(self).layout)
+        row = inputs.example_context(context, layout_of(self))
         signature = Signature(row.shape, tuple(_static_settings(self).items()), jax.tree.structure(self))
         return assemble(_in_dtype(self, row.dtype)).posterior.init(key, signature, row.dtype)
 
@@ -97,7 +96,7 @@ class Agent(Settings):
     def select_batch(self, key: Array, state: State, contexts: ArrayLike, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm for each of `contexts` [batch, ...], with `mask` [batch, arms] or [arms].
 
-        Each pick is counted into a scratch Z before the next, so that a batch does not herd. Every field of the
+        Each pick lowers the uncertainty that later picks see, so a batch spreads over the arms. Every field of the
         decision gains a batch axis, and a propensity is conditional on the picks before it.
         """
         check_key(key)
@@ -175,7 +174,7 @@ class Agent(Settings):
         return parts, rounds.estimate(parts, state, rounds.predict(parts, state, contexts), mask)
 
     def _is_trained(self) -> bool:
-        return is_built_in(self) and assemble(self).posterior.is_trained
+        return is_built_in(self) and _needs_training(jax.tree.structure(self))
 
     def _train_if_due(self, before: State, state: State, most: int) -> State:
         # A subclass without trainings may have a state of its own, which must not be looked into.
@@ -203,8 +202,12 @@ def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
     posterior = Posterior(mean, agent.exploration, agent.regularization, agent.radius, discount, error)
     # Past the jitted `train`, a loop could not see that the replay buffer and Z stay as they are, and would copy them.
     train = agent.train if overrides(agent, "train") else posterior.train
-    layout = Shared(agent.num_arms) if agent.num_arms else PerArm()
-    return rounds.Parts(layout, posterior, sampler_for(agent.rule), lambda state: train(state, None))
+    return rounds.Parts(layout_of(agent), posterior, sampler_for(agent.rule), lambda state: train(state, None))
+
+
+def layout_of(agent: Agent) -> Layout:
+    """Returns how the agent's contexts are laid out."""
+    return Shared(agent.num_arms) if agent.num_arms else PerArm()
 
 
 def is_built_in(agent: Any) -> bool:
@@ -212,22 +215,23 @@ def is_built_in(agent: Any) -> bool:
     return design.dispatch(type(agent)) is not design.dispatch(object)
 
 
-def overrides(agent: Any, *methods: str) -> bool:
-    """Says whether an agent has its own version of any of these methods. None of the library's has."""
-    return any(getattr(type(agent), name, None) not in (None, getattr(Agent, name)) for name in methods)
+def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
+    """Says whether an agent has its own version of any of these methods. None of the library's has.
 
-
-def replaces(agent: Any, methods: Collection[str], shortcuts: Collection[str]) -> bool:
-    """Says whether an agent has its own version of one of `methods`, and no shortcut to the same result beside it.
-
-    An inherited shortcut, such as `probabilities` for `select`, knows nothing of the override and cannot be used.
+    `unless` names a shortcut to the same result, such as `probabilities` for `select`. If that is defined beside the
+    override, or in a subclass of its class, it knows of the override, and the answer is False.
     """
     for kind in type(agent).__mro__:
-        if not vars(kind).keys().isdisjoint(shortcuts):
-            return False
+        if kind is Agent or unless in vars(kind):
+            break
         if not vars(kind).keys().isdisjoint(methods):
             return True
     return False
+
+
+def placeholder(structure: Any) -> Any:
+    """Returns an agent of this pytree structure, with 1 for each of its numbers."""
+    return jax.tree.unflatten(structure, [1.0] * structure.num_leaves)
 
 
 def checked(agent: A, state: State) -> A:
@@ -246,6 +250,11 @@ def _static_settings(agent: Agent) -> dict[str, str]:
     for field in filter(is_static, dataclasses.fields(agent)):
         settings |= describe(field.name, getattr(agent, field.name))
     return settings
+
+
+@functools.lru_cache
+def _needs_training(structure: Any) -> bool:
+    return assemble(placeholder(structure), discounts=False).posterior.is_trained
 
 
 @compiled

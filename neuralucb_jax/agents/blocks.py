@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import fori_loop
-from neuralucb_jax._core.trees import put
+from neuralucb_jax._core.trees import put, take
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
 from neuralucb_jax.agents.inputs import as_contexts
@@ -69,7 +69,7 @@ def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: A
     """Calls `play` with the state and each of `rows` in turn, as a block of one round."""
 
     def step(i: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        state, action = play(carry[0], jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i, 1), rows))
+        state, action = play(carry[0], take(rows, i, keepdims=True))
         return state, put(carry[1], i, jnp.asarray(action, jnp.int32))
 
     actions = jnp.zeros(len(jax.tree.leaves(rows)[0]), jnp.int32)

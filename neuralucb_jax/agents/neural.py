@@ -9,7 +9,7 @@ import optax
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, check_count, static
-from neuralucb_jax.agents.base import Agent, Design, design
+from neuralucb_jax.agents.base import Agent, Design, design, layout_of
 from neuralucb_jax.means.losses import LOSSES
 from neuralucb_jax.means.network import NetworkMean
 from neuralucb_jax.means.normalizer import Raw, Standardizer
@@ -191,7 +191,7 @@ def _network_mean(
     loss = LOSSES[agent.loss]
     return NetworkMean(
         network=agent.network,
-        num_heads=agent.num_arms or 1,
+        num_heads=layout_of(agent).num_heads,
         loss=loss,
         form=FORMS[agent.covariance],
         normalizer=Standardizer(discount, scales_rewards=loss.has_units) if agent.normalize else Raw(),

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.base import Agent, Design, checked, design
+from neuralucb_jax.agents.base import Agent, Design, checked, design, layout_of
 from neuralucb_jax.agents.ellipsoid import most_optimistic
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.means.feature_maps import KERNELS, KernelMap, LinearMap, TangentMap
@@ -61,7 +61,7 @@ class LinUCB(Agent):
 
 @design.register
 def _linear(agent: LinUCB, discount: AnyDiscount) -> Design:
-    return Design("LinUCB", PrimalRidge(LinearMap(agent.num_arms or 1), agent.num_arms))
+    return Design("LinUCB", PrimalRidge(LinearMap(layout_of(agent).num_heads), agent.num_arms))
 
 
 class KernelUCB(Agent, kw_only=True):
@@ -93,7 +93,7 @@ class KernelUCB(Agent, kw_only=True):
 
 @design.register
 def _kernel(agent: KernelUCB, discount: AnyDiscount) -> Design:
-    feature_map = KernelMap(agent.num_arms or 1, agent.kernel, agent.length_scale, agent.depth)
+    feature_map = KernelMap(layout_of(agent).num_heads, agent.kernel, agent.length_scale, agent.depth)
     return Design("KernelUCB", DualRidge(feature_map, agent.buffer_size))
 
 
@@ -120,5 +120,5 @@ class NeuralUCB0(Agent, kw_only=True):
 
 @design.register
 def _tangent(agent: NeuralUCB0, discount: AnyDiscount) -> Design:
-    feature_map = TangentMap(agent.num_arms or 1, agent.network)
+    feature_map = TangentMap(layout_of(agent).num_heads, agent.network)
     return Design("NeuralUCB0", RIDGES[agent.covariance](feature_map, agent.buffer_size))

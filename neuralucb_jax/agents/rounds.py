@@ -9,7 +9,7 @@ from jax import Array
 
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import is_moderate
+from neuralucb_jax._core.trees import is_moderate, take
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.contexts import Layout
@@ -92,23 +92,31 @@ def observe(
 ) -> State:
     """Learns from the `valid` rows, and counts those that are refused.
 
-    `known` is the prediction of every arm, if a pick under this same state has just made it.
+    `known` is the prediction of every arm, if a pick under this same state has just made it, and so has passed over
+    any arm whose context is bad.
     """
-    in_range = (actions >= 0) & (actions < parts.layout.num_arms(contexts))
-    arms = jnp.where(in_range, actions, 0)
+    sound = (actions >= 0) & (actions < parts.layout.num_arms(contexts))
+    arms = jnp.where(sound, actions, 0)
     rows = Rows(*parts.layout.played(contexts, arms), rewards)
     if known is None:
         played = parts.posterior.predict(state, rows.contexts, rows.heads[:, None])
+        sound &= is_moderate(rows.contexts, 1)
     else:
-        played = jax.tree.map(lambda x: x[jnp.arange(len(x)), arms, None] if x.shape[1] > 1 else x, known)
-    accepted = parts.posterior.accepts(state, played, rewards[:, None])[:, 0]
-    taken = valid & in_range & is_moderate(rows.contexts, 1) & accepted
+        played = jax.tree.map(lambda x: _of_arms(x, arms), known)
+    taken = valid & sound & parts.posterior.accepts(state, played, rewards[:, None])[:, 0]
     rows, played = jax.tree.map(lambda x: jnp.where(taken, x.T, 0).T, (rows, played))
     state = state.replace(
         num_observations=saturating_add(state.num_observations, taken),
         num_rejected=saturating_add(state.num_rejected, valid & ~taken),
     )
     return parts.posterior.learn(state, rows, played, taken)
+
+
+def _of_arms(x: Array, arms: Array) -> Array:
+    """Takes one of the `arms` [rows] from each row of x [rows, arms or 1, ...]."""
+    if x.shape[1] == 1:
+        return x
+    return take(x, arms[0], axis=1, keepdims=True) if len(x) == 1 else x[jnp.arange(len(x)), arms, None]
 
 
 def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
@@ -128,5 +136,5 @@ def play(
     """
     prediction = predict(parts, state, contexts)
     actions = pick(parts, noise, state, prediction, masks, rewards).action
-    paid = jax.vmap(lambda rewards, action: rewards[action])(rewards, actions)
+    paid = _of_arms(rewards, jnp.maximum(actions, 0))[:, 0]
     return train_if_due(parts, state, observe(parts, state, contexts, actions, paid, valid, prediction), 1), actions

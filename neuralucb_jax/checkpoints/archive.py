@@ -1,6 +1,5 @@
 """Checkpoints: an npz archive with a JSON header and one entry for each array of a state."""
 
-import itertools
 import json
 import os
 import sys
@@ -15,7 +14,7 @@ from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.settings import UNSET, differences
 from neuralucb_jax.agents.state import State, signature_of
-from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, migrate
+from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, layout_of, migrate
 from neuralucb_jax.checkpoints.rebuilding import outdated_z, with_z_rebuilt
 
 T = TypeVar("T")
@@ -47,16 +46,15 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     header, arrays = _read(path)
     leaves = _named_leaves(like)
     _check_settings(path, header, _settings(like))
-    wanted, contents = _layout(leaves), migrate(header["version"], Contents(header["settings"], arrays), leaves.keys())
-    outdated = outdated_z(header["version"], contents, wanted)
+    contents = migrate(header["version"], Contents(header["settings"], arrays), leaves.keys())
+    mismatches = list(differences({name: entry.layout for name, entry in contents.arrays.items()}, _layout(leaves)))
+    outdated = outdated_z(header["version"], contents, [name for name, _, _ in mismatches])
 
     def is_outdated(name: str) -> bool:
         return any(name.startswith(f"{p}covariance/") and name != f"{p}covariance/regularization" for p in outdated)
 
-    saved = {name: entry.layout for name, entry in contents.arrays.items()}
-    for name in itertools.filterfalse(is_outdated, {**wanted, **saved}):
-        there, here = (side.get(name, "absent") for side in (saved, wanted))
-        if there != here:
+    for name, there, here in mismatches:
+        if not is_outdated(name):
             raise ValueError(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
                 "Build `like` with the same agent, and a context of the same shape and dtype."
@@ -72,10 +70,12 @@ def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settin
         return
     has_other_flax = header["written_by"]["flax"] != sys.modules["flax"].__version__
     for name, there, here in differences(header["settings"], settings):
-        # Flax's layers gain fields from one version to the next, and that must not lock a user out of a file.
+        prefix, slash, setting = name.rpartition("/")
+        if there == UNSET and prefix + slash + setting.split(".")[0] not in header["settings"]:
+            continue  # a subclass may add settings, and still take its parent's states
         owner = settings.get(name.rpartition(".")[0], "partial")
         if has_other_flax and UNSET in (there, here) and owner not in ("partial", "sequence"):
-            continue
+            continue  # Flax's layers gain fields from one version to the next
         raise ValueError(
             f"{path} was saved under other settings: {name} is {there} there and {here} here. "
             "Build `like` with the agent that saved it."
@@ -139,7 +139,7 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def _layout(leaves: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
+    return {name: layout_of(leaf) for name, leaf in leaves.items()}
 
 
 def as_plain(leaf: Any) -> np.ndarray:

@@ -5,11 +5,16 @@ A migration knows names and arrays only, and none of the library's classes, so i
 
 import re
 from collections.abc import Callable, Collection
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 VERSION = 2
+
+
+def layout_of(array: Any) -> str:
+    """Spells out an array's dtype and shape as a file's header does."""
+    return f"{array.dtype}{list(array.shape)}"
 
 
 class Entry(NamedTuple):
@@ -21,7 +26,7 @@ class Entry(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> Self:
         """Wraps an array of a dtype that NumPy has."""
-        return cls(f"{array.dtype}{list(array.shape)}", array)
+        return cls(layout_of(array), array)
 
 
 class Contents(NamedTuple):

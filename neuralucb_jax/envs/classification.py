@@ -119,7 +119,8 @@ def _shuffled(secrets: Array, t: Array, num_rows: int) -> Array:
     salt = _scramble(t // size)
 
     def swap_or_not(row: Array, secret: Array) -> tuple[Array, None]:
-        partner = (_scramble(secret[0] ^ salt) % size + size - row) % size
+        pivot = _scramble(secret[0] ^ salt) % size
+        partner = jnp.where(pivot < row, pivot + size, pivot) - row
         return jnp.where(_scramble(jnp.maximum(row, partner) ^ secret[1] ^ salt) >> 31, partner, row), None
 
     return scan(swap_or_not, t % size, secrets)[0]

@@ -15,8 +15,6 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.training import Fit, Objective, on_minibatches
 
-_NORMAL_FACTOR = 4.38  # a normal error's variance over the fourth power of the mean fourth root of its loss
-
 
 @saved_as(optimizer="optimizer", offset="offset", steps="steps", noise="noise")
 class OnlineState(struct.PyTreeNode):
@@ -64,8 +62,8 @@ class OnlineTrainer:
         # The average reaches no further back than the steps that were taken on rows which are still remembered.
         memory = jnp.minimum(state.steps, objective.weight * self.num_steps / self.train_every)
         average = optax.incremental_update(iterate, params, num_steps / (num_steps + tuning.AVERAGED_SHARE * memory))
-        # The low power keeps a few large misses from counting.
-        variance = _NORMAL_FACTOR * jnp.mean(objective.sample_losses(params) ** 0.25) ** 4
+        roots = objective.sample_losses(params) ** (1 / tuning.NOISE_ROOT)
+        variance = tuning.NOISE_FACTOR * jnp.mean(roots) ** tuning.NOISE_ROOT
         noise = state.noise + (variance - state.noise) / tuning.NOISE_TRAININGS
         new = OnlineState(optimizer_state, optax.tree.sub(iterate, average), state.steps + num_steps, noise)
         return Fit(average, new, iterate)

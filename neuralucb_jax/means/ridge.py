@@ -12,7 +12,6 @@ from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.features import Features
-from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
@@ -20,7 +19,7 @@ from neuralucb_jax.means.base import Batch, Mean, Prediction
 from neuralucb_jax.means.feature_maps import FeatureMap
 from neuralucb_jax.means.losses import SQUARED, Loss
 from neuralucb_jax.widths.dual import DualCovariance
-from neuralucb_jax.widths.root import Gains, RootCovariance
+from neuralucb_jax.widths.root import Gain, RootCovariance
 
 
 @saved_as(params="params", residue="residue", constants="constants")
@@ -78,17 +77,21 @@ class PrimalRidge(_Ridge):
         weights, faded = state.params.reshape(len(covariance.root), -1), covariance.faded(batch.kept)
         if faded is not covariance:  # λI does not fade, so it pulls harder than it did
             weights -= faded.solve((1 - jnp.maximum(batch.kept, sizes.LEAST_KEPT)) * faded.regularization * weights)
-        covariance, gains = faded.add_in_turn(batch.features)
-        weights, residue = scan(_correct, (weights, state.residue), (gains, batch.rows.rewards * batch.factors))[0]
+        rewards = batch.rows.rewards * batch.factors
+
+        def correct(gain: Gain, change: Array) -> Array:
+            """Moves one block's weights by the gain times their error."""
+            is_alone = len(rewards) == 1  # then there is no earlier change, and a mask is cheaper than slices
+            old, so_far = take(weights, gain.block), 0 if is_alone else take(change, gain.block)
+            new = so_far + gain.gain * (take(rewards, gain.row) - jnp.sum((old + so_far) * gain.vector))
+            new = jnp.where(jnp.isfinite(old + new), new, so_far)
+            if is_alone:
+                return jnp.where(jnp.arange(len(change))[:, None] == gain.block, new, 0)
+            return put(change, gain.block, new)
+
+        covariance, change = faded.add_in_turn(batch.features, faded is covariance, correct, jnp.zeros_like(weights))
+        weights, residue = compensated_add(weights, state.residue, change)
         return state.replace(params=weights.reshape(state.params.shape), residue=residue), covariance
-
-
-def _correct(sums: tuple[Array, Array], row: tuple[Gains, Array]) -> tuple[tuple[Array, Array], None]:
-    """Moves one block's weights by the gain times their error."""
-    (block, vector, gain), reward = row
-    weights, residue = take(sums, block)
-    step = gain * (reward - jnp.sum(weights * vector))
-    return put(sums, block, compensated_add(weights, residue, jnp.where(jnp.isfinite(weights + step), step, 0))), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -54,9 +55,12 @@ class Model:
 
     def head_gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
         """Returns ∇f for the weights and the bias of each arm's own head, with a block for each head."""
-        per_head, shared, _ = self.last_layer
+        per_head, shared, is_complete = self.last_layer
         if not per_head:
             raise ValueError('The network does not end in a dense layer. Use covariance="full", "dual" or "diagonal".')
+        if not is_complete:
+            problem = "Part of the network goes around its last dense layer, and the bonus will not cover that part."
+            warnings.warn(f'{problem} Use covariance="auto".', stacklevel=1)
         if type(self.network) is MLP:
             vectors = self._factors(params, contexts, heads)[-1].left
         else:

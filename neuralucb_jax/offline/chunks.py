@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from neuralucb_jax._core import sizes
@@ -12,6 +13,7 @@ from neuralucb_jax._core.host import as_numbers, quantities
 def as_columns(**columns: Any) -> list[Any]:
     """Checks that the named arrays have a row each for the same rounds. A memory-mapped one stays on disk."""
     arrays = {name: as_numbers(name, column) for name, column in columns.items()}
+    arrays = {name: np.asarray(x) if isinstance(x, jax.Array) else x for name, x in arrays.items()}  # it may be sharded
     shapes = {name: array.shape for name, array in arrays.items()}
     scalars = [shape for name, shape in shapes.items() if name in ("actions", "rewards", "propensities")]
     if len({shape[:1] for shape in shapes.values()}) > 1 or any(len(shape) != 1 or not shape[0] for shape in scalars):

@@ -14,7 +14,7 @@ from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.loops import fori_loop, scan
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.base import replaces
+from neuralucb_jax.agents.base import overrides
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
 METHODS = ("doubly_robust", "ips", "snips", "replay")
@@ -114,7 +114,7 @@ def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks:
 
     def one(row: tuple[Array, ...]) -> Array:
         key, context, mask, action = row
-        if replaces(agent, ["select"], shortcuts=["probabilities"]):
+        if overrides(agent, "select", unless="probabilities"):
             keys = jax.random.split(key, sizes.SELECT_DRAWS)
             played = jax.vmap(lambda key: agent.select(key, state, context, mask).action)(keys)
             policy = jnp.mean(jax.nn.one_hot(played, len(mask), dtype=jnp.float32), axis=0)

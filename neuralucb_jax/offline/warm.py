@@ -12,7 +12,7 @@ from neuralucb_jax._core import host, tuning
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import assemble, checked, replaces
+from neuralucb_jax.agents.base import assemble, checked, overrides
 from neuralucb_jax.agents.neural import NeuralUCB
 from neuralucb_jax.agents.state import State, mean_state, with_mean_state
 from neuralucb_jax.offline.chunks import as_columns, chunks
@@ -24,8 +24,8 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
     A network's agent goes over them three times: to fit the normaliser, to train, and to build Z at the trained θ.
-    Bad rows are counted in `num_rejected`. A subclass that overrides `observe` or `update`, and not `observe_batch`,
-    gets the rows one by one through `update`.
+    Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
+    rows once, through its own version.
 
     Args:
         agent: any agent of this library.
@@ -43,8 +43,10 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
             state = jax.block_until_ready(step(agent, state, chunk, *arguments))  # or queued chunks would pile up
         return state
 
-    if replaces(agent, ["observe", "update"], shortcuts=["observe_batch"]):
+    if overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch"):
         return over_logs(_update_in_turn, state)
+    if overrides(agent, "update_batch"):
+        return over_logs(_update, state)
     if not isinstance(agent, NeuralUCB):
         return over_logs(_observe, state)
     if agent.normalize:
@@ -58,6 +60,11 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
 def _update_in_turn(agent: Any, state: Any, chunk: tuple[Array, ...]) -> Any:
     *rows, valid = chunk
     return repeat(jnp.sum(valid), lambda i, state: agent.update(state, *take(rows, i)), state)
+
+
+@_in_place
+def _update(agent: Any, state: Any, chunk: tuple[Array, ...]) -> Any:
+    return agent.update_batch(state, *chunk)
 
 
 @_in_place

@@ -29,7 +29,7 @@ class Journal:
 
     @property
     def is_due(self) -> bool:
-        """Says whether to write now. Writing is kept to a tenth of the time."""
+        """Says whether to write now. Writing is kept to a small share of the time."""
         return time.monotonic() >= self._due
 
     def read(self, part: str, like: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core.host import warn_of_wrapping
 from neuralucb_jax._core.loops import batch_max, map_drawing
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import check_count, check_key
@@ -76,6 +77,7 @@ def check_players(agent: Any, env: Any) -> None:
                 f"{name} must be a pytree, such as a flax.struct.PyTreeNode, with the methods {', '.join(methods)}, "
                 f"but it is {value if isinstance(value, type) else type(value)}."
             )
+        warn_of_wrapping(name, value)
     arms = getattr(agent, "num_arms", None)
     if arms is not None and arms != getattr(env, "num_arms", arms):
         raise ValueError(f"The agent has num_arms={arms}, but the environment has {env.num_arms} arms.")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from neuralucb_jax._core import host, sizes
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.machine import require
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.trees import num_bytes
@@ -52,7 +52,7 @@ def simulate(
     check_players(agent, env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
     with jax.set_mesh(None), _reporter(progress) as report:  # it has a mesh of its own, over all devices
-        key, agent, env = devices.off_mesh((key, agent, host.quantities(env)))
+        key, agent, env = devices.off_mesh((key, agent, env))
         seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
         agents, grid = stack_agents(agent, sweep or {})
         shape, blank = (math.prod(grid) * num_seeds, num_rounds), jax.eval_shape(blank_trace, key, env)

@@ -1,6 +1,7 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,16 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
 
+T = TypeVar("T")
 
-class Gains(NamedTuple):
-    """How each row entered Z, which is what recursive least squares needs."""
 
-    blocks: Array  # [rows]
-    vectors: Array  # [rows, n], g within its block
-    gains: Array  # [rows, n], Z⁻¹g just after g was added
+class Gain(NamedTuple):
+    """How one row entered Z, which is what recursive least squares needs."""
+
+    row: Array
+    block: Array
+    vector: Array  # [n], g within its block
+    gain: Array  # [n], Z⁻¹g just after g was added
 
 
 @saved_as(root="root", residue="residue", regularization="regularization", log_det_sum="log_det")
@@ -38,9 +42,9 @@ class RootCovariance(struct.PyTreeNode):
     log_det_sum: Array  # [2], log det and its residue
 
     @classmethod
-    def in_blocks(cls, example: Features, regularization: Array, capacity: int = 0) -> Self:
+    def in_blocks(cls, example: Features, regularization: Array, capacity: int) -> Self:
         """Returns λI with a block for each of those of `Features.in_blocks`."""
-        return cls.create(example, regularization, blocks=example.factors[0].left.shape[-1])
+        return cls.create(example, regularization, capacity, blocks=example.factors[0].left.shape[-1])
 
     @classmethod
     def create(cls, example: Features, regularization: Array, capacity: int = 0, *, blocks: int = 1) -> Self:
@@ -76,7 +80,7 @@ class RootCovariance(struct.PyTreeNode):
         faded, features = self.faded(kept), features.where(valid)
         if len(valid) > 1 and len(self.root) <= sizes.BLOCKS_ADDED:
             return _add_at_once(faded, features, is_prepared=faded is self)
-        return faded.add_in_turn(features)[0]
+        return faded.add_in_turn(features, faded is self, lambda gain, nothing: None, None)[0]
 
     def scratch(self, features: Features, num_picks: int) -> "_Scratch":
         whitened = features.whitened
@@ -97,28 +101,30 @@ class RootCovariance(struct.PyTreeNode):
         """Returns each g within its block: [rows, arms or 1, n]."""
         return features.flat() if len(self.root) == 1 else features.factors[0].right
 
-    def add_in_turn(self, features: Features) -> tuple[Self, Gains]:
-        """Adds one g gᵀ after another, each to its own block. The `features` [rows, 1] need not be prepared."""
+    def add_in_turn(
+        self, features: Features, is_prepared: bool, follow: Callable[[Gain, T], T], value: T
+    ) -> tuple[Self, T]:
+        """Adds each g gᵀ of `features` [rows, 1] to its own block, and lets `follow` update a `value` after each."""
 
-        def step(i: Array, carry: Any) -> Any:
-            (whole, (root, residue), log_det, gains), (block, following, vector) = carry, take(rows, i)
-            v = root @ vector
+        def step(i: Array, carry: Any, v: Array | None = None) -> Any:
+            (whole, (root, residue), growth, value), (block, following, vector) = carry, take(rows, i)
+            v = root @ vector if v is None else v
             variance = jnp.sum(v**2)
             gain = (v / (1 + variance)) @ root
             whole = put(whole, block, compensated_add(root, residue, -jnp.outer(_contraction(variance) * v, gain)))
+            value = follow(Gain(i, block, vector, gain), value)
             # Reading the next block here, after the write, lets the compiler write in place.
-            return whole, take(whole, following), _grown(log_det, variance), put(gains, i, gain)
+            return whole, take(whole, following), growth + jnp.log1p(variance), value
 
         blocks, vectors = _placed(self, features)
         whole, rows = (self.root, self.residue), (blocks, jnp.roll(blocks, -1), vectors)
-        start = whole, take(whole, blocks[0]), self.log_det_sum, jnp.zeros_like(vectors)
+        start = whole, take(whole, blocks[0]), jnp.zeros_like(self.log_det), value
         if len(blocks) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:
-            end = step(jnp.int32(0), start)
+            end = step(jnp.int32(0), start, features.whitened[0, 0] if is_prepared else None)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
-            turns = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
-            end = fori_loop(turns, step, start)
-        (root, residue), _, log_det, gains = end
-        return self.replace(root=root, residue=residue, log_det_sum=log_det), Gains(blocks, vectors, gains)
+            end = fori_loop(batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32)), step, start)
+        (root, residue), _, growth, value = end
+        return self.replace(root=root, residue=residue, log_det_sum=_plus(self.log_det_sum, growth)), value
 
     def faded(self, kept: Array | float) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
@@ -162,7 +168,8 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
         scratch, variances = scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
         root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
-        return z.replace(root=root, residue=residue, log_det_sum=_grown(z.log_det_sum, variances)), None
+        log_det_sum = _plus(z.log_det_sum, jnp.sum(jnp.log1p(variances)))
+        return z.replace(root=root, residue=residue, log_det_sum=log_det_sum), None
 
     def in_pieces(x: Array) -> Array:
         padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
@@ -171,9 +178,9 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
     return scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
 
 
-def _grown(log_det_sum: Array, variances: Array) -> Array:
-    """Follows det Z, which each vector multiplies by 1 + gᵀZ⁻¹g."""
-    return jnp.stack(compensated_add(log_det_sum[0], log_det_sum[1], jnp.sum(jnp.log1p(variances))))
+def _plus(pair: Array, step: Array) -> Array:
+    """Adds to a sum that is kept with its residue: [2]."""
+    return jnp.where(jnp.arange(2) == 0, *compensated_add(pair[0], pair[1], step))
 
 
 def _contraction(variance: Array) -> Array:
