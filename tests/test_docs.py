@@ -50,4 +50,5 @@ def surface():
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert sorted(surface()) == sorted((ROOT / "tests" / "public_api.txt").read_text().splitlines())
+    lines = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    assert sorted(surface()) == sorted(line for line in lines if not line.startswith("#"))

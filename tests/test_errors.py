@@ -85,6 +85,8 @@ MISTAKES = {
     "'train_every'.*is static": lambda: nj.simulate(KEY, nj.NeuralUCB(3), blobs(), 5, sweep={"train_every": [1]}),
     "regularization must be": lambda: nj.simulate(KEY, LIN, blobs(), 5, sweep={"regularization": [1, 0]}),
     r"features\[1\] holds a NaN": lambda: nj.envs.Classification([[1.0], [np.nan]], [0, 1]),
+    r"rewards\[1\] holds a NaN": lambda: nj.envs.Table([[1], [2]], [[1], [2]], [[1], [np.inf]]),
+    r"expected_rewards \(2,\) and": lambda: nj.envs.Table([[1], [2]], [1, 2]),
     "function must be one of": lambda: nj.envs.Synthetic("cubic"),
 }
 

@@ -167,7 +167,8 @@ def test_it_asks_the_theory():
     assert all(0 < value < np.inf for value in positive)
 
 
-def test_it_uses_every_public_name():
+def test_it_uses_every_public_name_of_that_release():
     source, pinned = Path(__file__).read_text(), Path(__file__).with_name("public_api.txt").read_text()
+    pinned = pinned.partition("# After 0.1.0")[0]
     names = re.findall(r"^nj\S+$", pinned, re.MULTILINE)
     assert names and [name for name in names if not re.search(rf"\.{name.split('.')[-1]}\b", source)] == []

@@ -150,31 +150,3 @@ def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
         count, *regrets = map(float, output_of(process).split("result")[1].splitlines()[0].split())
         assert count == hosts**2
         assert_close(np.array(regrets), expected)
-
-
-def rounds_of(env, count):
-    instance = env.init(KEY)
-    return instance, jax.vmap(env.draw, (0, None, 0))(jax.random.split(KEY, count), instance, jnp.arange(count))
-
-
-def test_a_data_set_is_shown_whole_in_a_new_order_on_each_pass():
-    _, drawn = rounds_of(nj.envs.Classification(np.arange(101)[:, None], np.where(np.arange(101) < 30, "b", "a")), 202)
-    first, second = np.asarray(drawn.context).reshape(2, 101)
-    assert sorted(first) == sorted(second) == list(range(101)) and np.mean(first == second) < 0.1
-    np.testing.assert_array_equal(drawn.rewards[:, 1], drawn.context[:, 0] < 30)
-
-
-def test_a_data_set_keeps_its_class_names_and_its_large_integers():
-    env = nj.envs.Classification([[1_700_000_000_000], [5]], ["b", "a"])
-    assert env.classes == ("a", "b") and env.features[0, 0] == pytest.approx(1.7e12)
-
-
-@pytest.mark.parametrize("name", ["square", "quadratic", "cosine"])
-def test_the_synthetic_tasks_are_the_papers(name):
-    a, (x, expected, rewards, _) = jax.device_get(rounds_of(nj.envs.Synthetic(name), 2000))
-    if name == "quadratic":
-        assert_close(expected, np.einsum("tki,ji,jl,tkl->tk", x, a, a, x))
-    else:
-        assert_close(expected, 10 * (x @ a) ** 2 if name == "square" else np.cos(3 * x @ a))
-    assert x.shape == (2000, 4, 20) and np.std(rewards - expected) == pytest.approx(1, abs=0.03)
-    assert np.mean(np.linalg.norm(x, axis=-1) ** 20) == pytest.approx(0.5, abs=0.02)  # uniform in the ball

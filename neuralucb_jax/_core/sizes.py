@@ -41,5 +41,7 @@ POLICY_DRAWS_AT_ONCE = 256  # bounds the memory of those draws
 THOMPSON_NODES = 256  # of the integral for Thompson sampling's probabilities, which are then right to 0.002
 THOMPSON_REACH = 5  # in standard deviations. A draw lies further out less than once in a million
 THOMPSON_LEAST_WIDTH = 1e-4  # relative to the widest arm's, below which the nodes could not resolve an arm
+SHUFFLE_STEPS = 32  # of the swap-or-not shuffle. A row is left unmoved by all of them once in 4 billion
+SAMPLE_CONTEXTS = 2_048  # on which a synthetic task measures the spread of its logits, to about 2%
 BISECTIONS = 64  # of the trust-region problem's multiplier, which is more than float64 has digits for
 LEAST_LOG_MULTIPLIER = -60  # where that search starts: small enough to count as 0, and still a normal float32

@@ -17,6 +17,13 @@ TASKS: dict[str, Callable[[], Any]] = {
     "cosine": lambda: nj.envs.Synthetic("cosine"),
     "linear": nj.envs.Linear,
     "wheel": nj.envs.Wheel,
+    "exact-wheel": lambda: nj.envs.Wheel(noise=0),
+    "clicks": nj.envs.Clicks,
+    "useless-context": lambda: nj.envs.Clicks(rate=0.05, effect=0),
+    "curved-clicks": nj.envs.CurvedClicks,
+    "segments": nj.envs.Segments,
+    "shared-linear": nj.envs.SharedLinear,
+    "revenue": nj.envs.Revenue,
 }
 
 AGENTS: dict[str, Callable[[int | None], Any]] = {

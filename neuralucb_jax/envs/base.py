@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -37,6 +39,17 @@ class Environment(Settings):
         raise NotImplementedError(f"{type(self).__name__} must define draw.")
 
 
+def as_array(values: Any) -> Any:
+    """Brings a user's data to NumPy, where it can be checked, unless it is being traced."""
+    return values if isinstance(values, jax.core.Tracer) else np.asarray(values)
+
+
 def in_blocks(context: Array, num_arms: int) -> Array:
     """Gives each arm a context of its own, with the shared one in that arm's block: [arms, arms * features]."""
     return jnp.kron(jnp.eye(num_arms, dtype=context.dtype), context.reshape(1, -1))
+
+
+def with_normal_noise(key: Array, context: Array, expected: Array, noise: float) -> Round:
+    """Returns a round whose rewards have this standard deviation."""
+    rewards = expected + noise * jax.random.normal(key, expected.shape, expected.dtype)
+    return Round(context, expected, rewards, jnp.ones(len(expected), bool))

@@ -12,14 +12,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.envs.base import Environment, Round, in_blocks
+from neuralucb_jax.envs.base import Environment, Round, as_array, in_blocks
+from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 from neuralucb_jax.tables.datasets import read_labelled
-
-_SHUFFLE_STEPS = 32
 
 
 class Classification(Environment):
@@ -41,7 +39,7 @@ class Classification(Environment):
     classes: tuple[Any, ...] = static(default=None)
 
     def __post_init__(self) -> None:
-        features, labels = map(_as_array, (self.features, self.labels))
+        features, labels = map(as_array, (self.features, self.labels))
         is_table = features.dtype.kind in "biuf" and features.ndim >= 2 and features.size
         if not is_table or labels.shape != features.shape[:1]:
             raise ValueError(
@@ -74,12 +72,12 @@ class Classification(Environment):
         return labels
 
     def init(self, key: Array) -> Array:
-        return jax.random.bits(key, (_SHUFFLE_STEPS, 2), jnp.uint32)
+        return draw_order(key)
 
     @on_any_mesh
     @numerics
     def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
-        row = _shuffled(instance, jnp.asarray(t).astype(jnp.uint32), len(self.labels))
+        row = shuffled_row(instance, t, len(self.labels))
         context = self.features[row].astype(jnp.result_type(self.features.dtype, jnp.float32))
         rewards = jax.nn.one_hot(self.labels[row], self.num_arms, dtype=context.dtype)
         context = in_blocks(context, self.num_arms) if self.per_arm else context
@@ -107,27 +105,3 @@ def from_file(
     if not quiet:
         print(data.summary, file=sys.stderr)
     return Classification(data.features, data.labels, classes=data.classes)
-
-
-def _as_array(values: Any) -> Any:
-    return values if isinstance(values, jax.core.Tracer) else np.asarray(values)
-
-
-def _shuffled(secrets: Array, t: Array, num_rows: int) -> Array:
-    """Returns the row for round t by the swap-or-not shuffle, which needs no table of the rows and no sort."""
-    size = jnp.uint32(num_rows)
-    salt = _scramble(t // size)
-
-    def swap_or_not(row: Array, secret: Array) -> tuple[Array, None]:
-        pivot = _scramble(secret[0] ^ salt) % size
-        partner = jnp.where(pivot < row, pivot + size, pivot) - row
-        return jnp.where(_scramble(jnp.maximum(row, partner) ^ secret[1] ^ salt) >> 31, partner, row), None
-
-    return scan(swap_or_not, t % size, secrets)[0]
-
-
-def _scramble(x: Array) -> Array:
-    """MurmurHash3's finaliser. It fuses into the surrounding arithmetic, which a `jax.random` call does not."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)

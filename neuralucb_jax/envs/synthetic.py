@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.envs.base import Environment, Round, in_blocks
+from neuralucb_jax.envs.base import Environment, Round, in_blocks, with_normal_noise
 
 _FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "square": lambda x, a: 10 * (x @ a) ** 2,
@@ -38,7 +38,7 @@ class _InUnitBall(Environment, kw_only=True):
     def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
         context_key, noise_key = jax.random.split(key)
         context = _in_ball(context_key, (self.num_arms,), self.num_features)
-        return _noisy(noise_key, context, self._expected(context, instance), self.noise)
+        return with_normal_noise(noise_key, context, self._expected(context, instance), self.noise)
 
     def _expected(self, context: Array, instance: Array) -> Array:
         raise NotImplementedError
@@ -118,7 +118,7 @@ class Wheel(Environment):
         wins = (jnp.linalg.norm(x) > self.delta) & (arms == 1 + 2 * (x[0] < 0) + (x[1] < 0))
         expected = jnp.where(wins, 50, jnp.where(arms == 0, 1.2, 1.0)).astype(x.dtype)
         context = in_blocks(jnp.append(x, 1), self.num_arms) if self.per_arm else x
-        return _noisy(noise_key, context, expected, self.noise)
+        return with_normal_noise(noise_key, context, expected, self.noise)
 
 
 @numerics
@@ -126,8 +126,3 @@ def _in_ball(key: Array, shape: tuple[int, ...], dimension: int) -> Array:
     """Drops two coordinates of a point on a sphere, which leaves a uniform point of the ball."""
     normal = jax.random.normal(key, (*shape, dimension + 2))
     return (normal / jnp.linalg.norm(normal, axis=-1, keepdims=True))[..., :dimension]
-
-
-def _noisy(key: Array, context: Array, expected: Array, noise: float) -> Round:
-    rewards = expected + noise * jax.random.normal(key, expected.shape, expected.dtype)
-    return Round(context, expected, rewards, jnp.ones(len(expected), bool))

@@ -1,0 +1,79 @@
+"""Rounds that are given as arrays."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from neuralucb_jax._core.host import as_numbers
+from neuralucb_jax._core.meshes import on_any_mesh
+from neuralucb_jax._core.settings import static
+from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.envs.base import Environment, Round, as_array
+from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
+
+
+class Table(Environment):
+    """Shows a row in each round, and starts again when the rows run out.
+
+    Args:
+        contexts: [rows, features] if the arms share a context, or [rows, arms, features].
+        expected_rewards: [rows, arms], against which regret is taken.
+        rewards: [rows, arms], of which the agent sees the one it plays. None is the expected ones.
+        shuffle: shows the rows in an order that is drawn anew for each seed and each pass.
+    """
+
+    contexts: Any
+    expected_rewards: Any
+    rewards: Any = None
+    _: dataclasses.KW_ONLY
+    shuffle: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        self._flag("shuffle")
+        if self.rewards is None:
+            self._set("rewards", self.expected_rewards)
+        for name in ("contexts", "expected_rewards", "rewards"):
+            self._set(name, _as_floats(name, getattr(self, name)))
+        contexts, expected, rewards = self.contexts.shape, self.expected_rewards.shape, self.rewards.shape
+        if (
+            len(contexts) < 2
+            or len(expected) != 2
+            or expected != rewards
+            or contexts[0] != expected[0]
+            or 0
+            in (
+                *contexts,
+                *expected,
+            )
+        ):
+            raise ValueError(
+                f"contexts has shape {contexts}, expected_rewards {expected} and rewards {rewards}. "
+                "Pass [rows, ...], [rows, arms] and [rows, arms], none of them empty."
+            )
+
+    @property
+    def num_arms(self) -> int:
+        """The number of columns of the rewards."""
+        return self.rewards.shape[-1]
+
+    def init(self, key: Array) -> Array:
+        return draw_order(key)
+
+    @on_any_mesh
+    @numerics
+    def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
+        rows = len(self.rewards)
+        row = shuffled_row(instance, t, rows) if self.shuffle else jnp.asarray(t) % rows
+        return Round(self.contexts[row], self.expected_rewards[row], self.rewards[row], jnp.ones(self.num_arms, bool))
+
+
+def _as_floats(name: str, values: Any) -> Array:
+    array = as_numbers(name, as_array(values))
+    if isinstance(array, np.ndarray) and array.ndim and not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(array))[0, 0]
+        raise ValueError(f"{name}[{row}] holds a NaN or an infinity. Fill it in, or drop the row.")
+    return jnp.asarray(array, float if array.dtype == np.float64 else jnp.float32)
