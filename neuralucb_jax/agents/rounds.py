@@ -69,7 +69,7 @@ def pick(
         row = jnp.zeros_like(slot) if is_slate else slot
         width = parts.posterior.width(state, scratch, row)
         decision = decide(parts, noise, Estimates(prediction.mean[row], width, count, masks[row] & free))
-        arm = jnp.maximum(decision.action, 0)
+        arm = jnp.maximum(decision.action, 0).astype(jnp.uint32)  # an unsigned index needs no test of its sign
         counted = (decision.action >= 0) & accepted[row, arm]
         if is_slate:
             free &= jnp.arange(arms) != decision.action
@@ -78,7 +78,7 @@ def pick(
         return (scratch.count(slot, row, arm, counted), count, free), decision
 
     start = parts.posterior.scratch(state, prediction, num_picks), state.num_observations, jnp.ones(arms, bool)
-    return scan(turn, start, (jnp.arange(num_picks, dtype=jnp.int32), noise))[1]
+    return scan(turn, start, (jnp.arange(num_picks, dtype=jnp.uint32), noise))[1]
 
 
 def observe(

@@ -10,6 +10,7 @@ from jax import Array
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import fori_loop
+from neuralucb_jax._core.trees import take
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.means.replay import Replay
@@ -92,6 +93,6 @@ def on_minibatches(
         ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))
         steps = jnp.minimum(num_steps - index * burst, burst)
-        return fori_loop(steps, lambda i, carry: step(carry, jax.tree.map(lambda x: x[i], batches)), carry)
+        return fori_loop(steps, lambda i, carry: step(carry, take(batches, i)), carry)
 
     return fori_loop(-(-num_steps // burst), run, start)

@@ -163,9 +163,9 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
 
         def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
             scratch = scratch.replace(blocks=blocks[row][None])
-            return scratch.count(row, row, jnp.int32(0), jnp.bool(True)), scratch.variance(row)
+            return scratch.count(row, row, jnp.uint32(0), jnp.bool(True)), scratch.variance(row)
 
-        scratch, variances = scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size))
+        scratch, variances = scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32))
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
         root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
         log_det_sum = _plus(z.log_det_sum, jnp.sum(jnp.log1p(variances)))
