@@ -2,6 +2,7 @@
 
 from neuralucb_jax import envs, networks, offline, rules, theory
 from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.blends import Auto, Blend
 from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
@@ -16,6 +17,8 @@ __version__ = "0.1.0"
 __all__ = [
     "NTKUCB",
     "Agent",
+    "Auto",
+    "Blend",
     "ConfidenceRadius",
     "Decision",
     "KernelUCB",

@@ -27,6 +27,8 @@ AGENTS = {
     "ntk-full": nj.NTKUCB(covariance="full", **SMALL),
     "neural-ts-discount": nj.NeuralTS(discount=0.9, **SMALL),
     "epsilon-diagonal-logistic": nj.NeuralEpsilonGreedy(ARMS, covariance="diagonal", loss="logistic", **SMALL),
+    "blend": nj.Blend((nj.LinUCB(ARMS, discount=0.9), nj.NeuralUCB(ARMS, loss="logistic", **SMALL))),
+    "auto": nj.Auto(),
     "paper": nj.NeuralUCB.paper(4, 2, train_steps=3, buffer_size=16),
 }
 

@@ -1,4 +1,7 @@
-"""The agents whose states lie in tests/checkpoints. `python -m tests.saved FOLDER` adds the files that are missing."""
+"""The agents whose states lie in tests/checkpoints.
+
+`python -m tests.saved FOLDER` adds the missing files of the small agents. Before a release, `--all` adds the rest.
+"""
 
 import gzip
 import json
@@ -62,20 +65,20 @@ def write(path, value):
     path.unlink()
 
 
-def main(folder):
+def main(folder, everything):
     index = folder / "decisions.json"
     decisions = json.loads(index.read_text()) if index.exists() else {}
-    for name, agent in SAVED.items():
+    for name, agent in (SAVED if everything else AGENTS).items():
         if name not in decisions:
             state, context = trained(agent, ROUNDS), feedback(agent, 1, seed=9)[0][0].round(2)
             write(folder / f"{name}.npz", state)
             found = {"context": context, **agent.select(KEY, state, context)._asdict()}
             decisions[name] = {k: np.float64(found[k]).round(5).tolist() for k in ("context", "mean", "bonus")}
             decisions[name]["rounds"] = ROUNDS
-    if not (folder / "nested.npz.gz").exists():
+    if everything and not (folder / "nested.npz.gz").exists():
         write(folder / "nested.npz", nest(trained(AGENTS["lin"]), trained(AGENTS["neural"])))
     index.write_text("{\n" + ",\n".join(f' "{k}": {json.dumps(v)}' for k, v in decisions.items()) + "\n}\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), everything="--all" in sys.argv)

@@ -14,6 +14,7 @@ from tests.helpers import ARMS, FEATURES, KEY, blobs
 MEMBER = nj.NeuralUCB.paper(8, 2, num_arms=ARMS, covariance="diagonal", batch_size=16, train_steps=30, buffer_size=400)
 
 
+@pytest.mark.quick("agent0")
 @pytest.mark.parametrize("agent", [GLMUCB(0.3, num_arms=ARMS), Bootstrap(MEMBER, size=3, train_every=20)])
 def test_the_papers_baselines_learn(agent):
     assert nj.rollout(KEY, agent, blobs(), 400)[1].regret[200:].mean() < 0.2

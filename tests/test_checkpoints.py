@@ -12,6 +12,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
+from neuralucb_jax.checkpoints.migrations import VERSION
 from tests.helpers import (
     AGENTS,
     ARMS,
@@ -29,6 +30,7 @@ from tests.helpers import (
 from tests.saved import SAVED, nest
 
 AGENT, FOLDERS = AGENTS["neural"], ROOT / "tests" / "checkpoints"
+DECISIONS = {int(path.parent.name): json.loads(path.read_text()) for path in sorted(FOLDERS.glob("*/decisions.json"))}
 
 
 @pytest.fixture
@@ -45,16 +47,21 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
-@pytest.mark.quick("(?!default|skip$).*", "default-neural", "default-lin-ts")
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SAVED])
-def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, tmp_path):
-    agent, expected = SAVED[name], json.loads((FOLDERS / "1" / "decisions.json").read_text())[name]
+@pytest.mark.quick("1-(?!default|skip$).*", "1-default-neural", "1-default-lin-ts", "2-(neural|lin|auto|blend)")
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [pytest.param(v, name, marks=pytest.mark.xdist_group(name)) for v in DECISIONS for name in DECISIONS[v]],
+)
+def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(version, name, tmp_path):
+    agent, expected = SAVED[name], DECISIONS[version][name]
     context, rounds = np.float32(expected["context"]), expected.get("rounds", 10)
-    state = nj.load(unpacked(name, tmp_path), like=jax.eval_shape(agent.init, KEY, context))
+    state = nj.load(unpacked(name, tmp_path, version), like=jax.eval_shape(agent.init, KEY, context))
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
     assert_close(before.mean.tolist(), expected["mean"])
-    if name.startswith("skip"):  # its Z is rebuilt for both branches, from the rows that it learned from
+    if version == 1 and name.startswith(
+        "skip"
+    ):  # its Z is rebuilt for both branches, from the rows that it learned from
         contexts, actions, _ = feedback(agent, rounds)
         every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
         g, z = (
@@ -68,6 +75,10 @@ def test_a_file_of_format_1_opens_decides_as_it_did_and_goes_on_learning(name, t
 
     state = taught(agent, state, context, 150)
     assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + 150, 0, 0)
+
+
+def test_the_current_format_has_a_file_for_every_agent():
+    assert DECISIONS[VERSION].keys() >= AGENTS.keys()
 
 
 def test_states_within_a_users_pytree_of_format_1_open(tmp_path):

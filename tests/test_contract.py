@@ -83,7 +83,7 @@ def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     assert_close(jax.vmap(step)(agents, *stack_keyed([one[:3] for one in rounds])), stack(looped))
 
 
-@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "ntk-full")
+@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "auto")
 def test_rollout_equals_select_and_update_by_hand(name):
     rounds, final = by_hand(name)
     state, trace = nj.rollout(KEY, AGENTS[name], env_of(AGENTS[name]), ROUNDS)
@@ -168,7 +168,7 @@ def test_bad_feedback_changes_nothing_but_the_count(name):
     bad += [(x, wild, reward) for wild in np.int32([-1, ARMS])] + [
         (x, arm, r) for r in np.float32([np.nan, -np.inf, 1e30])
     ]
-    bad += [(x, arm, np.float32(1.5))] * ("logistic" in name)
+    bad += [(x, arm, np.float32(1.5))] * ("logistic" in name or name == "blend")
     for row in bad:
         assert_same(agent.update(state, *row), state.replace(num_rejected=np.int32(1)))
 

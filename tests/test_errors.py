@@ -87,6 +87,14 @@ MISTAKES = {
     r"features\[1\] holds a NaN": lambda: nj.envs.Classification([[1.0], [np.nan]], [0, 1]),
     r"rewards\[1\] holds a NaN": lambda: nj.envs.Table([[1], [2]], [[1], [2]], [[1], [np.inf]]),
     r"expected_rewards \(2,\) and": lambda: nj.envs.Table([[1], [2]], [1, 2]),
+    "members must be a tuple": lambda: nj.Blend(LIN),
+    "same num_arms": lambda: nj.Blend((LIN, nj.LinUCB())),
+    "same train_every": lambda: nj.Blend((nj.Auto(3), nj.NeuralUCB(3, train_every=5))),
+    "cannot take one that overrides": lambda: nj.Blend([type("Own", (nj.LinUCB,), {"select": None})()]),
+    "made with members.0.agent=LinUCB": lambda: nj.Blend([nj.KernelUCB(3)]).select(
+        KEY, nj.Blend([LIN]).init(KEY, X), X
+    ),
+    "no single vector": lambda: nj.Blend([LIN]).gradients(nj.Blend([LIN]).init(KEY, X), X),
     "function must be one of": lambda: nj.envs.Synthetic("cubic"),
 }
 

@@ -99,6 +99,7 @@ def test_a_million_nearly_collinear_updates_keep_the_variance_within_a_percent()
     assert (bonuses > 0).all()
 
 
+@pytest.mark.quick("network[01]")
 @pytest.mark.parametrize(
     "network", [MLP((5, 6), num_outputs=ARMS), NTKMLP(6, 3, True, True, ARMS), MLP((), num_outputs=ARMS)]
 )
@@ -169,7 +170,7 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
     assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
 
 
-@pytest.mark.quick("last_layer-8", "diagonal-8", "dual-90")
+@pytest.mark.quick("last_layer-8", "dual-8")
 @pytest.mark.parametrize(
     ("covariance", "rows"), [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 90)]
 )
@@ -183,6 +184,7 @@ def test_select_batch_counts_each_pick_as_if_it_were_observed(covariance, rows):
         state = agent.observe(state, context, action, rewards[0])
 
 
+@pytest.mark.quick("2-0.99")
 @pytest.mark.parametrize(("num_arms", "discount"), [(None, 1.0), (2, 0.99), (ARMS, 1.0)])
 def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
     agent = nj.NeuralUCB(num_arms, discount=discount, normalize=False, exploration=1, regularization=1, **SMALL)

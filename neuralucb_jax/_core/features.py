@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.trees import zeroed
 
 
 @saved_as(left="left", right="right")
@@ -70,7 +71,7 @@ class Features(struct.PyTreeNode):
 
     def where(self, valid: Array) -> Self:
         """Zeroes the rows that are not `valid` [rows], whatever they held."""
-        return jax.tree.map(lambda side: jnp.where(valid[:, None, None], side, 0), self)
+        return zeroed(self, unless=valid)
 
     def pick(self, row: Array, arm: Array) -> Self:
         """Returns one row and arm: [1, 1]."""

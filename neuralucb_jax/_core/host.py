@@ -23,6 +23,16 @@ def as_numbers(name: str, values: Any) -> Any:
         raise ValueError(f"{name} must hold numbers ({error}). Encode text as numbers first.") from error
 
 
+def is_plainly_fit(value: Any) -> bool:
+    """Recognises the usual inputs, which need nothing below, in the least time."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype.kind in "fb"
+    if kind is int or kind is np.int64:
+        return -_LIMIT <= value < _LIMIT
+    return value is None or kind is float or isinstance(value, (np.floating, jax.Array))
+
+
 def quantities(tree: Any) -> Any:
     """Turns integers that JAX cannot hold into floats."""
     return _fitted(tree, lambda x: np.asarray(x, float))

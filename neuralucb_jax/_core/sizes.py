@@ -32,6 +32,7 @@ SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long 
 OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so that sums of squares stay finite
 LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
 LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
+LONGEST_PLAIN_SUM = 2**21  # rows in a sum without compensation, beyond which it is faded so that new ones still count
 LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would overflow in a product
 
 # The accuracy of numerical methods.

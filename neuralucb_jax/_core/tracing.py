@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
-import numpy as np
 
 from neuralucb_jax._core import host
 from neuralucb_jax._core.meshes import on_any_mesh
@@ -18,7 +17,6 @@ _FROM_HOST = {
     **dict.fromkeys(("context", "contexts", "reward", "rewards", "mask", "valid", "axes"), host.quantities),
     **dict.fromkeys(("action", "actions", "num_steps"), host.indices),
 }
-_READY = frozenset([type(None), float, bool, np.float32, np.float64, np.int32])
 
 
 def numerics(function: F) -> F:
@@ -49,7 +47,7 @@ def compiled(function: F, **options: Any) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         for place, name, convert in places:
             value = args[place] if place < len(args) else kwargs.get(name)
-            if type(value) in _READY or (type(value) is np.ndarray and value.dtype.kind in "fb"):
+            if host.is_plainly_fit(value):
                 continue  # this is on the path of every call, so the usual inputs skip even `convert`
             if place < len(args):
                 args = (*args[:place], convert(value), *args[place + 1 :])

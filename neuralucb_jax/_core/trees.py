@@ -17,6 +17,11 @@ def tree_where(condition: Array, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
+def zeroed(tree: T, unless: Array) -> T:
+    """Sets the rows of every leaf to 0, whatever they held, unless they are marked [rows]."""
+    return jax.tree.map(lambda x: jnp.where(unless.reshape(-1, *[1] * (x.ndim - 1)), x, 0), tree)
+
+
 def all_finite(tree: Any) -> Array:
     """Says whether no leaf holds a NaN or an infinity."""
     return jax.tree.reduce(lambda so_far, leaf: so_far & jnp.isfinite(leaf).all(), tree, jnp.bool(True))

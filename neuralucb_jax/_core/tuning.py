@@ -55,6 +55,20 @@ OUTLIER_SPREADS = 10  # one reward this many spreads above the rest may be a dis
 OUTLIER_BOOST = 5  # the most that it multiplies γ by, since it may as well be a mistake
 GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's does, so that no arm is given up for good
 
+# Blends.
+BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
+BLEND_POWER = 2  # row i of n has the weight (i/n)², so a member's poor start is forgiven: about the last third counts
+BLEND_LONGEST = 1_000_000  # the n from which that memory stops growing, so that float32 can still fade it
+BLEND_OUTLIER = 30  # in standard deviations of the errors. A click at a rate of 0.1% still counts in full
+
+# The ridge regression that sets its own λ.
+EVIDENCE_EXPLORATION = 1.5  # in posterior standard deviations
+EVIDENCE_INTERCEPT_RIDGE = 30.0  # the arms' averages are at first taken to differ by σ/√30, as click rates do
+EVIDENCE_SLOPE_RIDGE = 0.3  # times the rows, so that slopes fade ever further where the context says nothing
+EVIDENCE_EVERY = 10  # observations between its solutions: a network's default, so that the two can share blocks
+EVIDENCE_GROWTH = 0.1  # Z is factored again when this share of the rows is new, so about 22 times for each tenfold
+EVIDENCE_FIRST_ROWS = 512  # are summed anew at each refit. By then the scales have settled
+
 # Forgetting and warning.
 FORGOTTEN_PART = 4  # a full dual form drops 1 in this many rows, so that it is rebuilt rarely
 FEW_SAMPLES = 50  # an off-policy estimate's normal interval is unreliable below this effective sample size

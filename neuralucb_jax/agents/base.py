@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,10 +19,11 @@ from neuralucb_jax._core.settings import Settings, check_count, check_key, descr
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.agents import inputs, rounds
+from neuralucb_jax.agents.blending import Mixture
 from neuralucb_jax.agents.posterior import Posterior
+from neuralucb_jax.agents.single import MeanAndWidth
 from neuralucb_jax.agents.state import Decision, Signature, State
 from neuralucb_jax.contexts import Layout, PerArm, Shared
-from neuralucb_jax.means.base import Mean
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.rules.rules import sampler_for
@@ -123,10 +126,7 @@ class Agent(Settings):
     def gradients(self, state: State, context: ArrayLike) -> Array:
         """Returns each arm's vector g, exactly as it would enter Z: [arms, n]."""
         parts, contexts = self._prepare(state, context, batched=False)
-        features = rounds.predict(parts, state, contexts).features
-        if features.kernel is not None:
-            raise ValueError(f"{type(self).__name__} works with a kernel, so it has no finite vectors to return.")
-        return features.flat()[0]
+        return parts.posterior.vectors(rounds.predict(parts, state, contexts))[0]
 
     @compiled
     def observe(self, state: State, context: ArrayLike, action: ArrayLike, reward: ArrayLike) -> State:
@@ -185,24 +185,33 @@ class Design(NamedTuple):
     """What sets one kind of agent apart."""
 
     name: str  # which its states carry. A preset or a user's subclass has its parent's, and so shares its states
-    mean: Mean
+    mean: Any = None
     optimization_error: Any = None
+    members: Sequence[Agent] = ()  # of a blend, which has no mean of its own
 
 
 @functools.singledispatch
 def design(agent: Agent, discount: AnyDiscount) -> Design:
-    """Builds the mean that an agent's settings describe. Each kind of agent registers a function here."""
+    """Builds the mean or the members that an agent's settings describe. Each kind of agent registers a function."""
     raise NotImplementedError("Agent is only a base. Use one of its subclasses, such as NeuralUCB.")
 
 
 def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
     """Returns an agent's parts. Unless it `discounts`, its discount must be 1."""
-    discount = Discount(jnp.asarray(agent.discount)) if discounts else NoDiscount()
-    _, mean, error = design(agent, discount)
-    posterior = Posterior(mean, agent.exploration, agent.regularization, agent.radius, discount, error)
+    posterior = _posterior(agent, discounts, agent.regularization, agent.discount, agent.radius)
     # Past the jitted `train`, a loop could not see that the replay buffer and Z stay as they are, and would copy them.
     train = agent.train if overrides(agent, "train") else posterior.train
     return rounds.Parts(layout_of(agent), posterior, sampler_for(agent.rule), lambda state: train(state, None))
+
+
+def _posterior(agent: Agent, discounts: bool, regularization: Any, rate: Any, radius: Any) -> Posterior:
+    """Takes the settings that a blend passes on to its members apart from the agent."""
+    discount = Discount(jnp.asarray(rate)) if discounts else NoDiscount()
+    _, mean, error, members = design(agent, discount)
+    if not members:
+        return MeanAndWidth(mean, agent.exploration, regularization, radius, discount, error)
+    own = ((m, discounts, regularization * m.regularization, rate * m.discount, radius or m.radius) for m in members)
+    return Mixture(tuple(itertools.starmap(_posterior, own)), agent.exploration, discount)
 
 
 def layout_of(agent: Agent) -> Layout:
@@ -242,6 +251,8 @@ def checked(agent: A, state: State) -> A:
 
 def _in_dtype(agent: A, dtype: Any) -> A:
     inputs.check_scalars(agent)
+    for member in _given_members(agent):
+        _in_dtype(member, dtype)
     return cast_floats(agent, dtype)
 
 
@@ -249,7 +260,15 @@ def _static_settings(agent: Agent) -> dict[str, str]:
     settings = {"agent": design(agent, NoDiscount()).name}
     for field in filter(is_static, dataclasses.fields(agent)):
         settings |= describe(field.name, getattr(agent, field.name))
+    for index, member in enumerate(_given_members(agent)):
+        settings |= {"members": "sequence"} | {f"members.{index}.{k}": v for k, v in _static_settings(member).items()}
     return settings
+
+
+def _given_members(agent: Agent) -> Sequence[Agent]:
+    """Returns the members that a user chose. Those that the library chooses are no settings, and may change."""
+    members = design(agent, NoDiscount()).members
+    return members if members is getattr(agent, "members", None) else ()
 
 
 @functools.lru_cache

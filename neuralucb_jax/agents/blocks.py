@@ -26,10 +26,10 @@ class Block(NamedTuple):
 
 
 def may_discount(agent: Any) -> bool:
-    """Says whether an agent, or any of a stack of them, may have a discount below 1. If not, less is compiled."""
-    if _plays_its_own_way(agent) or isinstance(agent.discount, jax.core.Tracer):
-        return True
-    return bool(np.any(np.asarray(agent.discount) < 1))
+    """Says whether an agent, or a stack of them, may have a discount below 1 anywhere. If not, less is compiled."""
+    leaves = jax.tree_util.tree_leaves_with_path(agent)
+    rates = [leaf for path, leaf in leaves if jax.tree_util.keystr(path).endswith(".discount")]
+    return _plays_its_own_way(agent) or any(isinstance(x, jax.core.Tracer) or np.any(np.asarray(x) < 1) for x in rates)
 
 
 def block_size(agent: Any, discounts: bool) -> int:

@@ -1,5 +1,6 @@
 """Checks of what a caller passes to an agent. Shapes and dtypes are known while tracing, so these can raise."""
 
+import re
 from typing import Any
 
 import jax
@@ -53,7 +54,8 @@ def check_state(state: Any, settings: dict[str, str]) -> None:
         raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
     for name, old, new in differences(dict(signature_of(state).settings), settings):
         is_shared = name.split(".")[0] in dict(signature_of(state).settings).keys() & settings.keys()
-        if is_shared and name not in _SCHEDULE:  # a subclass may add settings, and still take its parent's states
+        # A subclass may add settings, and still take its parent's states.
+        if is_shared and re.sub(r"^(members\.\d+\.)*", "", name) not in _SCHEDULE:
             raise ValueError(
                 f"The state was made with {name}={old}, but this agent has {name}={new}. "
                 "Use a state from this agent's init."

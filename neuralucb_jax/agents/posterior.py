@@ -1,119 +1,64 @@
-"""A mean and a width put together: all that an agent believes about the rewards."""
+"""What a round asks of an agent's beliefs about the rewards, whether they are one model's or a blend's."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Protocol
 
-import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core import sizes
-from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
-from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
-from neuralucb_jax.means.base import Batch, Mean, Prediction, Rows, TrainedMean
-from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.widths.base import Scratch
+from neuralucb_jax.agents.state import Signature, State
+from neuralucb_jax.means.base import Prediction, Rows
 
 
-@dataclasses.dataclass(frozen=True)
-class Posterior:
-    """Gives each arm a mean, and the width exploration · γ · √(gᵀZ⁻¹g)."""
+class Picks(Protocol):
+    """The picks so far among some predicted arms, which lower the widths that later picks see."""
 
-    mean: Mean
-    exploration: Any
-    regularization: Any
-    radius: ConfidenceRadius | None
-    discount: AnyDiscount
-    optimization_error: Callable[[Array, Array], Array] | None = None  # added to γ, given the observations and λ
+    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> "Picks":
+        """Adds a pick if it is `valid`. The slots 0, 1, … are each used once, in order."""
+
+
+class Posterior(Protocol):
+    """Gives each arm a mean and a width, and learns from rewards."""
 
     def init(self, key: Array, signature: Signature, dtype: Any) -> State:
         """Returns the state before any data."""
-        state = blank_state(signature, dtype)
-        mean, covariance = self.mean.init(key, signature.row(dtype), jnp.asarray(self.regularization))
-        return self.with_gamma(with_mean_state(state, mean).replace(covariance=covariance))
 
     def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
         """Evaluates the `heads` [rows, arms] of `contexts` [rows, ...]."""
-        return self.mean.predict(mean_state(state), state.covariance, contexts, heads)
 
-    def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Scratch:
-        """Returns a scratch Z for picking among the predicted arms."""
-        if num_picks == 1:
-            return _OnePick(state.covariance.variance(prediction.features))
-        return state.covariance.scratch(prediction.features, num_picks)
+    def vectors(self, prediction: Prediction) -> Array:
+        """Returns each arm's g: [rows, arms, n]."""
 
-    def width(self, state: State, scratch: Scratch, row: Any) -> Array:
+    def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Picks:
+        """Prepares for picks among the predicted arms."""
+
+    def width(self, state: State, prediction: Prediction, picks: Any, row: Any) -> Array:
         """Returns the widths [arms] of one row, given the picks so far."""
-        return self.exploration * state.gamma * jnp.sqrt(scratch.variance(row))
 
     def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
         """Returns a decision's mean and bonus."""
-        return self.mean.loss.in_reward_units(mean, width)
 
     def accepts(self, state: State, prediction: Prediction, rewards: Array | None) -> Array:
         """Marks the arms [rows, arms] that can be learned from: gᵀZ⁻¹g cannot overflow, and any reward is in range."""
-        longest = jnp.finfo(state.gamma.dtype).max / sizes.OVERFLOW_MARGIN
-        is_short = prediction.features.squared_norm() <= longest * jnp.minimum(state.covariance.regularization, 1)
-        return is_short if rewards is None else is_short & self.mean.loss.accepts(rewards)
 
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
         """Takes in the `valid` rows, which the state's counts include. The others, and their predictions, are zero."""
-        total = jnp.sum(valid)
-        factors = self.discount.weight(total - jnp.cumsum(valid)) ** 0.5
-        batch = Batch(rows, valid, prediction.features.scaled(factors), factors, self.discount.weight(total))
-        mean, covariance = self.mean.learn(mean_state(state), state.covariance, batch)
-        state = with_mean_state(state, mean).replace(covariance=covariance)
-        return state.replace(gamma=jnp.where(jnp.any(valid), self.with_gamma(state).gamma, state.gamma))
 
-    @property
-    def is_trained(self) -> bool:
-        """Says whether the mean needs trainings. The methods below are only for one that does."""
-        return isinstance(self.mean, TrainedMean)
+    def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
+        """Replaces each model's part of `state` by `function(its MeanAndWidth, that part, its part of other)`."""
 
     @property
     def steady_rounds(self) -> int:
-        """How many rounds can pass in which only Z changes. A discount fades the rest, and a radius follows Z."""
-        moves = self.radius or self.optimization_error or not isinstance(self.discount, NoDiscount)
-        return self._trained.train_every if self.is_trained and not moves else 1
+        """How many rounds can pass in which only Z changes."""
+
+    @property
+    def is_trained(self) -> bool:
+        """Says whether it needs trainings. The methods below are only for one that does."""
 
     def steady_rounds_left(self, state: State) -> Array:
-        """Returns how many of those are left before a training is due or Z forgets."""
-        left, headroom = self._trained.rounds_until_training(mean_state(state)), state.covariance.headroom()
-        return left if headroom is None else jnp.minimum(left, headroom + 1)
+        """Returns how many of the steady rounds are left."""
 
     def trainings_due(self, before: State, state: State) -> Array:
         """Returns how many trainings fell due since `before`."""
-        return self._trained.trainings_due(mean_state(before), mean_state(state))
 
     def train(self, state: State, num_steps: Any) -> State:
         """Runs one training."""
-        mean, diverged = self._trained.train(mean_state(state), state.covariance, state.num_observations, num_steps)
-        state = with_mean_state(state, mean).replace(num_diverged=saturating_add(state.num_diverged, diverged))
-        return self.with_gamma(state)
-
-    @property
-    def _trained(self) -> TrainedMean:
-        assert isinstance(self.mean, TrainedMean)
-        return self.mean
-
-    def with_gamma(self, state: State) -> State:
-        """Brings γ up to date."""
-        covariance = state.covariance
-        radius = self.radius(covariance.log_det, covariance.regularization) if self.radius else None
-        gamma = self.mean.gamma(mean_state(state), radius)
-        if self.optimization_error:
-            gamma += self.optimization_error(state.num_observations, covariance.regularization)
-        return state.replace(gamma=jnp.asarray(gamma, state.gamma.dtype))
-
-
-class _OnePick(NamedTuple):
-    """A scratch Z for a pick that no other follows, so that nothing needs counting."""
-
-    variances: Array  # [rows, arms]
-
-    def variance(self, row: Array) -> Array:
-        return self.variances[row]
-
-    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:  # type: ignore[override]
-        return self

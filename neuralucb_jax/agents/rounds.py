@@ -9,7 +9,7 @@ from jax import Array
 
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import is_moderate, take
+from neuralucb_jax._core.trees import is_moderate, take, zeroed
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.contexts import Layout
@@ -34,7 +34,7 @@ def predict(parts: Parts, state: State, contexts: Array) -> Prediction:
 
 def estimate(parts: Parts, state: State, prediction: Prediction, mask: Array) -> Estimates:
     """Returns what the rule sees of a single context."""
-    width = parts.posterior.width(state, parts.posterior.scratch(state, prediction, 1), 0)
+    width = parts.posterior.width(state, prediction, parts.posterior.scratch(state, prediction, 1), 0)
     return Estimates(prediction.mean[0], width, state.num_observations, mask)
 
 
@@ -67,7 +67,7 @@ def pick(
     def turn(carry: Any, inputs: tuple[Array, Any]) -> tuple[Any, Decision]:
         (scratch, count, free), (slot, noise) = carry, inputs
         row = jnp.zeros_like(slot) if is_slate else slot
-        width = parts.posterior.width(state, scratch, row)
+        width = parts.posterior.width(state, prediction, scratch, row)
         decision = decide(parts, noise, Estimates(prediction.mean[row], width, count, masks[row] & free))
         arm = jnp.maximum(decision.action, 0).astype(jnp.uint32)  # an unsigned index needs no test of its sign
         counted = (decision.action >= 0) & accepted[row, arm]
@@ -104,7 +104,7 @@ def observe(
     else:
         played = jax.tree.map(lambda x: _of_arms(x, arms), known)
     taken = valid & sound & parts.posterior.accepts(state, played, rewards[:, None])[:, 0]
-    rows, played = jax.tree.map(lambda x: jnp.where(taken, x.T, 0).T, (rows, played))
+    rows, played = zeroed((rows, played), unless=taken)
     state = state.replace(
         num_observations=saturating_add(state.num_observations, taken),
         num_rejected=saturating_add(state.num_rejected, valid & ~taken),

@@ -27,6 +27,9 @@ TASKS: dict[str, Callable[[], Any]] = {
 }
 
 AGENTS: dict[str, Callable[[int | None], Any]] = {
+    "auto": nj.Auto,
+    "auto-logistic": lambda num_arms: nj.Auto(num_arms, loss="logistic"),
+    "blend": lambda num_arms: nj.Blend((nj.LinUCB(num_arms), nj.NeuralUCB(num_arms))),
     "neural-ucb": nj.NeuralUCB,
     "neural-ucb-logistic": lambda num_arms: nj.NeuralUCB(num_arms, loss="logistic"),
     "neural-ucb-paper": lambda num_arms: nj.NeuralUCB.paper(20, 2, num_arms=num_arms, train_every=50),
@@ -69,11 +72,15 @@ class _WithIntercept(nj.envs.Environment):
         return drawn._replace(context=jnp.concatenate([drawn.context, jnp.ones_like(drawn.context[..., :1])], axis=-1))
 
 
+def _takes_raw_inputs(agent: Any) -> bool:
+    return isinstance(agent, nj.Auto) or getattr(agent, "normalize", False)
+
+
 def task_for(agent: Any, env: Any) -> Any:
     """Returns the same rounds with the inputs that suit `agent`. A built-in task's are already of a moderate size."""
     if isinstance(env, nj.envs.Classification):
         return env.replace(features=features_for(agent, np.asarray(env.features)))
-    return env if getattr(agent, "normalize", False) else _WithIntercept(env)
+    return env if _takes_raw_inputs(agent) else _WithIntercept(env)
 
 
 def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
@@ -81,7 +88,7 @@ def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
 
     A 0/1 column stays as it is, since its z-score would blow up the rarest categories.
     """
-    if getattr(agent, "normalize", False):
+    if _takes_raw_inputs(agent):
         return features
     mean, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
     is_flag = np.isin(features, (0, 1)).all(axis=0)

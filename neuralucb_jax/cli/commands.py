@@ -123,7 +123,9 @@ def evaluate(
     for name in names:
         agent = catalog.AGENTS[name](num_arms)
         if getattr(agent, "loss", None) == "logistic" and not ((data.rewards >= 0) & (data.rewards <= 1)).all():
-            raise ValueError(f"{name} needs rewards from 0 to 1. For other rewards, use neural-ucb.")
+            raise ValueError(
+                f"{name} needs rewards from 0 to 1. For other rewards, use {name.removesuffix('-logistic')}."
+            )
         columns = catalog.features_for(agent, data.contexts), data.actions, data.rewards, data.propensities
         cold = agent.init(key, columns[0][0])
         warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in columns[:3]))

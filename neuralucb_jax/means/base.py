@@ -75,5 +75,5 @@ class TrainedMean(Mean, Protocol):
     def trainings_due(self, before: Any, state: Any) -> Array:
         """Returns how many trainings fell due since the state `before`."""
 
-    def train(self, state: Any, covariance: Any, count: Array, num_steps: Any) -> tuple[Any, Array]:
+    def train(self, state: Any, covariance: Any, count: Array, num_steps: Any) -> tuple[Any, Covariance, Array]:
         """Trains after `count` observations, for `num_steps` unless that is None. Also says whether it diverged."""

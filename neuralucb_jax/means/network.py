@@ -81,17 +81,17 @@ class NetworkMean:
         return self.normalizer.gamma(state.normalizer, radius)
 
     def rounds_until_training(self, state: NetworkState) -> Array:
-        return self.train_every - state.replay.count % self.train_every
+        return state.replay.rows_until_multiple(self.train_every)
 
     def trainings_due(self, before: NetworkState, state: NetworkState) -> Array:
-        due = (before.replay.count % self.train_every + state.replay.added_since(before.replay)) // self.train_every
+        due = state.replay.multiples_since(before.replay, self.train_every)
         return jnp.minimum(due, 1) if self.trainer.restarts else due
 
     def train(
         self, state: NetworkState, covariance: Covariance, count: Array, num_steps: Any
-    ) -> tuple[NetworkState, Array]:
+    ) -> tuple[NetworkState, Covariance, Array]:
         if num_steps is None and self.trainer.num_steps == 0:
-            return state, jnp.bool(False)
+            return state, covariance, jnp.bool(False)
         normalizer = self.normalizer.refit(state.normalizer, count, self.discount.weight(self.train_every))
         objective = Objective(
             model=self._model(state.replay.rows.contexts),
@@ -107,7 +107,8 @@ class NetworkMean:
         before, after = (jnp.mean(objective.sample_losses(params)) for params in (state.params, fit.last_iterate))
         diverged = ~all_finite((fit.params, fit.state, after)) | (after > tuning.DIVERGENCE * (1 + before))
         trained = state.replace(params=fit.params, trainer=fit.state, normalizer=normalizer)
-        return tree_where(diverged, state, trained).replace(key=state.key + jnp.uint32([1, 0])), diverged
+        state = tree_where(diverged, state, trained).replace(key=state.key + jnp.uint32([1, 0]))
+        return state, covariance, diverged
 
     def rebuilt_covariance(self, state: NetworkState, regularization: Array) -> Covariance:
         """Returns the Z of the rows in the replay buffer, at the current θ."""

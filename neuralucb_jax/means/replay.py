@@ -50,6 +50,14 @@ class Replay(struct.PyTreeNode):
         """Counts the rows that came after the buffer `before`."""
         return (self.count - before.count) % self._laps
 
+    def multiples_since(self, before: Self, step: int) -> Array:
+        """Counts the multiples of `step` that the count has reached since the buffer `before`."""
+        return (before.count % step + self.added_since(before)) // step
+
+    def rows_until_multiple(self, step: int) -> Array:
+        """Returns how many more rows bring the count to a multiple of `step`."""
+        return step - self.count % step
+
     def take(self, ages: Array) -> Rows:
         """Reads rows by age, where the newest has age 0."""
         return jax.tree.map(lambda x: x.at[(self.count - 1 - ages) % self.size].get(mode="clip"), self.rows)

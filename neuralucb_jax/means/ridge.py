@@ -71,7 +71,7 @@ class PrimalRidge(_Ridge):
 
     def predict(self, state: PrimalState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
         features = covariance.prepare(self.feature_map(state.constants, contexts, heads))
-        return Prediction(jnp.sum(covariance.vectors(features) * state.params, axis=-1), features)
+        return Prediction(covariance.dot(state.params, features), features)
 
     def learn(self, state: PrimalState, covariance: RootCovariance, batch: Batch) -> tuple[PrimalState, RootCovariance]:
         weights, faded = state.params.reshape(len(covariance.root), -1), covariance.faded(batch.kept)

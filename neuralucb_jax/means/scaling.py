@@ -189,6 +189,11 @@ class Scaler(struct.PyTreeNode):
         """The unit of the targets. While all rewards are equal, any unit gives the same choices."""
         return jnp.where(self.scale[-1] > 0, self.scale[-1], jnp.maximum(jnp.abs(self.center[-1]), 1))
 
+    @property
+    def slopes(self) -> Array:
+        """[columns], what a fitted scaler multiplies each centred column by."""
+        return jnp.append(_feature_slopes(self.scale[:-1]), 1 / self.reward_scale)
+
     def features(self, contexts: Array) -> Array:
         """Standardises `contexts` [rows, ...]. Before the first fit, each row is scaled by its own largest entry."""
         rows = contexts.reshape(len(contexts), -1)
@@ -208,5 +213,8 @@ class Scaler(struct.PyTreeNode):
         return self.center[-1] + self.reward_scale * outputs
 
     def _standard(self, rows: Array, scale: Array) -> Array:
-        inverse = jnp.where(scale > sizes.LEAST_SCALE, (1 + rows.shape[1] / tuning.WIDE_CONTEXT) ** -0.5 / scale, 0)
-        return jnp.clip((rows - self.center[:-1]) * inverse, -tuning.CLIP, tuning.CLIP)
+        return jnp.clip((rows - self.center[:-1]) * _feature_slopes(scale), -tuning.CLIP, tuning.CLIP)
+
+
+def _feature_slopes(scale: Array) -> Array:
+    return jnp.where(scale > sizes.LEAST_SCALE, (1 + scale.shape[-1] / tuning.WIDE_CONTEXT) ** -0.5 / scale, 0)

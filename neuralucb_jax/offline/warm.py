@@ -1,6 +1,7 @@
 """Starts an agent from logs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ from neuralucb_jax._core import host, tuning
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import assemble, checked, overrides
-from neuralucb_jax.agents.neural import NeuralUCB
+from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
+from neuralucb_jax.agents.single import MeanAndWidth
 from neuralucb_jax.agents.state import State, mean_state, with_mean_state
+from neuralucb_jax.means.network import NetworkMean
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
 _in_place = functools.partial(compiled, donate_argnames="state")
@@ -47,13 +49,11 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
         return over_logs(_update_in_turn, state)
     if overrides(agent, "update_batch"):
         return over_logs(_update, state)
-    if not isinstance(agent, NeuralUCB):
+    if not is_built_in(agent) or not assemble(agent).posterior.is_trained:
         return over_logs(_observe, state)
-    if agent.normalize:
-        state = over_logs(_measure, state)
+    state = over_logs(_measure, state)
     trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0))
-    counted = over_logs(_observe, trained)
-    return assemble(checked(agent, state)).posterior.with_gamma(trained.replace(covariance=counted.covariance))
+    return _with_z_of(agent, trained, over_logs(_observe, trained))
 
 
 @_in_place
@@ -73,22 +73,32 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 
 @_in_place
-def _measure(agent: NeuralUCB, state: State, chunk: tuple[Array, ...]) -> State:
-    return _with_moments(state, of=agent.observe_batch(state, *chunk))
+def _measure(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
+    """Fits the networks' normalisers, and changes nothing else."""
+    return _for_networks(agent, _with_moments, state, agent.observe_batch(state, *chunk))
 
 
 @_in_place
-def _rehearse(agent: NeuralUCB, state: State, chunk: tuple[Array, ...], share: Array) -> State:
+def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) -> State:
+    """Learns from the rows with a `share` of the usual trainings, but leaves the networks' normalisers and Z alone."""
     parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
-    seen = _with_moments(seen, of=state) if agent.normalize else seen
-    rounds = mean_state(seen).replay.added_since(mean_state(state).replay).astype(share.dtype)
-    count = jnp.ceil(share * rounds / agent.train_every).astype(jnp.int32)
-    count = jnp.minimum(count, 1) if parts.posterior.mean.trainer.restarts else count  # type: ignore[attr-defined]
-    return repeat(count, lambda _, state: parts.train(state), seen.replace(covariance=state.covariance))
+    count = jnp.ceil(share * jnp.maximum(parts.posterior.trainings_due(state, seen), 1)).astype(jnp.int32)
+    seen = _for_networks(agent, lambda *both: _with_moments(*both).replace(covariance=both[2].covariance), seen, state)
+    return repeat(count, lambda _, state: parts.train(state), seen)
 
 
-def _with_moments(state: State, of: State) -> State:
-    mean = mean_state(state)
-    return with_mean_state(
-        state, mean.replace(normalizer=mean.normalizer._replace(moments=mean_state(of).normalizer.moments))
-    )
+@compiled
+def _with_z_of(agent: Any, state: State, other: State) -> State:
+    return _for_networks(agent, lambda part, a, b: part.with_gamma(a.replace(covariance=b.covariance)), state, other)
+
+
+def _for_networks(agent: Any, function: Callable[..., State], state: State, other: State) -> State:
+    def merge(part: MeanAndWidth, own: State, theirs: State) -> State:
+        return function(part, own, theirs) if isinstance(part.mean, NetworkMean) else own
+
+    return assemble(checked(agent, state)).posterior.merge(merge, state, other)
+
+
+def _with_moments(part: MeanAndWidth, state: State, other: State) -> State:
+    own, theirs = mean_state(state), mean_state(other).normalizer
+    return with_mean_state(state, own.replace(normalizer=theirs and own.normalizer._replace(moments=theirs.moments)))

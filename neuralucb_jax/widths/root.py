@@ -89,6 +89,16 @@ class RootCovariance(struct.PyTreeNode):
     def headroom(self) -> None:
         return None
 
+    def with_root(self, root: Array, log_det: Array) -> Self:
+        """Returns a Z that was factored afresh."""
+        return self.replace(root=root, residue=jnp.zeros_like(root), log_det_sum=jnp.pad(log_det[None], (0, 1)))
+
+    def dot(self, weights: Array, features: Features) -> Array:
+        """Returns wᵀg [rows, arms], for w [blocks, n]."""
+        if features.shape[1] < len(self.root):
+            weights = features.factors[0].left @ weights
+        return jnp.sum(self.vectors(features) * weights, axis=-1)
+
     def solve(self, weights: Array) -> Array:
         """Returns Z⁻¹w, for w [blocks, n]."""
         return jnp.einsum("kmn,km->kn", self.root, jnp.einsum("kmn,kn->km", self.root, weights))
@@ -165,7 +175,9 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
             scratch = scratch.replace(blocks=blocks[row][None])
             return scratch.count(row, row, jnp.uint32(0), jnp.bool(True)), scratch.variance(row)
 
-        scratch, variances = scan(count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32))
+        scratch, variances = scan(
+            count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32)
+        )
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
         root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
         log_det_sum = _plus(z.log_det_sum, jnp.sum(jnp.log1p(variances)))

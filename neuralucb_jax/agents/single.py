@@ -1,0 +1,117 @@
+"""The posterior of one mean and one width."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
+from neuralucb_jax._core.sums import saturating_add
+from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
+from neuralucb_jax.means.base import Batch, Mean, Prediction, Rows, TrainedMean
+from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.widths.base import Scratch
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanAndWidth:
+    """Gives each arm a mean, and the width exploration · γ · √(gᵀZ⁻¹g)."""
+
+    mean: Mean
+    exploration: Any
+    regularization: Any
+    radius: ConfidenceRadius | None
+    discount: AnyDiscount
+    optimization_error: Callable[[Array, Array], Array] | None = None  # added to γ, given the observations and λ
+
+    def init(self, key: Array, signature: Signature, dtype: Any) -> State:
+        state = blank_state(signature, dtype)
+        mean, covariance = self.mean.init(key, signature.row(dtype), jnp.asarray(self.regularization))
+        return self.with_gamma(with_mean_state(state, mean).replace(covariance=covariance))
+
+    def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
+        return self.mean.predict(mean_state(state), state.covariance, contexts, heads)
+
+    def vectors(self, prediction: Prediction) -> Array:
+        if prediction.features.kernel is not None:
+            raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
+        return prediction.features.flat()
+
+    def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Scratch:
+        if num_picks == 1:
+            return _OnePick(state.covariance.variance(prediction.features))
+        return state.covariance.scratch(prediction.features, num_picks)
+
+    def width(self, state: State, prediction: Prediction, picks: Scratch, row: Any) -> Array:
+        return self.exploration * state.gamma * jnp.sqrt(picks.variance(row))
+
+    def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
+        return self.mean.loss.in_reward_units(mean, width)
+
+    def accepts(self, state: State, prediction: Prediction, rewards: Array | None) -> Array:
+        longest = jnp.finfo(state.gamma.dtype).max / sizes.OVERFLOW_MARGIN
+        is_short = prediction.features.squared_norm() <= longest * jnp.minimum(state.covariance.regularization, 1)
+        return is_short if rewards is None else is_short & self.mean.loss.accepts(rewards)
+
+    def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
+        total = jnp.sum(valid)
+        factors = self.discount.weight(total - jnp.cumsum(valid)) ** 0.5
+        batch = Batch(rows, valid, prediction.features.scaled(factors), factors, self.discount.weight(total))
+        mean, covariance = self.mean.learn(mean_state(state), state.covariance, batch)
+        state = with_mean_state(state, mean).replace(covariance=covariance)
+        return state.replace(gamma=jnp.where(jnp.any(valid), self.with_gamma(state).gamma, state.gamma))
+
+    def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
+        return function(self, state, other)
+
+    @property
+    def is_trained(self) -> bool:
+        return isinstance(self.mean, TrainedMean)
+
+    @property
+    def steady_rounds(self) -> int:
+        # A discount fades more than Z, and a radius follows Z.
+        moves = self.radius or self.optimization_error or not isinstance(self.discount, NoDiscount)
+        return self._trained.train_every if self.is_trained and not moves else 1
+
+    def steady_rounds_left(self, state: State) -> Array:
+        left, headroom = self._trained.rounds_until_training(mean_state(state)), state.covariance.headroom()
+        return left if headroom is None else jnp.minimum(left, headroom + 1)
+
+    def trainings_due(self, before: State, state: State) -> Array:
+        return self._trained.trainings_due(mean_state(before), mean_state(state))
+
+    def train(self, state: State, num_steps: Any) -> State:
+        own, count = mean_state(state), state.num_observations
+        own, covariance, diverged = self._trained.train(own, state.covariance, count, num_steps)
+        state = state.replace(covariance=covariance, num_diverged=saturating_add(state.num_diverged, diverged))
+        return self.with_gamma(with_mean_state(state, own))
+
+    @property
+    def _trained(self) -> TrainedMean:
+        assert isinstance(self.mean, TrainedMean)
+        return self.mean
+
+    def with_gamma(self, state: State) -> State:
+        """Brings γ up to date."""
+        covariance = state.covariance
+        radius = self.radius(covariance.log_det, covariance.regularization) if self.radius else None
+        gamma = self.mean.gamma(mean_state(state), radius)
+        if self.optimization_error:
+            gamma += self.optimization_error(state.num_observations, covariance.regularization)
+        return state.replace(gamma=jnp.asarray(gamma, state.gamma.dtype))
+
+
+class _OnePick(NamedTuple):
+    """A scratch Z for a pick that no other follows, so that nothing needs counting."""
+
+    variances: Array  # [rows, arms]
+
+    def variance(self, row: Array) -> Array:
+        return self.variances[row]
+
+    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:  # type: ignore[override]
+        return self

@@ -1,0 +1,163 @@
+"""A ridge regression for raw inputs: it standardises them, adds an intercept, and sets λ from the data."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.features import Features
+from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.trees import all_finite, tree_where
+from neuralucb_jax.means.base import Batch, Prediction, Rows
+from neuralucb_jax.means.losses import SQUARED, Loss
+from neuralucb_jax.means.normalizer import Standardizer, Statistics
+from neuralucb_jax.means.replay import Replay
+from neuralucb_jax.means.scaling import Scaler
+from neuralucb_jax.widths.root import RootCovariance
+
+
+@saved_as(
+    params="params", gram="gram", replay="replay", statistics="statistics", ridge="ridge", noise="noise", new="new"
+)
+class EvidenceState(struct.PyTreeNode):
+    """All in standard units, with u = (1, features) for a row and y for its reward."""
+
+    params: Array  # [heads, n], the intercept and the slopes
+    gram: Array  # [heads, n + 1, n + 1], the sum of the outer products of (u, y)
+    replay: Replay  # the first rows are kept whole, since the early scales that they would be summed under are poor
+    statistics: Statistics
+    ridge: Array  # [2], the intercepts' λ and the slopes'
+    noise: Array  # σ, the standard deviation of the residuals
+    new: Array  # the rows since the last refit
+
+
+@dataclasses.dataclass(frozen=True)
+class EvidenceRidge:
+    """A Bayesian linear model for each head, whose λ and σ maximise the evidence by MacKay's updates.
+
+    Where the features say nothing, λ grows, and what is left is each arm's average. A training solves for the weights.
+    Once the rows have grown by a share, it first refits the scales, λ and Z, at a cost of n³ for each head. The
+    discount is applied then too.
+    """
+
+    loss: ClassVar[Loss] = SQUARED
+    train_every: ClassVar[int] = tuning.EVIDENCE_EVERY
+
+    num_heads: int
+    discount: AnyDiscount
+
+    def init(
+        self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array
+    ) -> tuple[EvidenceState, RootCovariance]:
+        size, dtype = context.size + 1, context.dtype
+        state = EvidenceState(
+            params=jnp.zeros((self.num_heads, size), dtype),
+            gram=jnp.zeros((self.num_heads, size + 1, size + 1), dtype),
+            replay=Replay.create(tuning.EVIDENCE_FIRST_ROWS, context),
+            statistics=self._standardizer.init(context),
+            ridge=jnp.ones(2, dtype),
+            noise=jnp.ones((), dtype),
+            new=jnp.zeros((), dtype),
+        )
+        example = Features.in_blocks(jnp.zeros((1, 1, size), dtype), jnp.zeros((1, 1), jnp.int32), self.num_heads)
+        return state, RootCovariance.in_blocks(example, regularization, 0)
+
+    def predict(self, state: EvidenceState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
+        scaler = state.statistics.scaler
+        features = covariance.prepare(Features.in_blocks(_inputs(scaler, contexts)[:, None], heads, self.num_heads))
+        return Prediction(scaler.rewards(covariance.dot(state.params, features)), features)
+
+    def learn(
+        self, state: EvidenceState, covariance: RootCovariance, batch: Batch
+    ) -> tuple[EvidenceState, RootCovariance]:
+        state = state.replace(
+            gram=state.gram + self._gram(state.statistics.scaler, batch.rows, batch.valid * batch.factors**2),
+            replay=state.replay.add(batch.rows, batch.valid),
+            statistics=self._standardizer.add(state.statistics, batch.rows, batch.valid),
+            new=state.new + jnp.sum(batch.valid),
+        )
+        return state, covariance.add(batch.features, batch.valid, 1.0)
+
+    def gamma(self, state: EvidenceState, radius: Array | None) -> Array:
+        return state.noise * state.statistics.scaler.reward_scale * (1 if radius is None else radius)
+
+    def rounds_until_training(self, state: EvidenceState) -> Array:
+        return state.replay.rows_until_multiple(self.train_every)
+
+    def trainings_due(self, before: EvidenceState, state: EvidenceState) -> Array:
+        return jnp.minimum(state.replay.multiples_since(before.replay, self.train_every), 1)
+
+    def train(
+        self, state: EvidenceState, covariance: RootCovariance, count: Array, num_steps: Any
+    ) -> tuple[EvidenceState, RootCovariance, Array]:
+        is_due = state.new >= tuning.EVIDENCE_GROWTH * jnp.sum(state.gram[:, 0, 0])
+        state, covariance = repeat(is_due, lambda _, old: self._refit(*old, count), (state, covariance))
+        return state.replace(params=covariance.solve(state.gram[:, :-1, -1])), covariance, jnp.bool(False)
+
+    @property
+    def _standardizer(self) -> Standardizer:
+        return Standardizer(self.discount, scales_rewards=True)
+
+    def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
+        table = jnp.concatenate([_inputs(scaler, rows.contexts), scaler.targets(rows.rewards)[:, None]], axis=1)
+        owners = jax.nn.one_hot(rows.heads, self.num_heads, dtype=table.dtype) * weights[:, None]
+        return jnp.einsum("rk,ri,rj->kij", owners, table, table)
+
+    def _refit(
+        self, old: EvidenceState, covariance: RootCovariance, count: Array
+    ) -> tuple[EvidenceState, RootCovariance]:
+        """Brings the sums to the current scales, and takes a step for λ and σ. A refit that overflows is skipped."""
+        kept = self.discount.weight(old.new)
+        statistics, ages = self._standardizer.refit(old.statistics, count, kept), jnp.arange(old.replay.size)
+        weights = jnp.where(ages < old.replay.count, self.discount.weight(ages), 0).astype(old.gram.dtype)
+        exact = self._gram(statistics.scaler, old.replay.take(ages), weights)
+        kept = jnp.minimum(kept, sizes.LONGEST_PLAIN_SUM / jnp.maximum(jnp.sum(old.gram[:, 0, 0]), 1))
+        moved = kept * _rescaled(old.gram, old.statistics.scaler, statistics.scaler)
+        gram = jnp.where(old.replay.count <= old.replay.size, exact, moved)
+
+        # Z is factored under the last λ, which then takes a step toward its fixed point for the next refit.
+        rows, size = jnp.sum(gram[:, 0, 0]), old.params.shape[1]
+        prior = covariance.regularization * jnp.full(size, old.ridge[1]).at[0].set(old.ridge[0])
+        floor = sizes.LEAST_RIDGE_ROUNDINGS * jnp.finfo(gram.dtype).eps * gram[:, :1, :1]
+        factor = jnp.linalg.cholesky(gram[:, :-1, :-1] + jnp.eye(size, dtype=gram.dtype) * (prior + floor))
+        root = solve_triangular(factor, jnp.broadcast_to(jnp.eye(size, dtype=gram.dtype), factor.shape), lower=True)
+        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=1, axis2=2) / jnp.sqrt(prior)))
+        refitted = covariance.with_root(root, log_det)
+        params = refitted.solve(gram[:, :-1, -1])
+        determined = jnp.maximum(1 - prior * jnp.sum(root**2, axis=1), 0)  # how far the data fix each weight
+        squares = jnp.sum(gram[:, -1, -1]) - jnp.sum(params * gram[:, :-1, -1]) - jnp.sum(prior * params**2)
+        variance = (jnp.maximum(squares, 0) + 1) / (jnp.maximum(rows - jnp.sum(determined), 0) + 1)
+        # Each group of weights has one more, imagined, of the size that keeps its λ from ruling out a real effect.
+        imagined = 1 / jnp.stack([tuning.EVIDENCE_INTERCEPT_RIDGE, tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)])
+        ridge = (_by_group(determined) + 1) / (_by_group(params**2) / variance + imagined)
+        state = old.replace(gram=gram, statistics=statistics, ridge=ridge, noise=jnp.sqrt(variance))
+        state, covariance = tree_where(all_finite((state, refitted)), (state, refitted), (old, covariance))
+        return state.replace(new=jnp.zeros_like(old.new)), covariance
+
+
+def _by_group(values: Array) -> Array:
+    """Sums `values` [heads, n] over the intercepts, and over the slopes: [2]."""
+    return jnp.stack([jnp.sum(values[:, 0]), jnp.sum(values[:, 1:])])
+
+
+def _inputs(scaler: Scaler, contexts: Array) -> Array:
+    """Returns u: [rows, n]."""
+    return jnp.pad(scaler.fitted_features(contexts).reshape(len(contexts), -1), ((0, 0), (1, 0)), constant_values=1)
+
+
+def _rescaled(gram: Array, old: Scaler, new: Scaler) -> Array:
+    """Moves sums of outer products of (1, features, reward) from one scaler's units to another's."""
+    slope = jnp.pad(jnp.where(old.slopes > 0, new.slopes / old.slopes, 0), (1, 0), constant_values=1)
+    shift = jnp.pad((old.center - new.center) * new.slopes, (1, 0))
+
+    def on_the_right(gram: Array) -> Array:
+        return gram * slope + gram[..., :1] * shift
+
+    return on_the_right(on_the_right(gram).mT)

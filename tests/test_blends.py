@@ -1,0 +1,76 @@
+"""Blends and their ridge regression, against float64 NumPy and on the tasks that they are for."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import neuralucb_jax as nj
+from neuralucb_jax.agents.blends import SelfTuningRidge
+from neuralucb_jax.agents.state import mean_state
+from tests.helpers import ARMS, FEATURES, KEY, assert_close, feedback
+
+MEMBERS = nj.LinUCB(ARMS), nj.LinUCB(ARMS, regularization=100, exploration=3)
+RIDGE = SelfTuningRidge(ARMS)
+
+
+def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
+    blend, (contexts, actions, noise) = nj.Blend(MEMBERS, exploration=2), feedback(MEMBERS[0], 60)
+    rewards, errors = np.float32(0.5 * contexts[:, 0] + 2 * noise - 1), []
+    states = [member.init(KEY, contexts[0]) for member in MEMBERS]
+    for context, action, reward in zip(contexts, actions, rewards, strict=True):
+        errors.append(
+            [(m.select(KEY, s, context).mean[action] - reward) ** 2 for m, s in zip(MEMBERS, states, strict=True)]
+        )
+        states = [m.update(s, context, action, reward) for m, s in zip(MEMBERS, states, strict=True)]
+    memory = (np.arange(2, 62) / 61) ** 2
+    losses = memory @ np.float64(errors)
+    weights = softmax(-losses / (8 * losses.min() / memory.sum()))
+    own = [member.select(KEY, state, contexts[0]) for member, state in zip(MEMBERS, states, strict=True)]
+
+    state = nj.offline.warm_start(blend, blend.init(KEY, contexts[0]), contexts, actions, rewards)
+    decision = blend.select(KEY, state, contexts[0])
+    assert 0.6 < weights[0] < 0.95
+    assert_close(state.params, tuple(member.params for member in states))
+    assert_close(decision.mean, weights @ np.float64([one.mean for one in own]))
+    assert_close(decision.bonus, 2 * weights @ np.float64([one.bonus for one in own]))
+
+
+def learned(effect, seed=0):
+    """Returns the ridge's state after 4,000 rows in awkward units, with those rows in plain ones."""
+    rng, (x, actions, _) = np.random.default_rng(seed), feedback(RIDGE, 4000, seed)
+    slopes = effect * rng.choice([-1, 1], (ARMS, FEATURES))
+    rewards = np.sum(slopes[actions] * x, axis=1) + actions + rng.normal(size=4000)
+    raw = np.float32(x * [1e-3, 1, 1e3, 1e5] + [0, -7, 5e3, 0]), actions, np.float32(100 * rewards + 300)
+    state = RIDGE.init(KEY, x[0])
+    for rows in np.arange(4000).reshape(-1, 50):
+        state = RIDGE.update_batch(state, *(column[rows] for column in raw))
+    return state, raw, np.c_[np.ones(4000), x].astype(float)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ridge_finds_the_posterior_under_the_true_prior_whatever_the_units(seed):
+    state, (contexts, actions, rewards), u = learned(effect=0.1, seed=seed)
+    decision = RIDGE.select(KEY, state, contexts[0])
+    for arm in range(ARMS):
+        own = actions == arm
+        inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
+        deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
+        assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
+        assert decision.bonus[arm] == pytest.approx(1.5 * deviation, rel=0.08)
+
+
+def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
+    useless, weak, strong = (
+        np.median([mean_state(learned(e, seed)[0]).ridge[1] for seed in range(3)]) for e in (0, 0.1, 1)
+    )
+    assert useless > 1000 and 70 < weak < 140 and 0.8 < strong < 1.25
+
+
+def test_auto_has_less_regret_than_its_network_where_a_linear_model_is_right():
+    env = nj.envs.SharedLinear(num_arms=ARMS, num_features=FEATURES)
+    auto, alone = (
+        jax.device_get([nj.rollout(jax.random.key(seed), kind(ARMS), env, 1000)[1].regret.sum() for seed in range(4)])
+        for kind in (nj.Auto, nj.NeuralUCB)
+    )
+    assert sum(auto) < 0.75 * sum(alone)
