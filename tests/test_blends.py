@@ -67,10 +67,9 @@ def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
     assert useless > 1000 and 70 < weak < 140 and 0.8 < strong < 1.25
 
 
-def test_auto_has_less_regret_than_its_network_where_a_linear_model_is_right():
-    env = nj.envs.SharedLinear(num_arms=ARMS, num_features=FEATURES)
-    auto, alone = (
-        jax.device_get([nj.rollout(jax.random.key(seed), kind(ARMS), env, 1000)[1].regret.sum() for seed in range(4)])
-        for kind in (nj.Auto, nj.NeuralUCB)
-    )
-    assert sum(auto) < 0.75 * sum(alone)
+def test_auto_is_near_linucb_where_a_linear_model_is_right():
+    def regret(agent):
+        env = nj.envs.SharedLinear(num_arms=ARMS, num_features=FEATURES)
+        return sum(nj.rollout(jax.random.key(seed), agent, env, 1000)[1].regret.sum() for seed in range(4))
+
+    assert regret(nj.Auto(ARMS)) < 1.5 * regret(nj.LinUCB(ARMS))

@@ -47,7 +47,7 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
-@pytest.mark.quick("1-(?!default|skip$).*", "1-default-neural", "1-default-lin-ts", "2-(neural|lin|auto|blend)")
+@pytest.mark.quick("[12]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "1-(default-neural|skip-discount)")
 @pytest.mark.parametrize(
     ("version", "name"),
     [pytest.param(v, name, marks=pytest.mark.xdist_group(name)) for v in DECISIONS for name in DECISIONS[v]],

@@ -17,7 +17,7 @@ def command(monkeypatch, capsys, tmp_path):
     """Runs the command in a folder that has a data set, and returns its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "_configure_jax", lambda: None)
-    monkeypatch.setattr("sys.unraisablehook", None)  # so that pytest's own is put back
+    monkeypatch.setattr("sys.unraisablehook", None)  # so that the command's own is taken away again
     env = blobs()
     np.savetxt(
         "$a_{b$.csv", np.c_[1000 * env.features + 5000, env.labels], delimiter=",", header="a,b,c,d,y", comments=""

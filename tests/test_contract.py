@@ -75,7 +75,7 @@ def test_scan_equals_python_stepping(name):
     assert_close(scanned, (final, stack([one[3] for one in rounds])))
 
 
-@pytest.mark.quick("kernel-rbf", "neural-ts-discount")
+@pytest.mark.quick("neural")
 def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     rounds, _ = by_hand(name)
     agents = stack([AGENTS[name].replace(exploration=e) for e in np.linspace(0.1, 2, ROUNDS)])
@@ -92,6 +92,7 @@ def test_rollout_equals_select_and_update_by_hand(name):
     assert_close(state, final)
 
 
+@pytest.mark.quick("lin", "neural")
 def test_a_changed_number_does_not_retrace(name):
     agent, inputs, traces = AGENTS[name], by_hand(name)[0][9][:3], []
     counted = jax.jit(
@@ -125,7 +126,7 @@ def everything(agent, key, contexts, actions, rewards):
     return start, state, choices, agent.probabilities(state, contexts[0]), nj.rollout(key, agent, env_of(agent), 3)
 
 
-@pytest.mark.quick("True-float..-(lin-ts-discount|neural)", "False-float32-(kernel-ntk|paper)")
+@pytest.mark.quick("True-float32-neural", "True-float64-lin-ts-discount", "False-float32-kernel-ntk")
 @pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -136,7 +137,7 @@ def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype
     assert {leaf.dtype for leaf in jax.tree.leaves((state, answers)) if leaf.dtype.kind == "f"} == {np.dtype(dtype)}
 
 
-@pytest.mark.quick("lin", "ntk-full")
+@pytest.mark.quick("lin", "paper")
 def test_float32_follows_float64(name):
     agent, (rounds, _) = AGENTS[name], by_hand(name)
     state = rounds[7][0]
@@ -150,7 +151,7 @@ def test_float32_follows_float64(name):
     assert_close(state, rounds[11][0])
 
 
-@pytest.mark.quick("lin-ts-discount", "neural-dual")
+@pytest.mark.quick("lin-ts-discount", "neural")
 def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_at_full_precision(name):
     agent, (state, key, drawn, _) = AGENTS[name], by_hand(name)[0][0]
     both = jax.jit(lambda state: (step(agent, state, key, drawn), nj.rollout(key, agent, env_of(agent), 50)))
@@ -161,6 +162,7 @@ def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_at_full_pre
     assert not re.search(r"custom_call @\w*callback|f64>", text)
 
 
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto")
 def test_bad_feedback_changes_nothing_but_the_count(name):
     agent, state = AGENTS[name], trained(AGENTS[name], 3)
     x, arm, reward = (column[0] for column in feedback(agent, 1))
@@ -173,6 +175,7 @@ def test_bad_feedback_changes_nothing_but_the_count(name):
         assert_same(agent.update(state, *row), state.replace(num_rejected=np.int32(1)))
 
 
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto")
 def test_select_never_plays_a_masked_or_broken_arm(name):
     agent, state = AGENTS[name], trained(AGENTS[name])
     context = feedback(agent, 1)[0][0]

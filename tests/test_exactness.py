@@ -16,7 +16,7 @@ def variances(z, vectors):
     return np.sum(vectors * np.linalg.solve(z, vectors.T).T, axis=1)
 
 
-@pytest.mark.quick("full-3-0.98", "dual-3-1", "diagonal-3-0.98")
+@pytest.mark.quick("last_layer-3-1", "dual-3-1")
 @pytest.mark.parametrize(
     ("covariance", "num_arms", "discount"),
     [

@@ -49,7 +49,7 @@ def regret_with(**change):
     return nj.simulate(KEY, nj.NeuralUCB(ARMS), Distorted(blobs(2000), **change), 1000, 4).regret.sum()
 
 
-@pytest.mark.quick("change0", "change5")
+@pytest.mark.quick("change0")
 @pytest.mark.parametrize(
     "change",
     [
