@@ -8,6 +8,7 @@ from scipy.special import softmax
 import neuralucb_jax as nj
 from neuralucb_jax.agents.blends import SelfTuningRidge
 from neuralucb_jax.agents.state import mean_state
+from neuralucb_jax.simulation.sweep import stack_agents
 from tests.helpers import ARMS, FEATURES, KEY, assert_close, feedback
 
 MEMBERS = nj.LinUCB(ARMS), nj.LinUCB(ARMS, regularization=100, exploration=3)
@@ -67,9 +68,31 @@ def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
     assert useless > 1000 and 70 < weak < 140 and 0.8 < strong < 1.25
 
 
-def test_auto_is_near_linucb_where_a_linear_model_is_right():
+@pytest.mark.parametrize("discount", [1.0, 0.99])
+def test_the_ridge_learns_as_well_from_one_large_batch(discount):
+    ridge, (x, actions, noise) = RIDGE.replace(discount=discount), feedback(RIDGE, 2000)
+    state = ridge.update_batch(ridge.init(KEY, x[0]), x, actions, 10 + actions * x[:, 0] + 0.1 * noise)
+    assert_close(ridge.select(KEY, state, np.ones(FEATURES, "f")).mean - 10.05, np.arange(ARMS), 0.05)
+    assert mean_state(state).gram[:, 0, 0].sum() == pytest.approx(2000 if discount == 1 else 100, rel=1e-3)
+
+
+def test_a_warm_start_does_not_hold_a_networks_untrained_start_against_it():
+    x, actions, _ = feedback(RIDGE, 3000)
+    blend = nj.Blend((nj.LinUCB(ARMS), nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)))))
+    x[:, -1] = 1
+    state = nj.offline.warm_start(blend, blend.init(KEY, x[0]), x, actions, 10 + (actions - 1) * np.abs(x[:, 0]))
+    assert mean_state(state).record.weights[1] > 0.99
+
+
+def test_a_members_setting_can_be_swept():
+    agents, grid = stack_agents(nj.Blend(MEMBERS), {"members.1.exploration": [0.5, 2]})
+    assert grid == (2,) and [member.exploration.tolist() for member in agents.members] == [[1, 1], [0.5, 2]]
+    assert nj.Blend(MEMBERS).replace(members=[nj.LinUCB(5)]).num_arms == 5
+
+
+def test_auto_has_less_regret_than_its_network_where_a_linear_model_is_right():
     def regret(agent):
         env = nj.envs.SharedLinear(num_arms=ARMS, num_features=FEATURES)
         return sum(nj.rollout(jax.random.key(seed), agent, env, 1000)[1].regret.sum() for seed in range(4))
 
-    assert regret(nj.Auto(ARMS)) < 1.5 * regret(nj.LinUCB(ARMS))
+    assert regret(nj.Auto(ARMS)) < 0.75 * regret(nj.NeuralUCB(ARMS))

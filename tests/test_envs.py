@@ -52,6 +52,7 @@ def test_a_table_shows_whole_rows_in_a_new_order_for_each_seed_and_pass_unless_t
     assert np.mean(first == second) < 0.2 and np.mean(drawn.context == other.context) < 0.2
     assert_close(np.c_[drawn.expected_rewards, drawn.rewards], drawn.context * np.arange(1, 5))
     assert rounds_of(table.replace(shuffle=False), 100)[1].context.ravel().tolist() == [*range(50)] * 2
+    assert (rounds_of(nj.envs.Table(rows, rows).replace(expected_rewards=0 * rows), 100)[1].rewards == 0).all()
     assert nj.envs.Table([[2**40]], [[1]]).contexts[0, 0] == 2.0**40
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.offline import evaluate, warm_start
 from tests.helpers import AGENTS, ARMS, KEY, assert_close, blobs, feedback, trained
 
@@ -55,6 +56,15 @@ def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
     g = np.delete(every[np.arange(700), actions], 3, axis=0)
     widths = np.sqrt(np.sum(every[0] @ np.linalg.inv(np.eye(g.shape[1]) + g.T @ g) * every[0], axis=1))
     assert_close(agent.select(KEY, state, contexts[0]).bonus / (agent.exploration * state.gamma), widths)
+
+
+def test_warm_start_trains_for_the_rows_that_it_accepts():
+    agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 700)
+    for accepted, trainings in ((0, 0), (9, 3)):
+        state = warm_start(
+            agent, trained(agent, 0), contexts, actions, np.where(np.arange(700) < accepted, rewards, np.nan)
+        )
+        assert mean_state(state).trainer.steps == trainings * agent.train_steps
 
 
 def test_the_papers_agent_retrains_once_for_a_piece_of_the_logs():

@@ -59,6 +59,7 @@ GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's do
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
 BLEND_POWER = 2  # row i of n has the weight (i/n)², so a member's poor start is forgiven: about the last third counts
 BLEND_LONGEST = 1_000_000  # the n from which that memory stops growing, so that float32 can still fade it
+BLEND_FIRST_ROWS = 10  # of a first batch on which members are judged, as they would be before a first training
 BLEND_OUTLIER = 30  # in standard deviations of the errors. A click at a rate of 0.1% still counts in full
 
 # The ridge regression that sets its own λ.
@@ -67,7 +68,7 @@ EVIDENCE_INTERCEPT_RIDGE = 30.0  # the arms' averages are at first taken to diff
 EVIDENCE_SLOPE_RIDGE = 0.3  # times the rows, so that slopes fade ever further where the context says nothing
 EVIDENCE_EVERY = 10  # observations between its solutions: a network's default, so that the two can share blocks
 EVIDENCE_GROWTH = 0.1  # Z is factored again when this share of the rows is new, so about 22 times for each tenfold
-EVIDENCE_FIRST_ROWS = 512  # are summed anew at each refit. By then the scales have settled
+EVIDENCE_FIRST_ROWS = 50 * EVIDENCE_EVERY  # are summed anew at each refit. By then the scales have settled
 
 # Forgetting and warning.
 FORGOTTEN_PART = 4  # a full dual form drops 1 in this many rows, so that it is rebuilt rarely

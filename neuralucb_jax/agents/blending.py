@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from neuralucb_jax._core import tuning
+from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
@@ -120,6 +120,9 @@ class Mixture:
         due = (m.trainings_due(old, own) for m, own, old in self._each(state, _unpacked(before)) if m.is_trained)
         return functools.reduce(jnp.maximum, due)
 
+    def trainings_for(self, num_rows: Array) -> Array:
+        return functools.reduce(jnp.maximum, (m.trainings_for(num_rows) for m in self.members if m.is_trained))
+
     def train(self, state: State, num_steps: Any) -> State:
         states = [member.train(own, num_steps) if member.is_trained else own for member, own in self._each(state)]
         return _packed(state, states, mean_state(state).record)
@@ -138,9 +141,12 @@ class Mixture:
         errors = (jnp.clip(rewards, center - record.limit, center + record.limit)[:, None] - means) ** 2
         index = jnp.clip(state.num_observations - later, 1, tuning.BLEND_LONGEST).astype(means.dtype)
         fading = jnp.where(valid, tuning.BLEND_POWER * jnp.log1p(1 / index), 0)
-        shares = jnp.where(valid, jnp.exp(jnp.cumsum(fading) - jnp.sum(fading)) * self.discount.weight(later), 0)
+        # Within a batch a trained member stands still. It is not judged on more rows than it has learned from.
+        fair = state.num_observations - jnp.sum(valid) if self.is_trained else len(valid)
+        judged = valid & (jnp.cumsum(valid) <= jnp.maximum(fair, max(self.steady_rounds, tuning.BLEND_FIRST_ROWS)))
+        shares = jnp.where(judged, jnp.exp(jnp.cumsum(fading) - jnp.sum(fading)) * self.discount.weight(later), 0)
         total = record.total * jnp.exp(-jnp.sum(fading)) * self.discount.weight(jnp.sum(valid)) + jnp.sum(shares)
-        change = (shares / jnp.maximum(total, 1))[:, None] * (jnp.nan_to_num(errors) - record.errors)
+        change = (shares / jnp.maximum(total, sizes.LEAST_SCALE))[:, None] * (jnp.nan_to_num(errors) - record.errors)
         return record._replace(errors=jnp.nan_to_num(jnp.abs(record.errors + jnp.sum(change, axis=0))), total=total)
 
 

@@ -19,16 +19,15 @@ class Blend(Agent):
     All members learn from every reward, and a row that one rejects is rejected by all. Each is judged by its squared
     errors on rewards that it had not yet learned from, over about the last third of the rounds. The blend's own `rule`
     decides. Its `exploration`, `regularization` and `discount` multiply the members', and a `radius` replaces theirs.
-    Its state's `params` is the tuple of the members'.
+    Its state's `params` is the tuple of the members', and its `gamma` is 1, since each member has its own.
 
     Args:
         members: agents of this library, all with the same `num_arms`. Networks must have the same `train_every`.
-        num_arms: is taken from the members.
+            A sweep reaches their settings as "members.0.exploration".
     """
 
     members: Sequence[Agent] = ()
-    _: dataclasses.KW_ONLY
-    num_arms: int | None = static(default=None)
+    num_arms: int | None = dataclasses.field(default=None, init=False, metadata={"pytree_node": False})
 
     def __post_init__(self) -> None:
         members = self.members if isinstance(self.members, tuple | list) else ()
@@ -36,7 +35,7 @@ class Blend(Agent):
             raise ValueError(f"members must be a tuple of this library's agents, but it is {self.members!r}.")
         if any(overrides(member, "init", "select", "observe", "train", "update") for member in members):
             raise ValueError("A blend does not call its members' methods, so it cannot take one that overrides them.")
-        arms = {member.num_arms for member in members} | ({self.num_arms} - {None})
+        arms = {member.num_arms for member in members}
         if len(arms) > 1:
             raise ValueError(f"The members must all have the same num_arms, but there are {arms}.")
         if len(schedules := set(_schedules(members))) > 1:

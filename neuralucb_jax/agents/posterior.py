@@ -60,5 +60,8 @@ class Posterior(Protocol):
     def trainings_due(self, before: State, state: State) -> Array:
         """Returns how many trainings fell due since `before`."""
 
+    def trainings_for(self, num_rows: Array) -> Array:
+        """Returns how many trainings are worth running for this many new rows, which need not be a whole number."""
+
     def train(self, state: State, num_steps: Any) -> State:
         """Runs one training."""

@@ -84,6 +84,9 @@ class MeanAndWidth:
     def trainings_due(self, before: State, state: State) -> Array:
         return self._trained.trainings_due(mean_state(before), mean_state(state))
 
+    def trainings_for(self, num_rows: Array) -> Array:
+        return self._trained.trainings_for(num_rows)
+
     def train(self, state: State, num_steps: Any) -> State:
         own, count = mean_state(state), state.num_observations
         own, covariance, diverged = self._trained.train(own, state.covariance, count, num_steps)

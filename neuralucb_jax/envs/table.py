@@ -34,22 +34,11 @@ class Table(Environment):
 
     def __post_init__(self) -> None:
         self._flag("shuffle")
-        if self.rewards is None:
-            self._set("rewards", self.expected_rewards)
-        for name in ("contexts", "expected_rewards", "rewards"):
+        for name in ("contexts", "expected_rewards", *["rewards"] * (self.rewards is not None)):
             self._set(name, _as_floats(name, getattr(self, name)))
-        contexts, expected, rewards = self.contexts.shape, self.expected_rewards.shape, self.rewards.shape
-        if (
-            len(contexts) < 2
-            or len(expected) != 2
-            or expected != rewards
-            or contexts[0] != expected[0]
-            or 0
-            in (
-                *contexts,
-                *expected,
-            )
-        ):
+        contexts, expected, rewards = self.contexts.shape, self.expected_rewards.shape, self._paid.shape
+        has_axes = len(contexts) >= 2 and len(expected) == 2 and 0 not in contexts + expected
+        if not has_axes or expected != rewards or contexts[0] != expected[0]:
             raise ValueError(
                 f"contexts has shape {contexts}, expected_rewards {expected} and rewards {rewards}. "
                 "Pass [rows, ...], [rows, arms] and [rows, arms], none of them empty."
@@ -58,7 +47,11 @@ class Table(Environment):
     @property
     def num_arms(self) -> int:
         """The number of columns of the rewards."""
-        return self.rewards.shape[-1]
+        return self.expected_rewards.shape[-1]
+
+    @property
+    def _paid(self) -> Array:
+        return self.expected_rewards if self.rewards is None else self.rewards
 
     def init(self, key: Array) -> Array:
         return draw_order(key)
@@ -66,9 +59,9 @@ class Table(Environment):
     @on_any_mesh
     @numerics
     def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
-        rows = len(self.rewards)
+        rows = len(self.contexts)
         row = shuffled_row(instance, t, rows) if self.shuffle else jnp.asarray(t) % rows
-        return Round(self.contexts[row], self.expected_rewards[row], self.rewards[row], jnp.ones(self.num_arms, bool))
+        return Round(self.contexts[row], self.expected_rewards[row], self._paid[row], jnp.ones(self.num_arms, bool))
 
 
 def _as_floats(name: str, values: Any) -> Array:

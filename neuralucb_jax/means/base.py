@@ -75,5 +75,8 @@ class TrainedMean(Mean, Protocol):
     def trainings_due(self, before: Any, state: Any) -> Array:
         """Returns how many trainings fell due since the state `before`."""
 
+    def trainings_for(self, num_rows: Array) -> Array:
+        """Returns how many trainings are worth running for this many new rows, which need not be a whole number."""
+
     def train(self, state: Any, covariance: Any, count: Array, num_steps: Any) -> tuple[Any, Covariance, Array]:
         """Trains after `count` observations, for `num_steps` unless that is None. Also says whether it diverged."""

@@ -43,8 +43,8 @@ class EvidenceRidge:
     """A Bayesian linear model for each head, whose λ and σ maximise the evidence by MacKay's updates.
 
     Where the features say nothing, λ grows, and what is left is each arm's average. A training solves for the weights.
-    Once the rows have grown by a share, it first refits the scales, λ and Z, at a cost of n³ for each head. The
-    discount is applied then too.
+    Once the rows have grown by a share, it first refits the scales, λ and Z, at a cost of n³ for each head. Only
+    then does a discount fade Z.
     """
 
     loss: ClassVar[Loss] = SQUARED
@@ -77,12 +77,18 @@ class EvidenceRidge:
     def learn(
         self, state: EvidenceState, covariance: RootCovariance, batch: Batch
     ) -> tuple[EvidenceState, RootCovariance]:
-        state = state.replace(
-            gram=state.gram + self._gram(state.statistics.scaler, batch.rows, batch.valid * batch.factors**2),
-            replay=state.replay.add(batch.rows, batch.valid),
-            statistics=self._standardizer.add(state.statistics, batch.rows, batch.valid),
-            new=state.new + jnp.sum(batch.valid),
-        )
+        replay = state.replay.add(batch.rows, batch.valid)
+        state = state.replace(statistics=self._standardizer.add(state.statistics, batch.rows, batch.valid))
+
+        def settle(_: Array, state: EvidenceState) -> EvidenceState:
+            """Sums the first rows for the last time, under scales that know this batch, and calls for a refit."""
+            statistics = self._standardizer.refit(state.statistics, replay.count, 1.0)
+            gram = self._first_rows(statistics.scaler, state.replay)
+            return state.replace(gram=gram, statistics=statistics, new=state.new + sizes.LONGEST_PLAIN_SUM)
+
+        state = repeat((state.replay.count < replay.size) & (replay.count >= replay.size), settle, state)
+        added = self._gram(state.statistics.scaler, batch.rows, batch.valid * batch.factors**2)
+        state = state.replace(gram=batch.kept * state.gram + added, replay=replay, new=state.new + jnp.sum(batch.valid))
         return state, covariance.add(batch.features, batch.valid, 1.0)
 
     def gamma(self, state: EvidenceState, radius: Array | None) -> Array:
@@ -92,14 +98,18 @@ class EvidenceRidge:
         return state.replay.rows_until_multiple(self.train_every)
 
     def trainings_due(self, before: EvidenceState, state: EvidenceState) -> Array:
-        return jnp.minimum(state.replay.multiples_since(before.replay, self.train_every), 1)
+        return self.trainings_for(state.replay.multiples_since(before.replay, self.train_every))
+
+    def trainings_for(self, num_rows: Array) -> Array:
+        return (num_rows > 0).astype(jnp.int32)
 
     def train(
         self, state: EvidenceState, covariance: RootCovariance, count: Array, num_steps: Any
     ) -> tuple[EvidenceState, RootCovariance, Array]:
         is_due = state.new >= tuning.EVIDENCE_GROWTH * jnp.sum(state.gram[:, 0, 0])
         state, covariance = repeat(is_due, lambda _, old: self._refit(*old, count), (state, covariance))
-        return state.replace(params=covariance.solve(state.gram[:, :-1, -1])), covariance, jnp.bool(False)
+        targets = state.gram[:, :-1, -1] / self.discount.weight(state.new)  # Z has not faded since the refit
+        return state.replace(params=covariance.solve(targets)), covariance, jnp.bool(False)
 
     @property
     def _standardizer(self) -> Standardizer:
@@ -110,17 +120,19 @@ class EvidenceRidge:
         owners = jax.nn.one_hot(rows.heads, self.num_heads, dtype=table.dtype) * weights[:, None]
         return jnp.einsum("rk,ri,rj->kij", owners, table, table)
 
+    def _first_rows(self, scaler: Scaler, replay: Replay) -> Array:
+        ages = jnp.arange(replay.size)
+        weights = jnp.where(ages < replay.count, self.discount.weight(ages), 0)
+        return self._gram(scaler, replay.take(ages), weights.astype(scaler.center.dtype))
+
     def _refit(
         self, old: EvidenceState, covariance: RootCovariance, count: Array
     ) -> tuple[EvidenceState, RootCovariance]:
         """Brings the sums to the current scales, and takes a step for λ and σ. A refit that overflows is skipped."""
-        kept = self.discount.weight(old.new)
-        statistics, ages = self._standardizer.refit(old.statistics, count, kept), jnp.arange(old.replay.size)
-        weights = jnp.where(ages < old.replay.count, self.discount.weight(ages), 0).astype(old.gram.dtype)
-        exact = self._gram(statistics.scaler, old.replay.take(ages), weights)
-        kept = jnp.minimum(kept, sizes.LONGEST_PLAIN_SUM / jnp.maximum(jnp.sum(old.gram[:, 0, 0]), 1))
+        statistics = self._standardizer.refit(old.statistics, count, 1.0)
+        kept = jnp.minimum(1, sizes.LONGEST_PLAIN_SUM / jnp.maximum(jnp.sum(old.gram[:, 0, 0]), 1))
         moved = kept * _rescaled(old.gram, old.statistics.scaler, statistics.scaler)
-        gram = jnp.where(old.replay.count <= old.replay.size, exact, moved)
+        gram = jnp.where(old.replay.count < old.replay.size, self._first_rows(statistics.scaler, old.replay), moved)
 
         # Z is factored under the last λ, which then takes a step toward its fixed point for the next refit.
         rows, size = jnp.sum(gram[:, 0, 0]), old.params.shape[1]

@@ -84,8 +84,11 @@ class NetworkMean:
         return state.replay.rows_until_multiple(self.train_every)
 
     def trainings_due(self, before: NetworkState, state: NetworkState) -> Array:
-        due = state.replay.multiples_since(before.replay, self.train_every)
-        return jnp.minimum(due, 1) if self.trainer.restarts else due
+        return self.trainings_for(self.train_every * state.replay.multiples_since(before.replay, self.train_every))
+
+    def trainings_for(self, num_rows: Array) -> Array:
+        count = (-(-num_rows // self.train_every)).astype(jnp.int32)
+        return jnp.minimum(count, 1) if self.trainer.restarts else count
 
     def train(
         self, state: NetworkState, covariance: Covariance, count: Array, num_steps: Any

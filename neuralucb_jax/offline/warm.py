@@ -51,7 +51,8 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
         return over_logs(_update, state)
     if not is_built_in(agent) or not assemble(agent).posterior.is_trained:
         return over_logs(_observe, state)
-    state = over_logs(_measure, state)
+    if getattr(agent, "normalize", True):
+        state = over_logs(_measure, state)
     trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0))
     return _with_z_of(agent, trained, over_logs(_observe, trained))
 
@@ -82,7 +83,8 @@ def _measure(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) -> State:
     """Learns from the rows with a `share` of the usual trainings, but leaves the networks' normalisers and Z alone."""
     parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
-    count = jnp.ceil(share * jnp.maximum(parts.posterior.trainings_due(state, seen), 1)).astype(jnp.int32)
+    accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
+    count = parts.posterior.trainings_for(share * accepted)
     seen = _for_networks(agent, lambda *both: _with_moments(*both).replace(covariance=both[2].covariance), seen, state)
     return repeat(count, lambda _, state: parts.train(state), seen)
 

@@ -28,6 +28,8 @@ def stack_agents(agent: Any, sweep: Mapping[str, Any]) -> tuple[Any, tuple[int, 
 
 def _replaced(node: Any, path: str, value: Any) -> Any:
     name, _, rest = path.partition(".")
+    if type(node) is tuple and name.isdigit() and int(name) < len(node):  # a blend's members
+        return tuple(_replaced(item, rest, value) if index == int(name) else item for index, item in enumerate(node))
     fields = {field.name: field for field in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
     names = [name for name, field in fields.items() if not is_static(field)]
     names += getattr(node, "_fields", ())
