@@ -38,6 +38,11 @@ def parser(description):
     return flags
 
 
+def has_file(name, folder):
+    """Says whether the folder of data sets, if there is one, holds this one."""
+    return folder is not None and any(folder.glob(f"{name}.*"))
+
+
 @functools.cache
 def dataset(name, folder):
     """Returns a classification task on raw inputs. "digits" comes with scikit-learn."""

@@ -1,4 +1,4 @@
-"""The untuned default's regret, beside its variants, a tuned LinUCB and Vowpal Wabbit, on the same rounds."""
+"""The untuned agents' regret, beside tuned simple ones and Vowpal Wabbit, on the same rounds."""
 
 import functools
 
@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from benchmarks import common
+from benchmarks import common, noisy
 from neuralucb_jax._core.machine import require
-from neuralucb_jax.cli.catalog import task_for
+from neuralucb_jax.cli.catalog import features_for, task_for
 from neuralucb_jax.cli.report import table
 
 DATASETS = [*common.OPENML, "digits"]
@@ -19,6 +19,7 @@ SYNTHETIC = {
 }
 NEURAL = {
     "default": nj.NeuralUCB,
+    "Auto": nj.Auto,
     "logistic": functools.partial(nj.NeuralUCB, loss="logistic"),
     "diagonal": functools.partial(nj.NeuralUCB, covariance="diagonal"),
     "exact": functools.partial(nj.NeuralUCB, covariance="dual"),
@@ -26,6 +27,8 @@ NEURAL = {
     "NeuralTS": nj.NeuralTS,
 }
 LINUCB_GRID = {"exploration": [0.1, 0.3, 1, 3], "regularization": [1, 30]}
+WIDE_GRID = {"exploration": [0.03, 0.1, 0.3, 1, 3, 10, 30], "regularization": [1, 30]}  # for rewards in any units
+NOISY_COLUMNS = ["default", "Auto", "squared", "no context", "LinUCB", "SquareCB"]
 
 
 def square_cb(key, env, shared, num_rounds):
@@ -53,69 +56,97 @@ def square_cb(key, env, shared, num_rounds):
     return regret
 
 
-def final_regrets(task, column, env, key, num_rounds, num_seeds):
+def final_regrets(task, column, key, num_seeds, grid):
     """Returns each seed's regret. The linear learners get standardised features, and LinUCB its best grid point."""
+    env, num_rounds, loss = task
     shared = env.draw(key, env.init(key), 0).context.ndim == 1
     num_arms = env.num_arms if shared else None
-    if column in NEURAL:
-        return nj.simulate(key, NEURAL[column](num_arms), env, num_rounds, num_seeds).regret.sum(axis=-1)
+
+    def play(agent, env, **options):
+        return nj.simulate(key, agent, env, num_rounds, num_seeds, **options).regret.sum(axis=-1)
+
+    if column in ("default", "Auto"):
+        return play(NEURAL[column](num_arms, loss=loss), env)
+    if column in (*NEURAL, "squared"):
+        return play(NEURAL.get(column, nj.NeuralUCB)(num_arms), env)
     if column == "uniform":
-        uniform = nj.LinUCB(num_arms, rule=nj.rules.UCB(epsilon=1))
-        return nj.simulate(key, uniform, env, num_rounds, num_seeds).regret.sum(axis=-1)
-    if column == "LinUCB" or isinstance(env, nj.envs.Classification):  # Vowpal Wabbit has an intercept of its own
+        return play(nj.LinUCB(num_arms, rule=nj.rules.UCB(epsilon=1)), env)
+    if column == "no context":
+        env = noisy.WithoutContext(env)
+    elif isinstance(env, nj.envs.Table):
+        env = env.replace(contexts=features_for(nj.LinUCB(), np.asarray(env.contexts)))
+    elif column == "LinUCB" or isinstance(env, nj.envs.Classification):  # Vowpal Wabbit has an intercept of its own
         env = task_for(nj.LinUCB(), env)
     if column == "SquareCB":
         return [square_cb(seed, env, shared, num_rounds) for seed in jax.random.split(key, num_seeds)]
-    grid = nj.simulate(key, nj.LinUCB(num_arms), env, num_rounds, num_seeds, sweep=LINUCB_GRID).regret.sum(axis=-1)
-    return min(grid.reshape(-1, num_seeds), key=np.mean)
+    return min(play(nj.LinUCB(num_arms), env, sweep=grid).reshape(-1, num_seeds), key=np.mean)
 
 
 def seeds_for(task, column, asked):
     """The wheel's rare failures need many seeds. The slowest cells get a quarter of them."""
-    if column == "exact" or (task == "mnist" and column in ("LinUCB", "SquareCB")):
+    if column == "exact" or (task == "mnist" and column in ("Auto", "LinUCB", "SquareCB")):
         return max(asked // 4, 2)
     return 4 * asked if task.startswith("wheel") and column != "SquareCB" else asked
 
 
+def build(name, options):
+    """Returns the task of this name."""
+    if name in noisy.TASKS:
+        return noisy.TASKS[name](options.data_dir)
+    if name in SYNTHETIC:
+        return noisy.Task(SYNTHETIC[name](), options.rounds)
+    env = common.dataset(name, options.data_dir)
+    return noisy.Task(env, min(options.rounds, len(env.labels)))
+
+
 def main(arguments=None):
-    tasks, columns = [*DATASETS, *SYNTHETIC], [*NEURAL, "LinUCB", "SquareCB"]
+    plain = [*NEURAL, "LinUCB", "SquareCB"]
+    tables = (
+        ("Percent of uniform play's regret, on noisy rewards", noisy.TASKS, NOISY_COLUMNS),
+        ("Regret", DATASETS, plain),
+        ("Percent of uniform play's regret (wheel: median / worst)", SYNTHETIC, [c for c in plain if c != "logistic"]),
+    )
+    tasks, columns = [*noisy.TASKS, *DATASETS, *SYNTHETIC], list(dict.fromkeys(NOISY_COLUMNS + plain))
     flags = common.parser(__doc__)
-    flags.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
+    flags.add_argument("--tasks", nargs="+", choices=tasks, help="by default, all whose data can be had")
     flags.add_argument("--columns", nargs="+", choices=columns, default=columns)
-    flags.add_argument("--rounds", type=int, default=10_000, help="or one pass, if a data set is shorter")
+    flags.add_argument("--rounds", type=int, default=10_000, help="or one pass. Each noisy task has its own length")
     flags.add_argument("--seeds", type=int, default=8)
     flags.add_argument("--seed", type=int, default=2026)
     options = flags.parse_args(arguments)
+    at_hand = [task for task in tasks if task not in noisy.FROM_FILES_ONLY or common.has_file(task, options.data_dir)]
+    if missing := set(options.tasks or ()).difference(at_hand):
+        flags.error(f"Pass a --data-dir that holds {min(missing)}.npz.")
     common.use_every_core()
     results, key = common.Results(options.out / "regret.json"), jax.random.key(options.seed)
 
-    def regrets(task, column, num_seeds):
+    def regrets(task, column):
+        num_seeds = seeds_for(task, column, options.seeds)
+
         def compute():
             jax.clear_caches()  # or a hundred programs would stay in memory
-            env = SYNTHETIC[task]() if task in SYNTHETIC else common.dataset(task, options.data_dir)
-            num_rounds = options.rounds if task in SYNTHETIC else min(options.rounds, len(env.labels))
-            return final_regrets(task, column, env, key, num_rounds, num_seeds)
+            grid = WIDE_GRID if task in noisy.TASKS else LINUCB_GRID
+            return final_regrets(build(task, options), column, key, num_seeds, grid)
 
         return results.get(f"{task}, {column}, {options.rounds} rounds, {num_seeds} seeds from {options.seed}", compute)
 
     def cell(task, column):
-        if task in SYNTHETIC and column == "logistic":
+        if column == "squared" and build(task, options).loss == "squared":
             return "-"
-        own = regrets(task, column, seeds_for(task, column, options.seeds))
+        own = regrets(task, column)
         if task in DATASETS:
             return common.with_error(own)
-        uniform = regrets(task, "uniform", seeds_for(task, "uniform", options.seeds))
-        shares = 100 * own / uniform[: len(own)]  # a seed keeps its place
+        shares = 100 * own / regrets(task, "uniform")[: len(own)]  # a seed keeps its place
         if task.startswith("wheel"):
             return f"{np.median(shares):.1f} / {shares.max():.1f}"
         return common.with_error(shares, ".1f")
 
     print(common.machine())
-    for title, group in (("Regret", DATASETS), ("Percent of uniform play's regret (wheel: median / worst)", SYNTHETIC)):
-        if rows := [
-            [task, *(cell(task, column) for column in options.columns)] for task in options.tasks if task in group
-        ]:
-            print(f"\n{title}\n\n{table(['task', *options.columns], rows)}")
+    for title, group, its_columns in tables:
+        shown = [column for column in its_columns if column in options.columns]
+        rows = [[task, *(cell(task, column) for column in shown)] for task in options.tasks or at_hand if task in group]
+        if rows and shown:
+            print(f"\n{title}\n\n{table(['task', *shown], rows)}")
 
 
 if __name__ == "__main__":

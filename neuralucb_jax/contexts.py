@@ -30,8 +30,8 @@ class Layout(Protocol):
     def are_sound(self, contexts: Array) -> Array:
         """Marks the arms whose numbers are finite and will not overflow: [batch, arms or 1]."""
 
-    def played(self, contexts: Array, arms: Array) -> tuple[Array, Array]:
-        """Returns the row and the head [batch] of one arm in each context."""
+    def played(self, contexts: Array, arms: Array) -> Array:
+        """Returns the row of one arm in each context."""
 
 
 class Shared(NamedTuple):
@@ -50,8 +50,8 @@ class Shared(NamedTuple):
     def are_sound(self, contexts: Array) -> Array:
         return is_moderate(contexts, 1)[:, None]
 
-    def played(self, contexts: Array, arms: Array) -> tuple[Array, Array]:
-        return contexts, arms
+    def played(self, contexts: Array, arms: Array) -> Array:
+        return contexts
 
 
 class PerArm(NamedTuple):
@@ -71,5 +71,5 @@ class PerArm(NamedTuple):
     def are_sound(self, contexts: Array) -> Array:
         return is_moderate(contexts, 2)
 
-    def played(self, contexts: Array, arms: Array) -> tuple[Array, Array]:
-        return jax.vmap(lambda rows, arm: rows[arm])(contexts, arms), jnp.zeros_like(arms)
+    def played(self, contexts: Array, arms: Array) -> Array:
+        return jax.vmap(lambda rows, arm: rows[arm])(contexts, arms)

@@ -1,5 +1,6 @@
 """The baselines are real ones, and an interrupted benchmark goes on. Nothing is timed here."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,6 +34,17 @@ def test_a_frame_from_openml_becomes_a_task(monkeypatch):
     monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda *_, **__: fetched)
     env = common.dataset("adult", None)
     assert (env.classes, env.features.tolist()) == (("<=50K", ">50K"), [[30, 0, 1, 0], [41, 1, 0, 0], [52, 0, 0, 1]])
+
+
+def test_the_noisy_table_shows_what_the_context_is_worth(tmp_path, capsys):
+    contexts = np.random.default_rng(0).normal(size=(300, 2))
+    np.savez(tmp_path / "jester.npz", contexts=contexts, rewards=contexts)
+    flags = ["--tasks", "jester", "--columns", "no context", "LinUCB", "--seeds", "2", "--out", str(tmp_path)]
+    with pytest.raises(SystemExit):
+        regret.main(flags)
+    regret.main([*flags, "--data-dir", str(tmp_path)])
+    blind, linear = map(float, re.findall(r"([\d.]+) ±", capsys.readouterr().out))
+    assert blind > 70 and linear < 10
 
 
 def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):

@@ -12,6 +12,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.checkpoints.migrations import VERSION
 from tests.helpers import (
     AGENTS,
@@ -70,11 +71,24 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
         )
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
+    elif version == 1 and isinstance(agent, nj.NeuralUCB) and agent.normalize:  # its bonus may be recalibrated
+        widths = np.asarray(expected["bonus"])
+        assert_close(before.bonus / before.bonus[0], widths / widths[0], 0.01)
+        assert 0.9 < before.bonus[0] / widths[0] < 3
     else:
         assert_close(before.bonus.tolist(), expected["bonus"])
 
     state = taught(agent, state, context, 150)
     assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + 150, 0, 0)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("neural", 10), ("ntk-full", 10), ("nnx", 45)])
+def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
+    agent, (contexts, actions, rewards) = SAVED[name], feedback(SAVED[name], rows)
+    replay = mean_state(nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))).replay
+    ages, played = np.arange(min(rows, 16)), contexts if agent.num_arms else contexts[np.arange(rows), actions]
+    assert replay.stored == replay.weights.sum() == replay.importance(ages).sum() == len(ages)
+    assert_close(replay.take(ages)[::2], (played[::-1][ages], rewards[::-1][ages]), 0)
 
 
 def test_the_current_format_has_a_file_for_every_agent():

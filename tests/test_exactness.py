@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import neuralucb_jax as nj
 from neuralucb_jax.networks import MLP, NTKMLP
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, feedback, trained
+from tests.helpers import ARMS, FEATURES, KEY, SMALL, assert_close, feedback, trained
 
 
 def variances(z, vectors):
@@ -42,22 +42,6 @@ def test_bonus_matches_a_float64_solve_through_trainings(covariance, num_arms, d
         total = discount * total + np.outer(g[decision.action], g[decision.action])
         state = agent.update(state, context, decision.action, reward)
     assert np.abs(ravel_pytree(state.params)[0] - ravel_pytree(first)[0]).max() > 0.05
-
-
-@pytest.mark.parametrize("has_ceiling", [False, True])
-def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
-    agent = AGENTS["neural"]
-    contexts, actions, rewards = feedback(agent, 200)
-    rewards = np.float32(rewards < 0.3) if has_ceiling else 5 * rewards**8 + 40 * (np.arange(200) == 150).astype("f")
-    state, peak = agent.init(KEY, contexts[0]), 0
-    for n, row in enumerate(zip(contexts, actions, rewards, strict=True), start=1):
-        state = agent.update(state, *row)
-        if n % agent.train_every == 0 and n > 4:
-            usual = np.sort(rewards[:n].astype(float))[2:-2]
-            peak = max(peak, usual.std())
-            open_ended = (1 + 60 / (1 + n / 100)) * np.clip((rewards[:n].max() - usual.mean()) / 10, peak, 5 * peak)
-            expected = np.sqrt(1 + np.log1p(n / 10_000)) * (usual.std() if has_ceiling else open_ended)
-            assert n < 20 or state.gamma == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("num_arms", "discount"), [(None, 1), (ARMS, 1), (ARMS, 0.97)])

@@ -54,7 +54,7 @@ def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
     state = trained(agent, 20).replace(num_observations=most - 3, num_rejected=most)
     if name == "neural":  # its buffer's own count is about to be wound back
         mean = mean_state(state)
-        state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 + 4))))
+        state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 // 28 * 28 + 4))))
     context = feedback(agent, 1)[0][0]
     state = agent.update(state, context, np.int32(-1), np.float32(0))
     state = taught(agent, state, context)
@@ -64,17 +64,12 @@ def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
 
 def test_the_normaliser_still_moves_after_40_million_rows():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 400)
-    mean, ones = mean_state(trained(agent, 20)), np.ones(FEATURES + 1, "f")
-    old = mean.normalizer.moments.replace(weight=np.float32(4e7), mean=1000 * ones, variance=100 * ones)
-    state = with_mean_state(trained(agent, 20), mean.replace(normalizer=mean.normalizer._replace(moments=old)))
-    for _ in range(101):  # the first pass lets go of the values that were held out
-        state = agent.update_batch(state, 1005 + 0 * contexts, actions, rewards, np.ones(400, bool))
-        old = mean_state(state).normalizer.moments if _ == 0 else old
-    new, share = mean_state(state).normalizer.moments, 4e4 / (float(old.weight) + 4e4)
-    gap = 1005 - np.float64(old.mean[0])
-    assert new.weight - old.weight == pytest.approx(4e4, abs=8)
-    assert new.mean[0] - old.mean[0] == pytest.approx(share * gap, rel=0.03)
-    assert new.variance[0] == pytest.approx((1 - share) * (np.float64(old.variance[0]) + share * gap**2), abs=1e-3)
+    mean, many = mean_state(trained(agent, 40)), np.int32(4e7)
+    state = with_mean_state(trained(agent, 40), mean.replace(replay=mean.replay.replace(count=many)))
+    state = agent.update_batch(state.replace(num_observations=many), 1005 + contexts, actions, rewards, actions >= 0)
+    scaler = mean_state(state).normalizer.scaler
+    np.testing.assert_allclose(scaler.center[:-1] - 1005, contexts[-16:].mean(axis=0), atol=1e-3)
+    assert scaler.scale[-1] == pytest.approx(rewards[-16:].std(), rel=1e-4)
 
 
 @pytest.mark.parametrize("form", ["ridge", "diagonal"])

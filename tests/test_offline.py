@@ -67,6 +67,16 @@ def test_warm_start_trains_for_the_rows_that_it_accepts():
         assert mean_state(state).trainer.steps == trainings * agent.train_steps
 
 
+def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():
+    agent = nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)), buffer_size=500)
+    contexts, actions, rewards, _ = logs(8000, 0)
+    order = np.argsort(-actions, kind="stable")
+    state = warm_start(agent, agent.init(KEY, contexts[0]), contexts[order], actions[order], rewards[order])
+    chosen = jax.vmap(agent.select, (None, None, 0))(KEY, state, FEATURES[:2000]).action
+    best = np.mean(FEATURES[:2000, :ARMS].argmax(axis=1) == LABELS[:2000])
+    assert state.num_observations == 8000 and np.mean(chosen == LABELS[:2000]) > 0.97 * best
+
+
 def test_the_papers_agent_retrains_once_for_a_piece_of_the_logs():
     agent = AGENTS["paper"]
     assert_close(

@@ -64,8 +64,9 @@ class Features(struct.PyTreeNode):
         return jnp.concatenate([p.reshape(*p.shape[:2], p.shape[2] * p.shape[3]) for p in products], axis=-1)
 
     def scaled(self, factor: Array | float) -> Self:
-        """Multiplies g by a number, or by one for each row."""
-        factor = jnp.asarray(factor, self.dtype).reshape(-1, 1, 1)
+        """Multiplies g by a number, by one for each row, or by one for each row and arm."""
+        factor = jnp.atleast_1d(jnp.asarray(factor, self.dtype))
+        factor = factor.reshape(len(factor), -1, 1)
         factors = tuple(Factor(left * factor, right) for left, right in self.factors)
         return self.replace(factors=factors, whitened=None if self.whitened is None else self.whitened * factor)
 

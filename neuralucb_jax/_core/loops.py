@@ -41,6 +41,7 @@ def repeat(times: Array | bool, step: Callable[[Array, T], T], value: T) -> T:
     """Applies `step(i, value)` for i < `times`, which may be a boolean.
 
     Under `vmap`, `lax.cond` would run its branch every time. This runs it only while some member needs it.
+    Work that depends on nothing in `value` may still be moved out of the loop, so pass the step's inputs through it.
     """
     if times is False:
         return value

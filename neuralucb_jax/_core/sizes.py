@@ -9,6 +9,9 @@ ROWS_ADDED = 64  # vectors that enter Z through one matrix product
 BLOCKS_ADDED = 2  # that product passes over every block of Z, so with more blocks than this a loop is faster
 STEPS_DRAWN = 16  # minibatches that are read from the replay buffer together
 ROWS_IN_GRADIENT = 256  # rows in each piece of a full-batch gradient
+ROWS_DESCRIBED = 512  # rows in each piece of the columns' statistics, and in the sample that finds wild features
+ROWS_IN_MEDIAN = 15  # whose median only has to be no wild value
+ARM_GROUPS = 64  # arms beyond this many share their statistics of the rewards
 ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
 ROWS_SCORED = 64  # rows of such a chunk whose policies are evaluated together
@@ -33,6 +36,7 @@ OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so 
 LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
 LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
 LONGEST_PLAIN_SUM = 2**21  # rows in a sum without compensation, beyond which it is faded so that new ones still count
+LARGEST_ERROR = 1e4  # in standard units, so that sums of squared errors stay finite
 LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would overflow in a product
 
 # The accuracy of numerical methods.

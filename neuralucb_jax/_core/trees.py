@@ -50,6 +50,16 @@ def put(tree: T, index: Any, entry: T) -> T:
     return jax.tree.map(lambda x, new: write(x, new, index, 0), tree, entry)
 
 
+def in_pieces(tree: T, num_pieces: int) -> T:
+    """Splits the rows of every leaf into pieces of one size, and pads the end with zeros."""
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -len(x) % num_pieces)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(num_pieces, -1, *x.shape[1:])
+
+    return jax.tree.map(split, tree)
+
+
 def num_bytes(tree: Any) -> int:
     """Adds up the sizes of a pytree of arrays or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

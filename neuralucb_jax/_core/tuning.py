@@ -8,64 +8,107 @@ class LossDefaults(NamedTuple):
 
     exploration: float
     learning_rate: float
-    penalty: float  # c in cλ‖weights‖²/(2n)
-    decay: float  # of the weights, per unit of learning rate, near `DECAY_ROWS` rows
+    noise_penalty: float  # on θ, for each unit of caution and each √row
+    noise_decay: float  # of the weights, for each unit of caution
+    raw_penalty: float  # times λ, where `normalize=False` leaves the errors unmeasured
+    raw_decay: float
 
 
-SQUARED = LossDefaults(exploration=0.3, learning_rate=6e-3, penalty=1.5, decay=0.2)
-LOGISTIC = LossDefaults(exploration=0.6, learning_rate=1e-2, penalty=0.4, decay=0.1)
+SQUARED = LossDefaults(0.3, learning_rate=6e-3, noise_penalty=0.045, noise_decay=0.3, raw_penalty=1.5, raw_decay=0.2)
+LOGISTIC = LossDefaults(0.6, learning_rate=1e-2, noise_penalty=0.15, noise_decay=0.04, raw_penalty=0.4, raw_decay=0.1)
 
 # How those defaults follow the problem.
 EXACT_EXPLORATION = 0.1  # for the squared loss with an exact Z, whose widths are several times the last layer's
 # With a context per arm, all arms share one Z. Those that pay would keep new features, and so a bonus, if θ moved fast.
 PER_ARM_REGULARIZATION = 0.25
 PER_ARM_SLOWDOWN = 3
-# The more arms, the further below the leader's logit the others fall. Exploration grows as √arms between these.
-LOGISTIC_FEW_ARMS, LOGISTIC_MANY_ARMS = 7, 28
+# The more arms, the longer each waits for its first reward. Exploration grows as their fourth root between these.
+FEW_ARMS, MANY_ARMS = 7, 28
 
 # Training.
 MOST_TRAININGS = 32  # that one `update_batch` runs, which bounds its time
-NEWEST_ROWS = 10  # part of each minibatch comes from these, so that a surprise is learned from at once
+NEWEST_ROWS = (
+    10  # part of each minibatch comes from these, or from the last batch, so that a surprise is learned at once
+)
 NEWEST_SHARE = 1 / 8  # that part
 AVERAGED_SHARE = 0.04  # θ is the Polyak average over about this share of the steps so far, which lowers its noise
 DECAY_ROWS = 1_000  # the decay fades as 1/√n, and has its nominal strength near this many rows
 DECAY_OFFSET = 100  # added to n, so that the first trainings do not wipe the weights out
-NOISE_PENALTY = 20.0  # added to cλ for rewards that are all noise, which the network would otherwise fit
-NOISE_DECAY = 2.0  # multiplies the decay for such rewards
-NOISE_ROOT = 4  # the noise is measured on this root of the losses, so that a few large misses do not count
-NOISE_FACTOR = 4.38  # turns that measure into the variance, for normal noise
-NOISE_TRAININGS = 8  # the noise is averaged over about this many trainings, since each sees few rows
 JUDGED_ROWS = 32  # on which a training is judged: enough to see it diverge
 DIVERGENCE = 100  # a training that multiplies 1 + the loss by this much is undone; a sound one never does
 UNTRAINED_WEIGHT = 0.02  # of the network's outputs before the first training, so that they cannot outweigh the bonus
+LEAST_CURVATURE = 1e-3  # the least weight in Z of a row under the logistic loss, however sure the network is
 WARM_START_ROUNDS = 50_000  # a long log gets the training of this many live rounds, spread over all of it
+WARM_START_FIRST_ROWS = 32  # the first training on a log sees about this many, so that the rest can show its errors
+
+# The sample of older rows. A migration in `checkpoints` knows its share, so a new share needs a new format.
+SAMPLE_SHARE = 0.75  # its slots for each recent row, which keeps the state under twice the recent rows' size
+SAMPLE_KEPT = 0.8  # of a row's weight on each pass through it. Weights that grew for ever would only add variance
+LEAST_PRIORITY = 0.1  # added to a standardised reward's size, so that a usual reward's weight stays bounded
+
+# The errors on rows that were not yet learned from.
+RECENCY = 2  # row i of n has the weight (i/n)², so a poor start is forgiven: about the last third counts
+FIRST_ERRORS = 10  # a network starts as if it had explained nothing of this many rows
+FIRST_NOISE = 0.5  # and with this share of noise, since nothing is known of it
+LONGEST_RECORD = 30_000  # the n from which that memory stops growing, as the replay buffer's does
+CAUTION_RATE = 0.3  # how fast evidence of overfitting moves the caution's logarithm. Faster, it follows chance
+CAUTION_ROWS = 1_000  # added to n in that step, so that the first few rows cannot flatten the network
+CAUTION_RETURN = 0.1  # without evidence, the logarithm fades as this power of 1/n
+LARGEST_SCORE = 5  # the most standard errors of evidence that one training counts
+LARGEST_FACTOR = 30  # the most that the evidence multiplies or divides the caution by
+
+# What the caution does, beside `LossDefaults`.
+PENALTY = 0.6  # times λ, for rewards without noise
+DECAY = 0.02  # of the weights for such rewards, per unit of learning rate
+STEADY_POWER = 16  # the next four act only above a noise share of about 0.9, which a hard classification soon leaves
+NOISE_PRIOR = 7  # adds this many times λ to Z, or features that drift with the noise would always look new
+NOISE_SLOWDOWN = 3  # the steps are up to 1 + this many times shorter
+NOISE_AVERAGING = 3  # and the Polyak average that many times longer
+NOISE_OPTIMISM = 0.4  # added to γ as a share, since a network that is held back is also biased
 
 # Standardising.
-HELD_OUT = 2  # how many of each column's highest and lowest values stay out of its moments, in case they are wild
+REFIT_SHARE = 1 / 8  # the scales are fitted again when this share of the rows is new, since that reads them all
+HASTY_REFIT_SHARE = 1 / 64  # or this share, after a wild reward that may be a discovery
+HORIZON = 4  # times 1/(1 − discount): older rows hold 2% of the weight, and are not read
+WILD_SHARE, WILD_FEW = 0.015, 3  # so many values may be wild: 1% of them, with room for chance
+WILD_GAP = 10  # a value is wild only if it is this many times further out than the next, so a long tail is not
+WILD_MARGIN = 0.5  # a wild reward counts as this share of the range beyond it
+LARGEST_RESCALING = 4  # a unit that falls by more than this was a wild value's
 CLIP = 4.0  # the largest standardised feature, so that a wild one cannot dominate a minibatch
+NOVELTY = 3  # a feature this many ranges outside its range multiplies the widths by as much, and none by more
 WIDE_CONTEXT = 100  # inputs much wider than this are shrunk, since an optimiser's step moves all their weights at once
 FLAG_SCALE = 1.5  # a 0/1 column of a wide context is divided by this, since many are on at once
 FLAG_RAMP = (0.5, 0.75)  # a column is a flag if it typically leaves an end of its range by this share of the range
 SPARSE_RAMP = (0.05, 0.1)  # and sparse if it leaves 0 by this share. Less than that shows a long tail
 
+# When rewards have changed their units, so that the past is forgotten. All three must hold.
+STALE_ROWS = 500  # in a run, so that a short fault loses nothing
+STALE_SPANS = 2  # the run's mean error is this many times its rewards' range
+STALE_STDERRS = 6  # and this many standard errors, so that a spell without rare rewards does not count
+
 # γ without a radius.
-DISTRUST = 60  # how many times their spread so far rewards without a ceiling may at first be taken to have
-DISTRUST_ROWS = 100  # that allowance has halved after this many observations
+OPTIMISM = 1.35  # in standard deviations of the errors
+EARLY_OPTIMISM = 0.7  # added as a share at first, while few errors have been seen
+EARLY_ROWS = 100  # that addition and the next have halved after this many observations
+DISTRUST = 60  # how many times their spread so far rewards that look unbounded may at first be taken to have
+OPENNESS_POWER = 10  # normal noise is about a fifth as open as no noise, since its range is then soon known
+LEAST_RATE = 1e-4  # of an arm's higher reward, below which it does not show a bound
+LEAP = 10  # a spread that grows this many times at once shows that larger rewards were hidden
 OUTLIER_SPREADS = 10  # one reward this many spreads above the rest may be a discovery, and starts to raise γ
 OUTLIER_BOOST = 5  # the most that it multiplies γ by, since it may as well be a mistake
 GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's does, so that no arm is given up for good
 
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
-BLEND_POWER = 2  # row i of n has the weight (i/n)², so a member's poor start is forgiven: about the last third counts
-BLEND_LONGEST = 1_000_000  # the n from which that memory stops growing, so that float32 can still fade it
+BLEND_LONGEST = 1_000_000  # the n from which the memory of errors stops growing, so that float32 can still fade it
 BLEND_FIRST_ROWS = 10  # of a first batch on which members are judged, as they would be before a first training
-BLEND_OUTLIER = 30  # in standard deviations of the errors. A click at a rate of 0.1% still counts in full
 
 # The ridge regression that sets its own λ.
-EVIDENCE_EXPLORATION = 1.5  # in posterior standard deviations
-EVIDENCE_INTERCEPT_RIDGE = 30.0  # the arms' averages are at first taken to differ by σ/√30, as click rates do
-EVIDENCE_SLOPE_RIDGE = 0.3  # times the rows, so that slopes fade ever further where the context says nothing
+EVIDENCE_EXPLORATION = 1.2  # in posterior standard deviations
+EVIDENCE_INTERCEPT_RIDGE = 50.0  # the arms' averages are at first taken to differ by σ/√50, as click rates do
+EVIDENCE_SLOPE_RIDGE = 0.5  # times the rows, so that slopes fade ever further where the context says nothing
+EVIDENCE_ALLOWANCE = 0.6  # of a network's allowance for hidden rewards, since its bonus has more deviations
+EVIDENCE_OPENNESS = 2  # this further power of the openness spares normal noise, where it is at its best
 EVIDENCE_EVERY = 10  # observations between its solutions: a network's default, so that the two can share blocks
 EVIDENCE_GROWTH = 0.1  # Z is factored again when this share of the rows is new, so about 22 times for each tenfold
 EVIDENCE_FIRST_ROWS = 50 * EVIDENCE_EVERY  # are summed anew at each refit. By then the scales have settled

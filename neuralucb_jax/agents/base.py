@@ -211,7 +211,7 @@ def _posterior(agent: Agent, discounts: bool, regularization: Any, rate: Any, ra
     if not members:
         return MeanAndWidth(mean, agent.exploration, regularization, radius, discount, error)
     own = ((m, discounts, regularization * m.regularization, rate * m.discount, radius or m.radius) for m in members)
-    return Mixture(tuple(itertools.starmap(_posterior, own)), agent.exploration, discount)
+    return Mixture(tuple(itertools.starmap(_posterior, own)), layout_of(agent).num_heads, agent.exploration, discount)
 
 
 def layout_of(agent: Agent) -> Layout:

@@ -21,14 +21,13 @@ from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state
 from neuralucb_jax.means.base import Prediction, Rows
 
 
-@saved_as(errors="errors", total="total", weights="weights", limit="limit")
+@saved_as(errors="errors", total="total", weights="weights")
 class Record(NamedTuple):
     """How well each member has predicted the recent rewards."""
 
     errors: Array  # [members], the weighted mean of the squared errors
     total: Array  # the sum of the rows' weights in that mean
     weights: Array  # [members], which follow the errors whenever a member's mean moves
-    limit: Array  # a reward further than this from the blend's mean counts as if it were that far
 
 
 @saved_as(params="params", means="members", gammas="gammas", record="record")
@@ -58,13 +57,14 @@ class Mixture:
     """
 
     members: tuple[Posterior, ...]
+    num_heads: int
     exploration: Any
     discount: AnyDiscount
 
     def init(self, key: Array, signature: Signature, dtype: Any) -> State:
-        size, most = len(self.members), jnp.finfo(dtype).max
+        size = len(self.members)
         states = [m.init(k, signature, dtype) for m, k in zip(self.members, jax.random.split(key, size), strict=True)]
-        record = Record(jnp.zeros(size, dtype), jnp.zeros((), dtype), jnp.full(size, 1 / size, dtype), jnp.sqrt(most))
+        record = Record(jnp.zeros(size, dtype), jnp.zeros((), dtype), jnp.full(size, 1 / size, dtype))
         return _packed(blank_state(signature, dtype), states, record)
 
     def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
@@ -92,8 +92,13 @@ class Mixture:
         each = (member.accepts(own, p, rewards) for member, own, p in self._each(state, prediction.features))
         return functools.reduce(jnp.logical_and, each)
 
+    def clipped(self, state: State, rewards: Array) -> Array:
+        for member, own in self._each(state):
+            rewards = member.clipped(own, rewards)
+        return rewards
+
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
-        results = [_learn(m, own, rows, p, valid) for m, own, p in self._each(state, prediction.features)]
+        results = [self._learn(m, own, rows, p, valid) for m, own, p in self._each(state, prediction.features)]
         states, means = zip(*results, strict=True)
         record = self._recorded(state, jnp.stack(means, axis=1), rows.rewards, valid)
         learned = _packed(state, states, record)
@@ -131,16 +136,31 @@ class Mixture:
         """Yields each member with its state, and its entry of each of the `others`."""
         return zip(self.members, _unpacked(state), *others, strict=True)
 
+    def _learn(
+        self, member: Posterior, state: State, rows: Rows, prediction: Prediction, valid: Array
+    ) -> tuple[State, Array]:
+        """Returns a member's new state, and the reward [rows] that it expected just before it learned each row."""
+        if member.is_trained or len(valid) == 1:
+            return member.learn(state, rows, prediction, valid), _expected(member, prediction.mean[:, 0])
+
+        def one(state: State, row: tuple[Rows, Array]) -> tuple[State, Array]:
+            """A closed-form mean moves with every row, so each needs a new prediction."""
+            rows, valid = jax.tree.map(lambda x: x[None], row)
+            prediction = zeroed(member.predict(state, rows.contexts, rows.heads(self.num_heads)), unless=valid)
+            state, expected = self._learn(member, state, rows, prediction, valid)
+            return state, expected[0]
+
+        return scan(one, state, (rows, valid))
+
     def _recorded(self, state: State, means: Array, rewards: Array, valid: Array) -> Record:
         """Takes in the errors of the members' `means` [rows, members].
 
         After n rows the i-th has the weight (i/n)ᵖ, so the record covers a constant share of the rounds so far.
         """
         record, later = mean_state(state).record, jnp.sum(valid) - jnp.cumsum(valid)
-        center = jnp.sum(means * record.weights, axis=1)
-        errors = (jnp.clip(rewards, center - record.limit, center + record.limit)[:, None] - means) ** 2
+        errors = (self.clipped(state, rewards)[:, None] - means) ** 2
         index = jnp.clip(state.num_observations - later, 1, tuning.BLEND_LONGEST).astype(means.dtype)
-        fading = jnp.where(valid, tuning.BLEND_POWER * jnp.log1p(1 / index), 0)
+        fading = jnp.where(valid, tuning.RECENCY * jnp.log1p(1 / index), 0)
         # Within a batch a trained member stands still. It is not judged on more rows than it has learned from.
         fair = state.num_observations - jnp.sum(valid) if self.is_trained else len(valid)
         judged = valid & (jnp.cumsum(valid) <= jnp.maximum(fair, max(self.steady_rounds, tuning.BLEND_FIRST_ROWS)))
@@ -153,23 +173,7 @@ class Mixture:
 def _reweighted(record: Record) -> Record:
     least = jnp.maximum(jnp.min(record.errors), jnp.finfo(record.total.dtype).tiny)
     excess = jnp.nan_to_num((record.errors - jnp.min(record.errors)) / least * record.total)
-    limit = jnp.where(jnp.min(record.errors) > 0, tuning.BLEND_OUTLIER * jnp.sqrt(least), record.limit)
-    return record._replace(weights=jax.nn.softmax(-excess / tuning.BLEND_TEMPERATURE), limit=limit)
-
-
-def _learn(member: Posterior, state: State, rows: Rows, prediction: Prediction, valid: Array) -> tuple[State, Array]:
-    """Returns a member's new state, and the reward [rows] that it expected for each row just before learning it."""
-    if member.is_trained or len(valid) == 1:
-        return member.learn(state, rows, prediction, valid), _expected(member, prediction.mean[:, 0])
-
-    def one(state: State, row: tuple[Rows, Array]) -> tuple[State, Array]:
-        """A closed-form mean moves with every row, so each needs a new prediction."""
-        rows, valid = jax.tree.map(lambda x: x[None], row)
-        prediction = zeroed(member.predict(state, rows.contexts, rows.heads[:, None]), unless=valid)
-        state, expected = _learn(member, state, rows, prediction, valid)
-        return state, expected[0]
-
-    return scan(one, state, (rows, valid))
+    return record._replace(weights=jax.nn.softmax(-excess / tuning.BLEND_TEMPERATURE))
 
 
 def _expected(member: Posterior, mean: Array) -> Array:

@@ -10,9 +10,10 @@ from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, check_count, static
 from neuralucb_jax.agents.base import Agent, Design, design, layout_of
+from neuralucb_jax.means.calibrator import Calibrator
 from neuralucb_jax.means.losses import LOSSES
 from neuralucb_jax.means.network import NetworkMean
-from neuralucb_jax.means.normalizer import Raw, Standardizer
+from neuralucb_jax.means.normalizer import Normalizer, Raw, Standardizer
 from neuralucb_jax.means.online import OnlineTrainer
 from neuralucb_jax.means.paper import PaperTrainer
 from neuralucb_jax.means.training import Trainer
@@ -28,22 +29,24 @@ class NeuralUCB(Agent, kw_only=True):
     It takes the settings of `Agent`, and these.
 
     Args:
-        exploration: None is 0.3 for the squared loss, or 0.1 if `covariance` is "full" or "dual". For the logistic
-            loss it is 0.6, rising from 7 arms to 1.2 at 28.
+        exploration: None is 0.3 for the squared loss, or 0.1 if `covariance` is "full" or "dual", and 0.6 for the
+            logistic loss. From 7 arms to 28, it rises to 1.4 times that.
         regularization: λ, in Z and in the penalty on the weights. None is 1, or 0.25 with a context per arm.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.
         covariance: "full", "dual" (as exact, for large networks), "last_layer" or "diagonal". "auto" is "last_layer"
             if the network ends in a dense layer, and otherwise "full" up to 2,000 parameters and "diagonal" beyond.
         loss: "squared" for any real reward, or "logistic" for rewards from 0 to 1.
-        normalize: standardises features and rewards, from the past only.
+        normalize: standardises features and rewards, from the past only, and lets the errors on new rewards set γ and
+            the penalty.
         optimizer: a function from the learning rate to an optax optimiser. By default Adam with b1 = 0.7.
         learning_rate: what `optimizer` is called with. None is 0.006 for the squared loss and 0.01 for the logistic,
             and a third of that with a context per arm.
         train_every: the observations between trainings.
         train_steps: the gradient steps in each training.
         batch_size: the rows in each step.
-        buffer_size: the newest observations that are kept for training, and by the dual form.
+        buffer_size: the newest observations that are kept for training, and by the dual form. Training also has a
+            weighted sample of the older ones, three quarters as large.
     """
 
     exploration: float = None  # type: ignore[assignment]
@@ -81,9 +84,9 @@ class NeuralUCB(Agent, kw_only=True):
             exploration = tuning.EXACT_EXPLORATION
         if self.num_arms is None:
             regularization, learning_rate = tuning.PER_ARM_REGULARIZATION, learning_rate / tuning.PER_ARM_SLOWDOWN
-        elif self.loss == "logistic":
-            arms = min(max(check_count("num_arms", self.num_arms), tuning.LOGISTIC_FEW_ARMS), tuning.LOGISTIC_MANY_ARMS)
-            exploration *= (arms / tuning.LOGISTIC_FEW_ARMS) ** 0.5
+        else:
+            arms = min(max(check_count("num_arms", self.num_arms), tuning.FEW_ARMS), tuning.MANY_ARMS)
+            exploration *= (arms / tuning.FEW_ARMS) ** 0.25
         return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
 
     def _check_steps(self) -> None:
@@ -188,16 +191,18 @@ def _online_trainer(agent: NeuralUCB) -> OnlineTrainer:
 def _network_mean(
     agent: NeuralUCB, discount: AnyDiscount, trainer: Trainer, gradients_at_start: bool = False
 ) -> NetworkMean:
-    loss = LOSSES[agent.loss]
+    loss, is_paper = LOSSES[agent.loss], isinstance(trainer, PaperTrainer)
+    normalizer: Normalizer = Standardizer(discount, loss.has_units) if is_paper else Calibrator(loss, discount)
     return NetworkMean(
         network=agent.network,
         num_heads=layout_of(agent).num_heads,
-        loss=loss,
+        loss=loss._replace(curvature=None) if is_paper else loss,
         form=FORMS[agent.covariance],
-        normalizer=Standardizer(discount, scales_rewards=loss.has_units) if agent.normalize else Raw(),
+        normalizer=normalizer if agent.normalize else Raw(loss.defaults),
         trainer=trainer,
         discount=discount,
         train_every=agent.train_every,
         buffer_size=agent.buffer_size,
+        sampled_rows=0 if is_paper else int(tuning.SAMPLE_SHARE * agent.buffer_size),
         gradients_at_start=gradients_at_start,
     )

@@ -40,6 +40,9 @@ class Posterior(Protocol):
     def accepts(self, state: State, prediction: Prediction, rewards: Array | None) -> Array:
         """Marks the arms [rows, arms] that can be learned from: gᵀZ⁻¹g cannot overflow, and any reward is in range."""
 
+    def clipped(self, state: State, rewards: Array) -> Array:
+        """Returns the rewards as far as it believes them."""
+
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
         """Takes in the `valid` rows, which the state's counts include. The others, and their predictions, are zero."""
 

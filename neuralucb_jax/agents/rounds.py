@@ -28,8 +28,8 @@ class Parts(NamedTuple):
 
 def predict(parts: Parts, state: State, contexts: Array) -> Prediction:
     """Predicts every arm. One whose context is not finite gets the mean NaN, and so is never played."""
-    mean, features = parts.layout.over_arms(lambda rows, heads: parts.posterior.predict(state, rows, heads), contexts)
-    return Prediction(jnp.where(parts.layout.are_sound(contexts), mean, jnp.nan), features)
+    prediction = parts.layout.over_arms(lambda rows, heads: parts.posterior.predict(state, rows, heads), contexts)
+    return prediction._replace(mean=jnp.where(parts.layout.are_sound(contexts), prediction.mean, jnp.nan))
 
 
 def estimate(parts: Parts, state: State, prediction: Prediction, mask: Array) -> Estimates:
@@ -97,9 +97,9 @@ def observe(
     """
     sound = (actions >= 0) & (actions < parts.layout.num_arms(contexts))
     arms = jnp.where(sound, actions, 0)
-    rows = Rows(*parts.layout.played(contexts, arms), rewards)
+    rows = Rows(parts.layout.played(contexts, arms), arms, rewards)
     if known is None:
-        played = parts.posterior.predict(state, rows.contexts, rows.heads[:, None])
+        played = parts.posterior.predict(state, rows.contexts, rows.heads(parts.layout.num_heads))
         sound &= is_moderate(rows.contexts, 1)
     else:
         played = jax.tree.map(lambda x: _of_arms(x, arms), known)

@@ -38,7 +38,8 @@ class MeanAndWidth:
     def vectors(self, prediction: Prediction) -> Array:
         if prediction.features.kernel is not None:
             raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
-        return prediction.features.flat()
+        features = prediction.features
+        return (features if prediction.stretch is None else features.scaled(prediction.stretch)).flat()
 
     def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Scratch:
         if num_picks == 1:
@@ -46,7 +47,8 @@ class MeanAndWidth:
         return state.covariance.scratch(prediction.features, num_picks)
 
     def width(self, state: State, prediction: Prediction, picks: Scratch, row: Any) -> Array:
-        return self.exploration * state.gamma * jnp.sqrt(picks.variance(row))
+        width = self.exploration * state.gamma * jnp.sqrt(picks.variance(row))
+        return width if prediction.stretch is None else width * prediction.stretch[row]
 
     def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
         return self.mean.loss.in_reward_units(mean, width)
@@ -56,10 +58,14 @@ class MeanAndWidth:
         is_short = prediction.features.squared_norm() <= longest * jnp.minimum(state.covariance.regularization, 1)
         return is_short if rewards is None else is_short & self.mean.loss.accepts(rewards)
 
+    def clipped(self, state: State, rewards: Array) -> Array:
+        return self._trained.clipped(mean_state(state), rewards) if self.is_trained else rewards
+
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
         total = jnp.sum(valid)
         factors = self.discount.weight(total - jnp.cumsum(valid)) ** 0.5
-        batch = Batch(rows, valid, prediction.features.scaled(factors), factors, self.discount.weight(total))
+        features = prediction.features.scaled(factors)
+        batch = Batch(rows, valid, prediction.mean[:, 0], features, factors, self.discount.weight(total))
         mean, covariance = self.mean.learn(mean_state(state), state.covariance, batch)
         state = with_mean_state(state, mean).replace(covariance=covariance)
         return state.replace(gamma=jnp.where(jnp.any(valid), self.with_gamma(state).gamma, state.gamma))

@@ -46,9 +46,10 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     header, arrays = _read(path)
     leaves = _named_leaves(like)
     _check_settings(path, header, _settings(like))
-    contents = migrate(header["version"], Contents(header["settings"], arrays), leaves.keys())
+    saved = Contents(header["settings"], arrays)
+    contents = migrate(header["version"], saved, leaves.keys())
     mismatches = list(differences({name: entry.layout for name, entry in contents.arrays.items()}, _layout(leaves)))
-    outdated = outdated_z(header["version"], contents, [name for name, _, _ in mismatches])
+    outdated = outdated_z(header["version"], saved, [name for name, _, _ in mismatches])
 
     def is_outdated(name: str) -> bool:
         return any(name.startswith(f"{p}covariance/") and name != f"{p}covariance/regularization" for p in outdated)

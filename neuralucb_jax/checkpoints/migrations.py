@@ -52,8 +52,7 @@ _RIDGE_NAMES_2 = {"_training": "mean/constants", "covariance/rewards": "mean/rew
 _NETWORK_NAMES_2 = {
     "_training/descent/lead": "mean/trainer/offset",
     "_training/descent": "mean/trainer",
-    "_training/moments": "mean/normalizer/moments",
-    "_training/scaler": "mean/normalizer/scaler",
+    "_training/replay/rows/heads": "mean/replay/rows/arms",
     "_training": "mean",
 }
 _NAMES_2 = {
@@ -73,13 +72,68 @@ def _from_1(contents: Contents, wanted: Collection[str]) -> Contents:
         for old, new in _NAMES_2[kind].items():
             arrays = _renamed(arrays, prefix + old, prefix + new)
         if f"{prefix}mean/replay/rows/rewards" in arrays:
-            arrays[f"{prefix}mean/replay/count"] = arrays[f"{prefix}num_observations"]
+            arrays = _network_from_1(arrays, prefix, kind, contents.settings[f"{prefix}loss"])
         elif root := arrays.get(f"{prefix}covariance/root"):
             arrays[f"{prefix}mean/residue"] = Entry.of(np.zeros_like(root.array[..., 0]))
-        if mean := arrays.get(f"{prefix}mean/normalizer/moments/mean"):
-            residues = np.stack([np.zeros_like(mean.array)] * 4, axis=-2)
-            arrays[f"{prefix}mean/normalizer/moments/residues"] = Entry.of(residues)
     return contents._replace(arrays=_z_from_1(arrays, wanted))
+
+
+def _network_from_1(arrays: dict[str, Entry], prefix: str, kind: str, loss: str) -> dict[str, Entry]:
+    """Format 1 had no sample of older rows, no record of errors, and running moments in place of the buffer's."""
+    count, mean = arrays[f"{prefix}num_observations"].array, f"{prefix}mean/"
+    old = {name.removeprefix(mean): entry.array for name, entry in arrays.items() if name.startswith(mean)}
+    new = {"replay/count": count, "replay/stored": np.minimum(count, old["replay/rows/rewards"].shape[-1])}
+    is_paper = kind == "NeuralUCB.paper"
+    if not is_paper:
+        new |= _ring_from_1(old, count) | {"trainer/count": count, "trainer/newest": np.zeros_like(count)}
+    if "scaler/center" in old:
+        varied, center = old["moments/low"] <= old["moments/high"], old["scaler/center"]
+        scaler = {name: old[f"scaler/{name}"] for name in ("is_fitted", "center", "scale")}
+        scaler |= {end: np.where(varied, old[f"moments/{end}"], center) for end in ("low", "high")}
+        scaler["reach"] = np.zeros_like(center)
+        if not is_paper:
+            scaler = {f"scaler/{name}": x for name, x in scaler.items()} | _calibration_from_1(old, count, loss)
+        new |= {f"normalizer/{name}": x for name, x in scaler.items()}
+    gone = (f"{mean}moments/", f"{mean}scaler/", f"{mean}trainer/noise")
+    kept = {name: entry for name, entry in arrays.items() if not name.startswith(gone)}
+    return kept | {mean + name: Entry.of(np.asarray(array)) for name, array in new.items()}
+
+
+def _ring_from_1(old: dict[str, np.ndarray], count: np.ndarray) -> dict[str, np.ndarray]:
+    """Moves each row to its slot in a ring that is longer by three quarters."""
+    recent = old["replay/rows/rewards"].shape[-1]
+    size, newest = recent + 3 * recent // 4, count[..., None].astype(np.int64) - 1
+    ages = (newest - np.arange(size)) % size
+    is_used, sources = ages < np.minimum(newest + 1, recent), (newest - ages) % recent
+
+    def moved(rows: np.ndarray) -> np.ndarray:
+        shape = ages.shape + (1,) * (rows.ndim - ages.ndim)
+        return is_used.reshape(shape) * np.take_along_axis(rows, sources.reshape(shape), count.ndim)
+
+    ring = {name: moved(rows) for name, rows in old.items() if name.startswith("replay/rows/")}
+    return ring | {"replay/weights": is_used.astype(old["replay/rows/rewards"].dtype)} if size > recent else ring
+
+
+def _calibration_from_1(old: dict[str, np.ndarray], count: np.ndarray, loss: str) -> dict[str, np.ndarray]:
+    """Leaves the means as they are, knows no errors yet, and has the scaler refitted at the next training."""
+    gamma = old["scaler/optimism"]
+    most = np.finfo(gamma.dtype).max
+
+    def full(value: Any, *shape: int) -> np.ndarray:
+        return np.full(gamma.shape + shape, value, gamma.dtype)
+
+    errors = {"count": full(0), "variance": full(1), "signal": full(0), "noise": full(0.5), "factor": full(1)}
+    for part in ("new", "run"):
+        errors |= {f"{part}/sums": full(0, 5), f"{part}/ends": full(-np.sqrt(most), 2)}
+    return {f"errors/{name}": x for name, x in errors.items()} | {
+        "baseline": full(-most if loss == "'squared'" else 0),
+        "allowance/best": old["moments/held_high"][..., 0, -1],
+        "allowance/peak": old["scaler/peak_reward_scale"],
+        "allowance/openness": full(1),
+        "allowance/proven": full(0),
+        "unfitted": np.stack([full(count), full(0)], axis=-1),
+        "gamma": gamma if loss == "'squared'" else full(1),
+    }
 
 
 def _z_from_1(old: dict[str, Entry], wanted: Collection[str]) -> dict[str, Entry]:

@@ -23,12 +23,15 @@ _ITERATIONS = 200  # of a contraction, which is slow only where the discount is 
 
 
 def outdated_z(version: int, contents: Contents, mismatched: Collection[str]) -> dict[str, np.ndarray]:
-    """Returns the discount of each state whose Z must be rebuilt, by its prefix, given the arrays that do not fit."""
+    """Returns the discount of each state whose Z must be rebuilt, by its prefix, given the arrays that do not fit.
+
+    `contents` are the file's own, before any migration.
+    """
     return {
         prefix: _discount(contents, prefix)
         for prefix in contents.states()
         if version == 1
-        and f"{prefix}mean/replay/count" in contents.arrays
+        and f"{prefix}_training/replay/rows/rewards" in contents.arrays
         and contents.settings[f"{prefix}covariance"] in ("'auto'", "'last_layer'")
         and any(name.startswith(f"{prefix}covariance/") for name in mismatched)
     }
@@ -37,7 +40,7 @@ def outdated_z(version: int, contents: Contents, mismatched: Collection[str]) ->
 def _discount(contents: Contents, prefix: str) -> np.ndarray:
     """A file does not hold the discount d, but its normaliser's weight is (1 − dⁿ)/(1 − d). Without one, d is 1."""
     count = contents.arrays[f"{prefix}num_observations"].array - _HELD_OUT
-    entry = contents.arrays.get(f"{prefix}mean/normalizer/moments/weight")
+    entry = contents.arrays.get(f"{prefix}_training/moments/weight")
     weight, rate = np.maximum(entry.array if entry else count, 1), np.zeros(count.shape)
     for _ in range(_ITERATIONS):
         rate = 1 - (1 - rate ** np.maximum(count, 1)) / weight

@@ -11,13 +11,17 @@ from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.widths.base import Covariance
 
 
-@saved_as(contexts="contexts", heads="heads", rewards="rewards")
+@saved_as(contexts="contexts", arms="arms", rewards="rewards")
 class Rows(NamedTuple):
     """Observations, as they were given."""
 
     contexts: Array  # [rows, ...], the played arm's
-    heads: Array  # [rows], the output that predicts each
+    arms: Array  # [rows]
     rewards: Array  # [rows]
+
+    def heads(self, num_heads: int) -> Array:
+        """Returns the output [rows, 1] that predicts each: its arm's own, or the one that all arms share."""
+        return self.arms[:, None] * (num_heads > 1)
 
 
 class Prediction(NamedTuple):
@@ -25,6 +29,7 @@ class Prediction(NamedTuple):
 
     mean: Array  # as the rule sees it
     features: Any  # the vectors g, prepared by Z
+    stretch: Any = None  # if given, it multiplies g in the width, but not in Z
 
 
 class Batch(NamedTuple):
@@ -32,6 +37,7 @@ class Batch(NamedTuple):
 
     rows: Rows
     valid: Array  # [rows]
+    means: Array  # [rows], as they were predicted
     features: Features  # [rows, 1], each multiplied by its factor
     factors: Array | float  # [rows], the root of the weight that the discount leaves each at the batch's end
     kept: Array | float  # the weight that it leaves the rows before the batch
@@ -68,6 +74,9 @@ class TrainedMean(Mean, Protocol):
     @property
     def train_every(self) -> int:
         """The observations between trainings."""
+
+    def clipped(self, state: Any, rewards: Array) -> Array:
+        """Returns the rewards as far as it believes them."""
 
     def rounds_until_training(self, state: Any) -> Array:
         """Returns after how many more observations the next training is due."""

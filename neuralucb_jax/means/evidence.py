@@ -15,25 +15,35 @@ from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import all_finite, tree_where
+from neuralucb_jax.means.allowance import Allowance
 from neuralucb_jax.means.base import Batch, Prediction, Rows
 from neuralucb_jax.means.losses import SQUARED, Loss
-from neuralucb_jax.means.normalizer import Standardizer, Statistics
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.scaling import Scaler
 from neuralucb_jax.widths.root import RootCovariance
 
 
 @saved_as(
-    params="params", gram="gram", replay="replay", statistics="statistics", ridge="ridge", noise="noise", new="new"
+    params="params",
+    gram="gram",
+    replay="replay",
+    scaler="scaler",
+    ridge="ridge",
+    allowance="allowance",
+    noise="noise",
+    gamma="gamma",
+    new="new",
 )
 class EvidenceState(struct.PyTreeNode):
     """All in standard units, with u = (1, features) for a row and y for its reward."""
 
     params: Array  # [heads, n], the intercept and the slopes
     gram: Array  # [heads, n + 1, n + 1], the sum of the outer products of (u, y)
-    replay: Replay  # the first rows are kept whole, since the early scales that they would be summed under are poor
-    statistics: Statistics
+    replay: Replay  # sets the scales. Until it is full, its rows are summed anew under each
+    scaler: Scaler
     ridge: Array  # [2], the intercepts' λ and the slopes'
+    allowance: Allowance
+    gamma: Array  # without a radius
     noise: Array  # σ, the standard deviation of the residuals
     new: Array  # the rows since the last refit
 
@@ -61,8 +71,10 @@ class EvidenceRidge:
             params=jnp.zeros((self.num_heads, size), dtype),
             gram=jnp.zeros((self.num_heads, size + 1, size + 1), dtype),
             replay=Replay.create(tuning.EVIDENCE_FIRST_ROWS, context),
-            statistics=self._standardizer.init(context),
+            scaler=Scaler.create(size, dtype),
             ridge=jnp.ones(2, dtype),
+            allowance=Allowance.create(dtype),
+            gamma=jnp.ones((), dtype),
             noise=jnp.ones((), dtype),
             new=jnp.zeros((), dtype),
         )
@@ -70,29 +82,35 @@ class EvidenceRidge:
         return state, RootCovariance.in_blocks(example, regularization, 0)
 
     def predict(self, state: EvidenceState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
-        scaler = state.statistics.scaler
+        scaler = state.scaler
         features = covariance.prepare(Features.in_blocks(_inputs(scaler, contexts)[:, None], heads, self.num_heads))
-        return Prediction(scaler.rewards(covariance.dot(state.params, features)), features)
+        return Prediction(
+            scaler.rewards(covariance.dot(state.params, features)), features, scaler.novelty(contexts)[:, None]
+        )
 
     def learn(
         self, state: EvidenceState, covariance: RootCovariance, batch: Batch
     ) -> tuple[EvidenceState, RootCovariance]:
         replay = state.replay.add(batch.rows, batch.valid)
-        state = state.replace(statistics=self._standardizer.add(state.statistics, batch.rows, batch.valid))
+        state = state.replace(allowance=state.allowance.add(batch.rows.rewards, batch.valid))
 
-        def settle(_: Array, state: EvidenceState) -> EvidenceState:
+        def settle(_: Array, both: tuple[EvidenceState, Replay]) -> tuple[EvidenceState, Replay]:
             """Sums the first rows for the last time, under scales that know this batch, and calls for a refit."""
-            statistics = self._standardizer.refit(state.statistics, replay.count, 1.0)
-            gram = self._first_rows(statistics.scaler, state.replay)
-            return state.replace(gram=gram, statistics=statistics, new=state.new + sizes.LONGEST_PLAIN_SUM)
+            state, replay = both
+            scaler = state.scaler.refit(replay, self.discount)
+            gram = self._first_rows(scaler, state.replay)
+            return state.replace(gram=gram, scaler=scaler, new=state.new + sizes.LONGEST_PLAIN_SUM), replay
 
-        state = repeat((state.replay.count < replay.size) & (replay.count >= replay.size), settle, state)
-        added = self._gram(state.statistics.scaler, batch.rows, batch.valid * batch.factors**2)
+        state = repeat((state.replay.count < replay.size) & (replay.count >= replay.size), settle, (state, replay))[0]
+        added = self._gram(state.scaler, batch.rows, batch.valid * batch.factors**2)
         state = state.replace(gram=batch.kept * state.gram + added, replay=replay, new=state.new + jnp.sum(batch.valid))
         return state, covariance.add(batch.features, batch.valid, 1.0)
 
     def gamma(self, state: EvidenceState, radius: Array | None) -> Array:
-        return state.noise * state.statistics.scaler.reward_scale * (1 if radius is None else radius)
+        return state.gamma if radius is None else radius * state.noise * state.scaler.reward_scale
+
+    def clipped(self, state: EvidenceState, rewards: Array) -> Array:
+        return rewards  # its few rows could take a rare reward for a wild one, so a blend goes by the network's
 
     def rounds_until_training(self, state: EvidenceState) -> Array:
         return state.replay.rows_until_multiple(self.train_every)
@@ -107,17 +125,15 @@ class EvidenceRidge:
         self, state: EvidenceState, covariance: RootCovariance, count: Array, num_steps: Any
     ) -> tuple[EvidenceState, RootCovariance, Array]:
         is_due = state.new >= tuning.EVIDENCE_GROWTH * jnp.sum(state.gram[:, 0, 0])
-        state, covariance = repeat(is_due, lambda _, old: self._refit(*old, count), (state, covariance))
+        state, covariance = repeat(is_due, lambda _, old: self._refit(*old), (state, covariance))
         targets = state.gram[:, :-1, -1] / self.discount.weight(state.new)  # Z has not faded since the refit
-        return state.replace(params=covariance.solve(targets)), covariance, jnp.bool(False)
-
-    @property
-    def _standardizer(self) -> Standardizer:
-        return Standardizer(self.discount, scales_rewards=True)
+        hidden = state.allowance.openness**tuning.EVIDENCE_OPENNESS * state.allowance.size(state.scaler, count)
+        gamma = state.noise * state.scaler.reward_scale + tuning.EVIDENCE_ALLOWANCE * hidden
+        return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
         table = jnp.concatenate([_inputs(scaler, rows.contexts), scaler.targets(rows.rewards)[:, None]], axis=1)
-        owners = jax.nn.one_hot(rows.heads, self.num_heads, dtype=table.dtype) * weights[:, None]
+        owners = jax.nn.one_hot(rows.heads(self.num_heads)[:, 0], self.num_heads, dtype=table.dtype) * weights[:, None]
         return jnp.einsum("rk,ri,rj->kij", owners, table, table)
 
     def _first_rows(self, scaler: Scaler, replay: Replay) -> Array:
@@ -125,14 +141,16 @@ class EvidenceRidge:
         weights = jnp.where(ages < replay.count, self.discount.weight(ages), 0)
         return self._gram(scaler, replay.take(ages), weights.astype(scaler.center.dtype))
 
-    def _refit(
-        self, old: EvidenceState, covariance: RootCovariance, count: Array
-    ) -> tuple[EvidenceState, RootCovariance]:
+    def _refit(self, old: EvidenceState, covariance: RootCovariance) -> tuple[EvidenceState, RootCovariance]:
         """Brings the sums to the current scales, and takes a step for λ and σ. A refit that overflows is skipped."""
-        statistics = self._standardizer.refit(old.statistics, count, 1.0)
+        scaler = old.scaler.refit(old.replay, self.discount)
         kept = jnp.minimum(1, sizes.LONGEST_PLAIN_SUM / jnp.maximum(jnp.sum(old.gram[:, 0, 0]), 1))
-        moved = kept * _rescaled(old.gram, old.statistics.scaler, statistics.scaler)
-        gram = jnp.where(old.replay.count < old.replay.size, self._first_rows(statistics.scaler, old.replay), moved)
+        moved = kept * _rescaled(old.gram, old.scaler, scaler)
+        gram = jnp.where(old.replay.count < old.replay.size, self._first_rows(scaler, old.replay), moved)
+        # The intercepts are shrunk toward the rewards' centre, which must be that of all rows and not of the newest.
+        mean = scaler.rewards(jnp.sum(gram[:, 0, -1]) / jnp.maximum(jnp.sum(gram[:, 0, 0]), sizes.LEAST_SCALE))
+        centered = scaler.replace(center=scaler.center.at[-1].set(mean))
+        gram, scaler = _rescaled(gram, scaler, centered), centered
 
         # Z is factored under the last λ, which then takes a step toward its fixed point for the next refit.
         rows, size = jnp.sum(gram[:, 0, 0]), old.params.shape[1]
@@ -149,7 +167,8 @@ class EvidenceRidge:
         # Each group of weights has one more, imagined, of the size that keeps its λ from ruling out a real effect.
         imagined = 1 / jnp.stack([tuning.EVIDENCE_INTERCEPT_RIDGE, tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)])
         ridge = (_by_group(determined) + 1) / (_by_group(params**2) / variance + imagined)
-        state = old.replace(gram=gram, statistics=statistics, ridge=ridge, noise=jnp.sqrt(variance))
+        allowance = old.allowance.refit(old.scaler, scaler, old.replay, self.discount, jnp.minimum(old.new, rows))
+        state = old.replace(gram=gram, scaler=scaler, allowance=allowance, ridge=ridge, noise=jnp.sqrt(variance))
         state, covariance = tree_where(all_finite((state, refitted)), (state, refitted), (old, covariance))
         return state.replace(new=jnp.zeros_like(old.new)), covariance
 

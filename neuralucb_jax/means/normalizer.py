@@ -9,9 +9,18 @@ from jax import Array
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
-from neuralucb_jax._core.names import saved_as
-from neuralucb_jax.means.base import Rows
-from neuralucb_jax.means.scaling import Moments, Scaler
+from neuralucb_jax.means.base import Batch, Rows
+from neuralucb_jax.means.replay import Replay
+from neuralucb_jax.means.scaling import Scaler
+
+
+class Restraint(NamedTuple):
+    """What keeps online training from fitting the noise."""
+
+    penalty: Array | float  # c in the summed loss + c‖θ‖²/2
+    decay: Array | float  # of the weights, per unit of learning rate, near `tuning.DECAY_ROWS` rows
+    slowdown: Array | float = 1.0  # divides the optimiser's steps
+    averaging: Array | float = 1.0  # multiplies the length of the Polyak average
 
 
 class Normalizer(Protocol):
@@ -21,13 +30,20 @@ class Normalizer(Protocol):
         """Returns the state before any data."""
         return None
 
-    def add(self, state: Any, rows: Rows, valid: Array) -> Any:
-        """Takes note of the `valid` rows. The map does not change until the next `refit`."""
+    def add(self, state: Any, batch: Batch) -> Any:
+        """Takes note of a batch. Nothing that the other methods return changes until the next training."""
         return state
 
-    def refit(self, state: Any, count: Array, kept: Array | float) -> Any:
-        """Follows the `count` rows so far. A discount has left the share `kept` of the past since the last refit."""
-        return state
+    def judge(self, state: Any, outputs: Array) -> tuple[Any, Array]:
+        """Starts a training, given the network's `outputs` [rows, heads] on some stored rows.
+
+        Also returns how many of the newest rows alone still hold, or 0 if all do.
+        """
+        return state, jnp.int32(0)
+
+    def refit(self, state: Any, replay: Replay, count: Array) -> tuple[Any, Array]:
+        """Follows the buffer after `count` observations. Also returns (a, b): a·f + b now means what f did."""
+        return state, jnp.array([1, 0], replay.rows.rewards.dtype)
 
     def contexts(self, state: Any, contexts: Array) -> Array:
         """Returns what the network takes for `contexts` [rows, ...]."""
@@ -37,64 +53,71 @@ class Normalizer(Protocol):
         """Returns the inputs and the targets for training, after a `refit`."""
         return rows
 
+    def offset(self, state: Any) -> Array | float:
+        """Returns what training adds to the outputs before it compares them with the targets."""
+        return 0.0
+
     def predictions(self, state: Any, outputs: Array) -> Array:
         """Returns the means that the network's outputs stand for."""
         return outputs
 
+    def lengths(self, state: Any, contexts: Array) -> Array | float:
+        """Returns what each row's gradients are multiplied by."""
+        return 1.0
+
     def gamma(self, state: Any, radius: Array | None) -> Array | float:
-        """Returns γ in the units of those means."""
+        """Returns γ in the units of the means."""
         return 1.0 if radius is None else radius
 
-    def is_open_ended(self, state: Any) -> Array:
-        """Says whether rewards above all those seen are to be expected."""
-        return jnp.bool(False)
+    def clipped(self, state: Any, rewards: Array) -> Array:
+        """Returns the rewards as far as they are believed."""
+        return rewards
+
+    def priority(self, state: Any, rewards: Array) -> Array:
+        """Returns how much rows with these rewards are worth remembering."""
+        return jnp.ones_like(rewards)
+
+    def restraint(self, state: Any, regularization: Array, rows: Array) -> Restraint:
+        """Returns how to train on this many rows, given λ."""
+        return Restraint(0.0, 0.0)
 
 
+@dataclasses.dataclass(frozen=True)
 class Raw(Normalizer):
     """Leaves the numbers as they are."""
 
+    defaults: tuning.LossDefaults
 
-@saved_as(moments="moments", scaler="scaler")
-class Statistics(NamedTuple):
-    """The state of a `Standardizer`."""
-
-    moments: Moments
-    scaler: Scaler
+    def restraint(self, state: None, regularization: Array, rows: Array) -> Restraint:
+        return Restraint(self.defaults.raw_penalty * regularization, self.defaults.raw_decay)
 
 
 @dataclasses.dataclass(frozen=True)
 class Standardizer(Normalizer):
-    """Standardises the features, and the rewards if the loss allows that."""
+    """Standardises the features, and the rewards if the loss allows that. Its state is a `Scaler`."""
 
     discount: AnyDiscount
     scales_rewards: bool
 
-    def init(self, context: jax.ShapeDtypeStruct) -> Statistics:
-        return Statistics(
-            Moments.create(context.size + 1, context.dtype), Scaler.create(context.size + 1, context.dtype)
-        )
+    def init(self, context: jax.ShapeDtypeStruct) -> Scaler:
+        return Scaler.create(context.size + 1, context.dtype)
 
-    def add(self, state: Statistics, rows: Rows, valid: Array) -> Statistics:
-        return state._replace(moments=state.moments.add(rows.contexts, rows.rewards, valid, self.discount))
+    def refit(self, state: Scaler, replay: Replay, count: Array) -> tuple[Scaler, Array]:
+        return super().refit(state.refit(replay, self.discount), replay, count)
 
-    def refit(self, state: Statistics, count: Array, kept: Array | float) -> Statistics:
-        return state._replace(scaler=state.scaler.refit(state.moments, count.astype(state.moments.mean.dtype), kept))
+    def contexts(self, state: Scaler, contexts: Array) -> Array:
+        return state.features(contexts)
 
-    def contexts(self, state: Statistics, contexts: Array) -> Array:
-        return state.scaler.features(contexts)
+    def rows(self, state: Scaler, rows: Rows) -> Rows:
+        rewards = state.targets(rows.rewards) if self.scales_rewards else rows.rewards
+        return Rows(state.fitted_features(rows.contexts), rows.arms, rewards)
 
-    def rows(self, state: Statistics, rows: Rows) -> Rows:
-        rewards = state.scaler.targets(rows.rewards) if self.scales_rewards else rows.rewards
-        return Rows(state.scaler.fitted_features(rows.contexts), rows.heads, rewards)
+    def predictions(self, state: Scaler, outputs: Array) -> Array:
+        outputs *= jnp.where(state.is_fitted, 1, tuning.UNTRAINED_WEIGHT)
+        return state.rewards(outputs) if self.scales_rewards else outputs
 
-    def predictions(self, state: Statistics, outputs: Array) -> Array:
-        outputs *= jnp.where(state.scaler.is_fitted, 1, tuning.UNTRAINED_WEIGHT)
-        return state.scaler.rewards(outputs) if self.scales_rewards else outputs
+    def gamma(self, state: Scaler, radius: Array | None) -> Array | float:
+        return super().gamma(state, radius) * (state.reward_scale if self.scales_rewards else 1)
 
-    def gamma(self, state: Statistics, radius: Array | None) -> Array | float:
-        if not self.scales_rewards:
-            return super().gamma(state, radius)
-        return state.scaler.optimism if radius is None else radius * state.scaler.reward_scale
-
-    def is_open_ended(self, state: Statistics) -> Array:
-        return ~state.moments.best_reward_recurs & self.scales_rewards
+    def clipped(self, state: Scaler, rewards: Array) -> Array:
+        return jnp.where(state.has_unit, state.clipped(rewards), rewards)

@@ -12,23 +12,23 @@ from jax import Array
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax.means.base import Rows
-from neuralucb_jax.means.training import Fit, Objective, on_minibatches
+from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 
 
-@saved_as(optimizer="optimizer", offset="offset", steps="steps", noise="noise")
+@saved_as(optimizer="optimizer", offset="offset", steps="steps", count="count", newest="newest")
 class OnlineState(struct.PyTreeNode):
     """What one training hands on to the next."""
 
     optimizer: Any
     offset: Any  # the optimiser's last iterate less θ, so that a θ which the user replaces is where training goes on
     steps: Array
-    noise: Array  # a running estimate of the variance that θ leaves unexplained
+    count: Array  # the replay buffer's, at the last training
+    newest: Array  # how many rows came in the last time that any did
 
 
 @dataclasses.dataclass(frozen=True)
 class OnlineTrainer:
-    """Descends the mean loss + cλ‖weights‖²/(2n), and keeps θ as a Polyak average of the iterates."""
+    """Descends the mean loss under a `Restraint`, and keeps θ as a Polyak average of the iterates."""
 
     restarts: ClassVar[bool] = False
 
@@ -40,42 +40,35 @@ class OnlineTrainer:
 
     def init(self, params: Any, dtype: Any) -> OnlineState:
         optimizer = self.optimizer(self.learning_rate).init(params)
-        return OnlineState(optimizer, optax.tree.zeros_like(params), *jnp.zeros(2, dtype))
+        return OnlineState(optimizer, optax.tree.zeros_like(params), jnp.zeros((), dtype), jnp.int32(0), jnp.int32(0))
+
+    def rescaled(self, state: OnlineState, rescale: Callable[[Any], Any]) -> OnlineState:
+        return state.replace(offset=rescale(state.offset))
 
     def fit(self, key: Array, objective: Objective, params: Any, state: OnlineState, num_steps: Any) -> Fit:
-        num_steps = self.num_steps if num_steps is None else num_steps
-        optimizer, (penalty, kept) = self.optimizer(self.learning_rate), self._shrinkage(objective, state.noise)
+        num_steps, n = self.num_steps if num_steps is None else num_steps, objective.weight
+        optimizer, restraint = self.optimizer(self.learning_rate), objective.restraint(objective.regularization, n)
+        decay = restraint.decay * jnp.sqrt(tuning.DECAY_ROWS / (n + tuning.DECAY_OFFSET))
+        kept = jnp.maximum(1 - self.learning_rate * decay, 0)
+        added = objective.replay.added_since(state.count)
+        newest = jnp.where(added > 0, added, state.newest)
         is_newest = jnp.arange(self.batch_size) < int(self.batch_size * tuning.NEWEST_SHARE)
-        reach = jnp.where(is_newest, jnp.minimum(objective.stored, tuning.NEWEST_ROWS), objective.stored)
-        penalise = optax.add_decayed_weights(penalty, mask=jax.tree.map(lambda p: p.ndim > 1, params))
+        reach = jnp.where(is_newest, jnp.clip(newest, tuning.NEWEST_ROWS, objective.stored), objective.stored)
 
-        def step(carry: tuple[Any, Any], rows: Rows) -> tuple[Any, Any]:
+        def step(carry: tuple[Any, Any], batch: Minibatch) -> tuple[Any, Any]:
             iterate, optimizer_state = carry
-            slope = jax.grad(lambda p: jnp.mean(objective.losses(p, rows)))(iterate)
-            slope = penalise.update(slope, penalise.init(iterate), iterate)[0]
+            slope = jax.grad(lambda p: jnp.mean(objective.losses(p, batch)))(iterate)
+            slope = optax.tree.add_scale(slope, restraint.penalty / n, iterate)
             updates, optimizer_state = optimizer.update(slope, optimizer_state, iterate)
-            iterate = optax.apply_updates(iterate, updates)
+            iterate = optax.apply_updates(iterate, optax.tree.scale(1 / restraint.slowdown, updates))
             return jax.tree.map(lambda p: kept * p if p.ndim > 1 else p, iterate), optimizer_state
 
         start = optax.tree.add(params, state.offset), state.optimizer
         iterate, optimizer_state = on_minibatches(key, objective, num_steps, reach, step, start)
         # The average reaches no further back than the steps that were taken on rows which are still remembered.
-        memory = jnp.minimum(state.steps, objective.weight * self.num_steps / self.train_every)
-        average = optax.incremental_update(iterate, params, num_steps / (num_steps + tuning.AVERAGED_SHARE * memory))
-        roots = objective.sample_losses(params) ** (1 / tuning.NOISE_ROOT)
-        variance = tuning.NOISE_FACTOR * jnp.mean(roots) ** tuning.NOISE_ROOT
-        noise = state.noise + (variance - state.noise) / tuning.NOISE_TRAININGS
-        new = OnlineState(optimizer_state, optax.tree.sub(iterate, average), state.steps + num_steps, noise)
+        memory = jnp.minimum(state.steps, n * self.num_steps / self.train_every)
+        length = tuning.AVERAGED_SHARE * restraint.averaging * memory
+        average = optax.incremental_update(iterate, params, num_steps / (num_steps + length))
+        offset = optax.tree.sub(iterate, average)
+        new = OnlineState(optimizer_state, offset, state.steps + num_steps, objective.replay.count, newest)
         return Fit(average, new, iterate)
-
-    def _shrinkage(self, objective: Objective, noise: Array) -> tuple[Array, Array]:
-        """Returns the penalty on the weights, and the share of them that each step's decay keeps.
-
-        If the rewards are open-ended, what the network cannot explain is taken for noise, and sets both.
-        """
-        n, defaults, noise = objective.weight, objective.loss.defaults, jnp.minimum(noise, 1)
-        penalty = defaults.penalty * objective.regularization
-        penalty += jnp.where(objective.is_open_ended, tuning.NOISE_PENALTY * noise, 0)
-        decay = defaults.decay * jnp.where(objective.is_open_ended, tuning.NOISE_DECAY * noise, 1)
-        fading = jnp.sqrt(tuning.DECAY_ROWS / (n + tuning.DECAY_OFFSET))
-        return penalty / n, jnp.maximum(1 - self.learning_rate * decay * fading, 0)

@@ -11,8 +11,7 @@ from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import batch_max, fori_loop
-from neuralucb_jax.means.base import Rows
-from neuralucb_jax.means.training import Fit, Objective, on_minibatches
+from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 from neuralucb_jax.rules.radius import optimization_error, stable_learning_rate
 
 
@@ -33,6 +32,9 @@ class PaperTrainer:
     def init(self, params: Any, dtype: Any) -> Any:
         return params
 
+    def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:
+        return state
+
     def fit(self, key: Array, objective: Objective, params: Any, state: Any, num_steps: Any) -> Fit:
         rate, scale = self._step_size(objective.weight, objective.regularization)
         num_steps = self._steps_at(objective.num_observations) if num_steps is None else num_steps
@@ -44,7 +46,7 @@ class PaperTrainer:
             updates, optimizer_state = optimizer.update(slope, optimizer_state, params)
             return optax.apply_updates(params, updates), optimizer_state
 
-        def sampled(carry: tuple[Any, Any], rows: Rows) -> tuple[Any, Any]:
+        def sampled(carry: tuple[Any, Any], rows: Minibatch) -> tuple[Any, Any]:
             return step(carry, jax.grad(lambda p: objective.weight * jnp.mean(objective.losses(p, rows)))(carry[0]))
 
         start = state, optimizer.init(state)

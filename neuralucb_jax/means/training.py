@@ -13,8 +13,17 @@ from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.trees import take
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.losses import Loss
+from neuralucb_jax.means.normalizer import Restraint
 from neuralucb_jax.means.replay import Replay
+from neuralucb_jax.means.statistics import spread_over
 from neuralucb_jax.networks.model import Model
+
+
+class Minibatch(NamedTuple):
+    """Standardised rows, each with its importance weight."""
+
+    rows: Rows
+    weights: Array
 
 
 class Objective(NamedTuple):
@@ -25,34 +34,35 @@ class Objective(NamedTuple):
     replay: Replay
     discount: AnyDiscount
     standardise: Callable[[Rows], Rows]
+    offset: Array | float  # added to the outputs
     regularization: Array  # λ
     num_observations: Array
-    is_open_ended: Array  # rewards above all those seen are to be expected
+    restraint: Callable[[Array, Array], Restraint]  # given λ and n
 
     @property
     def stored(self) -> Array:
         """The rows in the buffer, or 1 if there are none."""
-        return jnp.clip(self.replay.count, 1, self.replay.size)
+        return jnp.maximum(self.replay.stored, 1)
 
     @property
     def weight(self) -> Array:
-        """n, the rows' total weight."""
+        """n, the number of rows after the discount."""
         return self.discount.total(self.stored.astype(self.model.context.dtype))
 
-    def rows(self, ages: Array) -> Rows:
-        """Reads standardised rows, in the shape of `ages`."""
+    def rows(self, ages: Array) -> Minibatch:
+        """Reads rows, in the shape of `ages`."""
         rows = self.standardise(self.replay.take(ages.reshape(-1)))
-        return jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
+        rows = jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
+        return Minibatch(rows, jnp.ones_like(rows.rewards) * self.replay.importance(ages))
 
-    def losses(self, params: Any, rows: Rows) -> Array:
-        """Returns each row's loss."""
-        return self.loss.function(self.model.predict(params, rows.contexts, rows.heads[:, None])[:, 0], rows.rewards)
+    def losses(self, params: Any, batch: Minibatch) -> Array:
+        """Returns each row's weighted loss."""
+        outputs = self.model.predict(params, batch.rows.contexts, batch.rows.heads(self.model.num_outputs))[:, 0]
+        return batch.weights * self.loss.function(outputs + self.offset, batch.rows.rewards)
 
-    def sample_losses(self, params: Any) -> Array:
-        """Returns the losses of a few rows that are spread over the buffer."""
-        (step, rest), index = divmod(self.stored, tuning.JUDGED_ROWS), jnp.arange(tuning.JUDGED_ROWS)
-        ages = index * step + index * rest // tuning.JUDGED_ROWS  # index · stored could overflow
-        return self.losses(params, self.rows(ages))
+    def sample_loss(self, params: Any) -> Array:
+        """Returns the mean loss of a few rows that are spread over the buffer."""
+        return jnp.mean(self.losses(params, self.rows(spread_over(self.stored, tuning.JUDGED_ROWS))))
 
 
 class Fit(NamedTuple):
@@ -77,12 +87,15 @@ class Trainer(Protocol):
     def init(self, params: Any, dtype: Any) -> Any:
         """Returns what one training hands on to the next, given θ₀."""
 
+    def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:
+        """Applies to any changes of θ that it holds what a change of the rewards' unit does to θ."""
+
     def fit(self, key: Array, objective: Objective, params: Any, state: Any, num_steps: Any) -> Fit:
         """Trains for `num_steps`, or for its own number if that is None."""
 
 
 def on_minibatches(
-    key: Array, objective: Objective, num_steps: Any, reach: Array, step: Callable[[Any, Rows], Any], start: Any
+    key: Array, objective: Objective, num_steps: Any, reach: Array, step: Callable[[Any, Minibatch], Any], start: Any
 ) -> Any:
     """Feeds `step` batches whose i-th row is drawn from the newest `reach[i]`, each in proportion to its weight."""
     burst = min(sizes.STEPS_DRAWN, max(num_steps, 1)) if isinstance(num_steps, int) else sizes.STEPS_DRAWN
@@ -92,6 +105,7 @@ def on_minibatches(
         own_key = jax.random.wrap_key_data(key + jnp.uint32([0, 1]) * jnp.uint32(index), impl="threefry2x32")
         ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))
+        batches = batches._replace(weights=batches.weights / jnp.mean(batches.weights))
         steps = jnp.minimum(num_steps - index * burst, burst)
         return fori_loop(steps, lambda i, carry: step(carry, take(batches, i)), carry)
 

@@ -38,9 +38,22 @@ class Model:
         """Draws θ₀."""
         return cast_floats(self.functions.init(key, jnp.zeros_like(self.context)), self.context.dtype)
 
+    def outputs(self, params: Any, contexts: Array) -> Array:
+        """Returns f for every head: [rows, heads]."""
+        return jax.vmap(self._apply, (None, 0))(params, contexts)
+
+    def rescaled(self, params: Any, slope: Array, shift: Array | float) -> Any:
+        """Returns the θ that gives slope · f + shift, as far as the last dense layers allow."""
+        (leaves, structure), (per_head, shared, _) = jax.tree.flatten(params), self.last_layer
+        for index in {*per_head, *shared}:
+            leaves[index] *= slope
+        for index in [index for index in per_head if leaves[index].size == self.num_outputs][:1]:
+            leaves[index] += shift
+        return jax.tree.unflatten(structure, leaves)
+
     def predict(self, params: Any, contexts: Array, heads: Array) -> Array:
         """Returns f: [rows, arms]."""
-        outputs = jax.vmap(self._apply, (None, 0))(params, contexts)
+        outputs = self.outputs(params, contexts)
         if heads.shape[1] == self.num_outputs:
             return outputs
         # A mask and a sum, because the gradient of a gather is a scatter, which is slow.

@@ -14,10 +14,12 @@ from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
 from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
+from neuralucb_jax.agents.blocks import may_discount
+from neuralucb_jax.agents.neural import PaperNeuralUCB
 from neuralucb_jax.agents.single import MeanAndWidth
-from neuralucb_jax.agents.state import State, mean_state, with_mean_state
+from neuralucb_jax.agents.state import State
 from neuralucb_jax.means.network import NetworkMean
-from neuralucb_jax.offline.chunks import as_columns, chunks
+from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
 
 _in_place = functools.partial(compiled, donate_argnames="state")
 
@@ -25,7 +27,8 @@ _in_place = functools.partial(compiled, donate_argnames="state")
 def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
-    A network's agent goes over them three times: to fit the normaliser, to train, and to build Z at the trained θ.
+    A network's agent goes over them twice: to train, and to build Z at the trained θ. Unless it has a discount, it
+    trains on them in a mixed order, so that the last rows count no more than the first.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 
@@ -39,9 +42,9 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
     logs = as_columns(contexts=contexts, actions=actions, rewards=rewards)
     logs[1] = host.indices(logs[1])
 
-    def over_logs(step: Any, state: State, *arguments: Any) -> State:
+    def over_logs(step: Any, state: State, *arguments: Any, mixed: bool = False) -> State:
         state = jax.tree.map(jnp.copy, state)
-        for chunk in chunks(*logs):
+        for chunk in eased_in(chunks(*logs, interleaved=True)) if mixed else chunks(*logs):
             state = jax.block_until_ready(step(agent, state, chunk, *arguments))  # or queued chunks would pile up
         return state
 
@@ -51,9 +54,8 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
         return over_logs(_update, state)
     if not is_built_in(agent) or not assemble(agent).posterior.is_trained:
         return over_logs(_observe, state)
-    if getattr(agent, "normalize", True):
-        state = over_logs(_measure, state)
-    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0))
+    mixed = not may_discount(agent) and not isinstance(agent, PaperNeuralUCB)
+    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0), mixed=mixed)
     return _with_z_of(agent, trained, over_logs(_observe, trained))
 
 
@@ -74,18 +76,12 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 
 @_in_place
-def _measure(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
-    """Fits the networks' normalisers, and changes nothing else."""
-    return _for_networks(agent, _with_moments, state, agent.observe_batch(state, *chunk))
-
-
-@_in_place
 def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) -> State:
-    """Learns from the rows with a `share` of the usual trainings, but leaves the networks' normalisers and Z alone."""
+    """Learns from the rows with a `share` of the usual trainings, but leaves the networks' Z alone."""
     parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
     count = parts.posterior.trainings_for(share * accepted)
-    seen = _for_networks(agent, lambda *both: _with_moments(*both).replace(covariance=both[2].covariance), seen, state)
+    seen = _for_networks(agent, lambda _, new, old: new.replace(covariance=old.covariance), seen, state)
     return repeat(count, lambda _, state: parts.train(state), seen)
 
 
@@ -99,8 +95,3 @@ def _for_networks(agent: Any, function: Callable[..., State], state: State, othe
         return function(part, own, theirs) if isinstance(part.mean, NetworkMean) else own
 
     return assemble(checked(agent, state)).posterior.merge(merge, state, other)
-
-
-def _with_moments(part: MeanAndWidth, state: State, other: State) -> State:
-    own, theirs = mean_state(state), mean_state(other).normalizer
-    return with_mean_state(state, own.replace(normalizer=theirs and own.normalizer._replace(moments=theirs.moments)))

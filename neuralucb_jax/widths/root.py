@@ -14,7 +14,7 @@ from neuralucb_jax._core.loops import batch_max, fori_loop, repeat, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
-from neuralucb_jax._core.trees import put, take
+from neuralucb_jax._core.trees import in_pieces, put, take
 
 T = TypeVar("T")
 
@@ -183,11 +183,7 @@ def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bo
         log_det_sum = _plus(z.log_det_sum, jnp.sum(jnp.log1p(variances)))
         return z.replace(root=root, residue=residue, log_det_sum=log_det_sum), None
 
-    def in_pieces(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, -total % num_pieces)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(num_pieces, -1, *x.shape[1:])
-
-    return scan(piece, covariance, jax.tree.map(in_pieces, features))[0]
+    return scan(piece, covariance, in_pieces(features, num_pieces))[0]
 
 
 def _plus(pair: Array, step: Array) -> Array:

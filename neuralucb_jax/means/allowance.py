@@ -1,0 +1,57 @@
+"""The part of γ that allows for rewards far larger than any so far, which no error on those so far can reveal."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.means.replay import Replay
+from neuralucb_jax.means.scaling import Scaler
+from neuralucb_jax.means.statistics import horizon, two_valuedness
+
+
+@saved_as(best="best", peak="peak", openness="openness", proven="proven")
+class Allowance(struct.PyTreeNode):
+    """What the rewards have shown of their range."""
+
+    best: Array  # the highest reward, even if it is wild
+    peak: Array  # their largest spread. The spread itself collapses once the agent settles on an arm
+    openness: Array  # from 0 if they look bounded, as clicks do, to 1 if far larger ones may be hidden
+    proven: Array  # the openness that they had when such rewards turned up, below which it does not fall
+
+    @classmethod
+    def create(cls, dtype: jnp.dtype) -> Self:
+        """Returns the state before any data."""
+        return cls(*jnp.array([-float(jnp.finfo(dtype).max), 0, 1, 0], dtype))
+
+    def add(self, rewards: Array, valid: Array) -> Self:
+        """Takes note of the `valid` rewards."""
+        return self.replace(best=jnp.max(rewards, where=valid, initial=self.best))
+
+    def refit(self, old: Scaler, new: Scaler, replay: Replay, discount: AnyDiscount, rows: Array) -> Self:
+        """Follows a refit of the scaler, which came after this many `rows`."""
+        spread = new.scale[-1]
+        was_wild = old.scale[-1] > tuning.LARGEST_RESCALING * spread
+        has_leapt = old.has_unit & (spread > tuning.LEAP * self.peak)
+        proven = jnp.where(has_leapt, self.openness, jnp.where(was_wild, 0, self.proven))
+        bounded = two_valuedness(replay, horizon(replay, discount), new.low[-1], new.high[-1])
+        # A bound that has shown itself still holds after its rows have left the buffer.
+        most = jnp.where(was_wild | (replay.stored < tuning.EARLY_ROWS), 1, self.openness)
+        return self.replace(
+            peak=jnp.where(was_wild, spread, jnp.maximum(discount.weight(rows) * self.peak, spread)),
+            openness=jnp.clip((1 - bounded) ** tuning.OPENNESS_POWER, proven, most),
+            proven=proven,
+        )
+
+    def size(self, scaler: Scaler, count: Array) -> Array:
+        """Returns the allowance after `count` observations, in the reward's units."""
+        # A wild reward far above the others may be a mistake or a discovery. It earns a bounded second look.
+        spread = jnp.maximum(self.peak, scaler.reward_scale)
+        spread = jnp.clip(
+            (self.best - scaler.center[-1]) / tuning.OUTLIER_SPREADS, spread, tuning.OUTLIER_BOOST * spread
+        )
+        return tuning.DISTRUST / (1 + count / tuning.EARLY_ROWS) * self.openness * spread
