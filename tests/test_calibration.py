@@ -19,7 +19,7 @@ def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
     agent = AGENTS["neural"].replace(learning_rate=0.05)  # it refits at every training, on the newest 16 rows
     contexts, actions, noise = feedback(agent, 300)
     rewards = np.float32((actions == 0) | (actions == 1) & (noise < 0.5) if has_ceiling else 3 * actions + noise)
-    state, errors, peak = agent.init(KEY, contexts[0]), [], 0
+    state, errors, peak, variance = agent.init(KEY, contexts[0]), [], 0, None
     for n, (context, action, reward) in enumerate(zip(contexts, actions, rewards, strict=True), start=1):
         errors.append(reward - float(agent.select(KEY, state, context).mean[action]))
         state = agent.update(state, context, action, reward)
@@ -27,7 +27,7 @@ def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
             continue
         recent, arms = np.float64(rewards[:n][-16:]), actions[:n][-16:]
         share = 1 - ((n + 2) / (n + 6)) ** 3  # the first 4 rows are not judged, and 10 are imagined
-        variance = recent.var() if n == 4 else variance + share * (np.mean(np.square(errors[-4:])) - variance)  # noqa: F821
+        variance = recent.var() if n == 4 else variance + share * (np.mean(np.square(errors[-4:])) - variance)
         x, peak = (recent - recent.min()) / np.ptp(recent), max(peak, recent.std())
         q = max(own.var() / max(own.mean() * (1 - own.mean()), 1e-4) for own in (x[arms == a] for a in set(arms)))
         early = 1 / (1 + n / 100)
@@ -117,11 +117,8 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
     env = nj.envs.Table(*map(np.float32, (x, rates, rng.random(rates.shape) < rates)), shuffle=False)
     state, trace = nj.rollout(jax.random.key(seed), AGENT, env, ROUNDS)
     assert np.mean(trace.actions[-2000:] == 2) > 0.7
-    assert (
-        mean_state(state).normalizer.errors.caution
-        > 0.5
-        > 10 * mean_state(played(None, seed)[0]).normalizer.errors.caution
-    )
+    noisy, clean = (mean_state(own).normalizer.errors for own in (state, played(None, seed)[0]))
+    assert noisy.noise > 0.9 and noisy.caution > 0.5 and clean.noise < 0.25
 
 
 def test_the_jackpot_of_a_wheel_without_noise_is_found():

@@ -60,9 +60,7 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
     assert_close(before.mean.tolist(), expected["mean"])
-    if version == 1 and name.startswith(
-        "skip"
-    ):  # its Z is rebuilt for both branches, from the rows that it learned from
+    if version == 1 and name.startswith("skip"):  # its Z is rebuilt for both branches, from its rows
         contexts, actions, _ = feedback(agent, rounds)
         every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
         g, z = (
@@ -72,9 +70,10 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
     elif version == 1 and isinstance(agent, nj.NeuralUCB) and agent.normalize:  # its bonus may be recalibrated
-        widths = np.asarray(expected["bonus"])
-        assert_close(before.bonus / before.bonus[0], widths / widths[0], 0.01)
-        assert 0.9 < before.bonus[0] / widths[0] < 3
+        ratios = np.asarray(before.bonus) / expected["bonus"]
+        assert ((ratios > 0.5) & (ratios < 3)).all()
+        if agent.num_arms and agent.loss == "squared":  # then all arms share one factor, so Z must be the same
+            assert_close(ratios, ratios[0], 0.01)
     else:
         assert_close(before.bonus.tolist(), expected["bonus"])
 

@@ -98,8 +98,8 @@ def test_a_changed_number_does_not_retrace(name):
     counted = jax.jit(
         lambda agent, state, key, drawn: traces.append(1) or agent.select(key, state, drawn.context).bonus
     )
-    changes = {"exploration": 2 * agent.exploration, "discount": np.float32(0.5), "regularization": 3}
-    assert (counted(agent.replace(**changes), *inputs) > counted(agent, *inputs)).all()
+    changes = {"exploration": agent.exploration / 100, "discount": np.float32(0.5), "regularization": 3}
+    assert (counted(agent.replace(**changes), *inputs) < counted(agent, *inputs)).all()
     counted(agent, by_hand(name)[0][0][0], *inputs[1:])
     assert len(traces) == 1
 

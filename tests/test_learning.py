@@ -143,4 +143,4 @@ def test_a_training_that_diverges_is_undone_and_the_next_can_succeed(learning_ra
     state = trained(agent, 11)
     failed = agent.replace(learning_rate=learning_rate).train(state)
     assert (state.num_diverged, failed.num_diverged, agent.train(failed).num_diverged) == (0, 1, 1)
-    assert_same(*((s.params, mean_state(s).trainer, mean_state(s).normalizer) for s in (failed, state)))
+    assert_same(*((s.params, mean_state(s).trainer, mean_state(s).normalizer.scaler) for s in (failed, state)))

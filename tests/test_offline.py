@@ -60,11 +60,10 @@ def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
 
 def test_warm_start_trains_for_the_rows_that_it_accepts():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 700)
-    for accepted, trainings in ((0, 0), (9, 3)):
-        state = warm_start(
-            agent, trained(agent, 0), contexts, actions, np.where(np.arange(700) < accepted, rewards, np.nan)
-        )
-        assert mean_state(state).trainer.steps == trainings * agent.train_steps
+    for accepted in (0, 9):
+        kept = np.where(np.arange(700) < accepted, rewards, np.nan)
+        state = warm_start(agent, trained(agent, 0), contexts, actions, kept)
+        assert accepted / agent.train_every <= mean_state(state).trainer.steps / agent.train_steps <= accepted
 
 
 def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():

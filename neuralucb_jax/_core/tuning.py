@@ -27,9 +27,7 @@ FEW_ARMS, MANY_ARMS = 7, 28
 
 # Training.
 MOST_TRAININGS = 32  # that one `update_batch` runs, which bounds its time
-NEWEST_ROWS = (
-    10  # part of each minibatch comes from these, or from the last batch, so that a surprise is learned at once
-)
+NEWEST_ROWS = 10  # part of each minibatch comes from these, or from the last batch, to learn a surprise at once
 NEWEST_SHARE = 1 / 8  # that part
 AVERAGED_SHARE = 0.04  # θ is the Polyak average over about this share of the steps so far, which lowers its noise
 DECAY_ROWS = 1_000  # the decay fades as 1/√n, and has its nominal strength near this many rows

@@ -117,16 +117,15 @@ def _ring_from_1(old: dict[str, np.ndarray], count: np.ndarray) -> dict[str, np.
 def _calibration_from_1(old: dict[str, np.ndarray], count: np.ndarray, loss: str) -> dict[str, np.ndarray]:
     """Leaves the means as they are, knows no errors yet, and has the scaler refitted at the next training."""
     gamma = old["scaler/optimism"]
-    most = np.finfo(gamma.dtype).max
 
     def full(value: Any, *shape: int) -> np.ndarray:
         return np.full(gamma.shape + shape, value, gamma.dtype)
 
     errors = {"count": full(0), "variance": full(1), "signal": full(0), "noise": full(0.5), "factor": full(1)}
     for part in ("new", "run"):
-        errors |= {f"{part}/sums": full(0, 5), f"{part}/ends": full(-np.sqrt(most), 2)}
+        errors |= {f"{part}/sums": full(0, 5), f"{part}/ends": full(0, 2)}
     return {f"errors/{name}": x for name, x in errors.items()} | {
-        "baseline": full(-most if loss == "'squared'" else 0),
+        "baseline": full(np.finfo(gamma.dtype).min if loss == "'squared'" else 0),
         "allowance/best": old["moments/held_high"][..., 0, -1],
         "allowance/peak": old["scaler/peak_reward_scale"],
         "allowance/openness": full(1),

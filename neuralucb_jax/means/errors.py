@@ -17,12 +17,12 @@ class Errors(NamedTuple):
     """A summary of some rows. In standard units, u is the predicted reward and e the reward less u."""
 
     sums: Array  # [5], of 1, e, e², e·u and u²
-    ends: Array  # [2], the highest raw reward and the lowest, negated
+    ends: Array  # [2], the highest raw reward and the lowest, negated. Both are 0 for no rows
 
     @classmethod
     def none(cls, dtype: jnp.dtype) -> Self:
         """Returns the summary of no rows."""
-        return cls(jnp.zeros(5, dtype), jnp.full(2, -jnp.sqrt(jnp.finfo(dtype).max), dtype))
+        return cls(jnp.zeros(5, dtype), jnp.zeros(2, dtype))
 
     @classmethod
     def of(cls, predicted: Array, targets: Array, rewards: Array, valid: Array) -> Self:
@@ -30,8 +30,8 @@ class Errors(NamedTuple):
         u = jnp.clip(jnp.nan_to_num(predicted), -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
         e = jnp.clip(targets - u, -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
         sums = jnp.sum(jnp.stack([jnp.ones_like(e), e, e**2, e * u, u**2]), axis=1, where=valid)
-        ends = jnp.where(valid, jnp.stack([rewards, -rewards]), cls.none(e.dtype).ends[0])
-        return cls(sums, jnp.max(ends, axis=1))
+        ends = jnp.max(jnp.stack([rewards, -rewards]), axis=1, where=valid, initial=-jnp.inf)
+        return cls(sums, jnp.where(jnp.any(valid), ends, 0))
 
     @property
     def rows(self) -> Array:
@@ -40,7 +40,8 @@ class Errors(NamedTuple):
 
     def plus(self, other: "Errors") -> "Errors":
         """Joins two summaries."""
-        return Errors(self.sums + other.sums, jnp.maximum(self.ends, other.ends))
+        ends = jnp.where(self.rows * other.rows > 0, jnp.maximum(self.ends, other.ends), self.ends + other.ends)
+        return Errors(self.sums + other.sums, ends)
 
     def are_one_sided(self, unit: Array) -> Array:
         """Says whether the predictions miss the rewards, on average, by far more than those differ among themselves."""

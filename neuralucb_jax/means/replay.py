@@ -65,9 +65,8 @@ class Replay(struct.PyTreeNode):
             return self.add(rows, valid)
         if len(valid) > (most := self.size - self.recent):
             pieces = in_pieces((rows, valid), -(-len(valid) // most))
-            return scan(lambda old, piece: (old.add_sampling(piece[0], piece[1], priority, kept), None), self, pieces)[
-                0
-            ]
+            replay, _ = scan(lambda old, new: (old.add_sampling(new[0], new[1], priority, kept), None), self, pieces)
+            return replay
         rank = jnp.cumsum(valid, dtype=jnp.int32)
         slots = jnp.stack([self._slots(-rank), self._slots(self.recent - rank)])  # the oldest, and the other
         weights = self.weights[slots].at[0].multiply(kept)
