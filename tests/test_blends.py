@@ -58,14 +58,28 @@ def test_the_ridge_finds_the_posterior_under_the_true_prior_whatever_the_units(s
         inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
-        assert decision.bonus[arm] == pytest.approx(1.2 * deviation, rel=0.08)
+        assert decision.bonus[arm] == pytest.approx(np.sqrt(1 + np.log1p(0.4)) * deviation, rel=0.08)
 
 
 def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
     useless, weak, strong = (
-        np.median([mean_state(learned(e, seed)[0]).ridge[1] for seed in range(3)]) for e in (0, 0.1, 1)
+        np.median([mean_state(learned(e, seed)[0]).ridge[1:] for seed in range(3)]) for e in (0, 0.1, 1)
     )
     assert useless > 1000 and 70 < weak < 140 and 0.8 < strong < 1.25
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ridge_shrinks_a_useless_feature_more_than_a_useful_one(seed):
+    ridge = mean_state(learned(np.array([1, 0, 1, 0]), seed)[0]).ridge[1:]
+    assert ridge[1::2].min() > 2 * ridge[::2].max()
+
+
+def test_auto_starts_with_a_fifth_of_the_weight_on_its_network_and_keeps_that_prior():
+    auto, (x, actions, noise) = nj.Auto(ARMS), feedback(RIDGE, 50)
+    state = auto.init(KEY, x[0])
+    assert_close(mean_state(state).record.weights, [0.8, 0.2])
+    errors, total, weights = mean_state(auto.update_batch(state, x, actions, noise)).record
+    assert_close(weights, softmax(np.log([0.8, 0.2]) - np.float64(total * errors / (8 * errors.min()))))
 
 
 @pytest.mark.parametrize("discount", [1.0, 0.99])

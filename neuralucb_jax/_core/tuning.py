@@ -98,14 +98,16 @@ GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's do
 
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
+NETWORK_PRIOR = 0.2  # a network's first weight in `Auto`, where it must earn its place beside the simpler model
 BLEND_LONGEST = 1_000_000  # the n from which the memory of errors stops growing, so that float32 can still fade it
 BLEND_FIRST_ROWS = 10  # of a first batch on which members are judged, as they would be before a first training
 
 # The ridge regression that sets its own λ.
-EVIDENCE_EXPLORATION = 1.2  # in posterior standard deviations
+EVIDENCE_EXPLORATION = 1.0  # in posterior standard deviations
 EVIDENCE_INTERCEPT_RIDGE = 50.0  # the arms' averages are at first taken to differ by σ/√50, as click rates do
 EVIDENCE_SLOPE_RIDGE = 0.5  # times the rows, so that slopes fade ever further where the context says nothing
-EVIDENCE_ALLOWANCE = 0.6  # of a network's allowance for hidden rewards, since its bonus has more deviations
+EVIDENCE_POOLING = 4  # a feature's λ counts this many imagined slopes of the usual size, so that chance moves it little
+EVIDENCE_ALLOWANCE = 0.7  # of a network's allowance for hidden rewards, since its bonus has more deviations
 EVIDENCE_OPENNESS = 2  # this further power of the openness spares normal noise, where it is at its best
 EVIDENCE_EVERY = 10  # observations between its solutions: a network's default, so that the two can share blocks
 EVIDENCE_GROWTH = 0.1  # Z is factored again when this share of the rows is new, so about 22 times for each tenfold

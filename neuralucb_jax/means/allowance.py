@@ -1,4 +1,4 @@
-"""The part of γ that allows for rewards far larger than any so far, which no error on those so far can reveal."""
+"""The parts of γ that allow for what no error on the rewards so far can reveal: far larger rewards, and bad luck."""
 
 from typing import Self
 
@@ -12,6 +12,11 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.scaling import Scaler
 from neuralucb_jax.means.statistics import horizon, two_valuedness
+
+
+def growth(count: Array) -> Array:
+    """Returns the factor by which γ has grown after `count` observations, so that an unlucky arm is tried again."""
+    return jnp.sqrt(1 + jnp.log1p(count / tuning.GROWTH_ROWS))
 
 
 @saved_as(best="best", peak="peak", openness="openness", proven="proven")

@@ -13,7 +13,7 @@ from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import tree_where
-from neuralucb_jax.means.allowance import Allowance
+from neuralucb_jax.means.allowance import Allowance, growth
 from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.errors import Errors, Prequential
 from neuralucb_jax.means.losses import Loss
@@ -150,7 +150,7 @@ class Calibrator:
 
     def _gamma(self, state: Calibration, count: Array) -> Array:
         early = 1 / (1 + count / tuning.EARLY_ROWS)
-        deviations = tuning.OPTIMISM * jnp.sqrt(1 + jnp.log1p(count / tuning.GROWTH_ROWS))
+        deviations = tuning.OPTIMISM * growth(count)
         deviations *= (1 + tuning.EARLY_OPTIMISM * early) * (1 + tuning.NOISE_OPTIMISM * self._steadiness(state))
         if not self.loss.has_units:
             return deviations

@@ -15,7 +15,7 @@ from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import all_finite, tree_where
-from neuralucb_jax.means.allowance import Allowance
+from neuralucb_jax.means.allowance import Allowance, growth
 from neuralucb_jax.means.base import Batch, Prediction, Rows
 from neuralucb_jax.means.losses import SQUARED, Loss
 from neuralucb_jax.means.replay import Replay
@@ -41,7 +41,7 @@ class EvidenceState(struct.PyTreeNode):
     gram: Array  # [heads, n + 1, n + 1], the sum of the outer products of (u, y)
     replay: Replay  # sets the scales. Until it is full, its rows are summed anew under each
     scaler: Scaler
-    ridge: Array  # [2], the intercepts' λ and the slopes'
+    ridge: Array  # [n], the λ of the intercepts and of each feature's slopes
     allowance: Allowance
     gamma: Array  # without a radius
     noise: Array  # σ, the standard deviation of the residuals
@@ -52,9 +52,9 @@ class EvidenceState(struct.PyTreeNode):
 class EvidenceRidge:
     """A Bayesian linear model for each head, whose λ and σ maximise the evidence by MacKay's updates.
 
-    Where the features say nothing, λ grows, and what is left is each arm's average. A training solves for the weights.
-    Once the rows have grown by a share, it first refits the scales, λ and Z, at a cost of n³ for each head. Only
-    then does a discount fade Z.
+    Each feature has its own λ, which grows if it says nothing. If none does, what is left is each arm's average. A
+    training solves for the weights. Once the rows have grown by a share, it first refits the scales, λ and Z, at a
+    cost of n³ for each head. Only then does a discount fade Z.
     """
 
     loss: ClassVar[Loss] = SQUARED
@@ -72,7 +72,7 @@ class EvidenceRidge:
             gram=jnp.zeros((self.num_heads, size + 1, size + 1), dtype),
             replay=Replay.create(tuning.EVIDENCE_FIRST_ROWS, context),
             scaler=Scaler.create(size, dtype),
-            ridge=jnp.ones(2, dtype),
+            ridge=jnp.ones(size, dtype),
             allowance=Allowance.create(dtype),
             gamma=jnp.ones((), dtype),
             noise=jnp.ones((), dtype),
@@ -127,8 +127,9 @@ class EvidenceRidge:
         is_due = state.new >= tuning.EVIDENCE_GROWTH * jnp.sum(state.gram[:, 0, 0])
         state, covariance = repeat(is_due, lambda _, old: self._refit(*old), (state, covariance))
         targets = state.gram[:, :-1, -1] / self.discount.weight(state.new)  # Z has not faded since the refit
+        count = count.astype(state.gamma.dtype)
         hidden = state.allowance.openness**tuning.EVIDENCE_OPENNESS * state.allowance.size(state.scaler, count)
-        gamma = state.noise * state.scaler.reward_scale + tuning.EVIDENCE_ALLOWANCE * hidden
+        gamma = growth(count) * state.noise * state.scaler.reward_scale + tuning.EVIDENCE_ALLOWANCE * hidden
         return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
@@ -154,7 +155,7 @@ class EvidenceRidge:
 
         # Z is factored under the last λ, which then takes a step toward its fixed point for the next refit.
         rows, size = jnp.sum(gram[:, 0, 0]), old.params.shape[1]
-        prior = covariance.regularization * jnp.full(size, old.ridge[1]).at[0].set(old.ridge[0])
+        prior = covariance.regularization * old.ridge
         floor = sizes.LEAST_RIDGE_ROUNDINGS * jnp.finfo(gram.dtype).eps * gram[:, :1, :1]
         factor = jnp.linalg.cholesky(gram[:, :-1, :-1] + jnp.eye(size, dtype=gram.dtype) * (prior + floor))
         root = solve_triangular(factor, jnp.broadcast_to(jnp.eye(size, dtype=gram.dtype), factor.shape), lower=True)
@@ -164,18 +165,20 @@ class EvidenceRidge:
         determined = jnp.maximum(1 - prior * jnp.sum(root**2, axis=1), 0)  # how far the data fix each weight
         squares = jnp.sum(gram[:, -1, -1]) - jnp.sum(params * gram[:, :-1, -1]) - jnp.sum(prior * params**2)
         variance = (jnp.maximum(squares, 0) + 1) / (jnp.maximum(rows - jnp.sum(determined), 0) + 1)
-        # Each group of weights has one more, imagined, of the size that keeps its λ from ruling out a real effect.
-        imagined = 1 / jnp.stack([tuning.EVIDENCE_INTERCEPT_RIDGE, tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)])
-        ridge = (_by_group(determined) + 1) / (_by_group(params**2) / variance + imagined)
+        ridge = _next_ridge(jnp.sum(determined, axis=0), jnp.sum(params**2, axis=0) / variance, rows)
         allowance = old.allowance.refit(old.scaler, scaler, old.replay, self.discount, jnp.minimum(old.new, rows))
         state = old.replace(gram=gram, scaler=scaler, allowance=allowance, ridge=ridge, noise=jnp.sqrt(variance))
         state, covariance = tree_where(all_finite((state, refitted)), (state, refitted), (old, covariance))
         return state.replace(new=jnp.zeros_like(old.new)), covariance
 
 
-def _by_group(values: Array) -> Array:
-    """Sums `values` [heads, n] over the intercepts, and over the slopes: [2]."""
-    return jnp.stack([jnp.sum(values[:, 0]), jnp.sum(values[:, 1:])])
+def _next_ridge(determined: Array, squares: Array, rows: Array) -> Array:
+    """Returns λ [n], given for each input how many of its weights the data fix, and the sum of their squares over σ²."""
+    # The intercepts and the slopes each have one more weight, imagined, that keeps λ from ruling out a real effect.
+    intercepts = (determined[0] + 1) / (squares[0] + 1 / tuning.EVIDENCE_INTERCEPT_RIDGE)
+    usual = (jnp.sum(determined[1:]) + 1) / (jnp.sum(squares[1:]) + 1 / (tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)))
+    slopes = (determined + tuning.EVIDENCE_POOLING) / (squares + tuning.EVIDENCE_POOLING / usual)
+    return slopes.at[0].set(intercepts)
 
 
 def _inputs(scaler: Scaler, contexts: Array) -> Array:
