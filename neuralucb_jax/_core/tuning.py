@@ -22,6 +22,7 @@ EXACT_EXPLORATION = 0.1  # for the squared loss with an exact Z, whose widths ar
 # With a context per arm, all arms share one Z. Those that pay would keep new features, and so a bonus, if θ moved fast.
 PER_ARM_REGULARIZATION = 0.25
 PER_ARM_SLOWDOWN = 3
+PER_ARM_EXPLORATION = 0.8
 # The more arms, the longer each waits for its first reward. Exploration grows as their fourth root between these.
 FEW_ARMS, MANY_ARMS = 7, 28
 
@@ -57,7 +58,7 @@ LARGEST_FACTOR = 30  # the most that the evidence multiplies or divides the caut
 
 # What the caution does, beside `LossDefaults`.
 PENALTY = 0.6  # times λ, for rewards without noise
-DECAY = 0.02  # of the weights for such rewards, per unit of learning rate
+DECAY = 0.04  # of the weights for such rewards, per unit of learning rate
 STEADY_POWER = 16  # the next four act only above a noise share of about 0.9, which a hard classification soon leaves
 NOISE_PRIOR = 7  # adds this many times λ to Z, or features that drift with the noise would always look new
 NOISE_SLOWDOWN = 3  # the steps are up to 1 + this many times shorter

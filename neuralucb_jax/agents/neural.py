@@ -84,6 +84,7 @@ class NeuralUCB(Agent, kw_only=True):
             exploration = tuning.EXACT_EXPLORATION
         if self.num_arms is None:
             regularization, learning_rate = tuning.PER_ARM_REGULARIZATION, learning_rate / tuning.PER_ARM_SLOWDOWN
+            exploration *= tuning.PER_ARM_EXPLORATION
         else:
             arms = min(max(check_count("num_arms", self.num_arms), tuning.FEW_ARMS), tuning.MANY_ARMS)
             exploration *= (arms / tuning.FEW_ARMS) ** 0.25
