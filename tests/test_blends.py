@@ -74,14 +74,6 @@ def test_the_ridge_shrinks_a_useless_feature_more_than_a_useful_one(seed):
     assert ridge[1::2].min() > 2 * ridge[::2].max()
 
 
-def test_auto_starts_with_a_fifth_of_the_weight_on_its_network_and_keeps_that_prior():
-    auto, (x, actions, noise) = nj.Auto(ARMS), feedback(RIDGE, 50)
-    state = auto.init(KEY, x[0])
-    assert_close(mean_state(state).record.weights, [0.8, 0.2])
-    errors, total, weights = mean_state(auto.update_batch(state, x, actions, noise)).record
-    assert_close(weights, softmax(np.log([0.8, 0.2]) - np.float64(total * errors / (8 * errors.min()))))
-
-
 @pytest.mark.parametrize("discount", [1.0, 0.99])
 def test_the_ridge_learns_as_well_from_one_large_batch(discount):
     ridge, (x, actions, noise) = RIDGE.replace(discount=discount), feedback(RIDGE, 2000)

@@ -99,7 +99,7 @@ GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's do
 
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
-NETWORK_PRIOR = 0.2  # a network's first weight in `Auto`, where it must earn its place beside the simpler model
+BLENDED_EXPLORATION = 0.7  # of a network's default in `Auto`, where the regression also keeps arms from being given up
 BLEND_LONGEST = 1_000_000  # the n from which the memory of errors stops growing, so that float32 can still fade it
 BLEND_FIRST_ROWS = 10  # of a first batch on which members are judged, as they would be before a first training
 

@@ -188,7 +188,6 @@ class Design(NamedTuple):
     mean: Any = None
     optimization_error: Any = None
     members: Sequence[Agent] = ()  # of a blend, which has no mean of its own
-    prior: Sequence[float] = ()  # the members' weights before any data
 
 
 @functools.singledispatch
@@ -208,12 +207,11 @@ def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
 def _posterior(agent: Agent, discounts: bool, regularization: Any, rate: Any, radius: Any) -> Posterior:
     """Takes the settings that a blend passes on to its members apart from the agent."""
     discount = Discount(jnp.asarray(rate)) if discounts else NoDiscount()
-    _, mean, error, members, prior = design(agent, discount)
+    _, mean, error, members = design(agent, discount)
     if not members:
         return MeanAndWidth(mean, agent.exploration, regularization, radius, discount, error)
     own = ((m, discounts, regularization * m.regularization, rate * m.discount, radius or m.radius) for m in members)
-    posteriors = tuple(itertools.starmap(_posterior, own))
-    return Mixture(posteriors, prior, layout_of(agent).num_heads, agent.exploration, discount)
+    return Mixture(tuple(itertools.starmap(_posterior, own)), layout_of(agent).num_heads, agent.exploration, discount)
 
 
 def layout_of(agent: Agent) -> Layout:

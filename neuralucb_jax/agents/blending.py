@@ -51,13 +51,12 @@ class _MemberPicks(NamedTuple):
 class Mixture:
     """Its mean and its width are the weighted sums of the members' means and bonuses, in the reward's units.
 
-    A member with the summed squared error L has a weight in proportion to its prior times exp(−L/(Tσ²)), where σ² is
-    the best member's mean squared error and T is `tuning.BLEND_TEMPERATURE`. The `features` of its predictions are the
-    members' predictions.
+    A member with the summed squared error L has a weight in proportion to exp(−L/(Tσ²)), where σ² is the best
+    member's mean squared error and T is `tuning.BLEND_TEMPERATURE`. The `features` of its predictions are the members'
+    predictions.
     """
 
     members: tuple[Posterior, ...]
-    prior: Sequence[float]  # their weights before any data
     num_heads: int
     exploration: Any
     discount: AnyDiscount
@@ -65,7 +64,7 @@ class Mixture:
     def init(self, key: Array, signature: Signature, dtype: Any) -> State:
         size = len(self.members)
         states = [m.init(k, signature, dtype) for m, k in zip(self.members, jax.random.split(key, size), strict=True)]
-        record = Record(jnp.zeros(size, dtype), jnp.zeros((), dtype), jnp.array(self.prior, dtype))
+        record = Record(jnp.zeros(size, dtype), jnp.zeros((), dtype), jnp.full(size, 1 / size, dtype))
         return _packed(blank_state(signature, dtype), states, record)
 
     def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
@@ -105,7 +104,7 @@ class Mixture:
         learned = _packed(state, states, record)
         # Between trainings the weights stand still like the means, so that a rollout can play those rounds at once.
         is_due = self.trainings_due(state, learned) > 0 if all(m.is_trained for m in self.members) else jnp.any(valid)
-        return _packed(state, states, tree_where(is_due, _reweighted(record, self.prior), record))
+        return _packed(state, states, tree_where(is_due, _reweighted(record), record))
 
     def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
         states = [member.merge(function, own, theirs) for member, own, theirs in self._each(state, _unpacked(other))]
@@ -171,11 +170,10 @@ class Mixture:
         return record._replace(errors=jnp.nan_to_num(jnp.abs(record.errors + jnp.sum(change, axis=0))), total=total)
 
 
-def _reweighted(record: Record, prior: Sequence[float]) -> Record:
+def _reweighted(record: Record) -> Record:
     least = jnp.maximum(jnp.min(record.errors), jnp.finfo(record.total.dtype).tiny)
     excess = jnp.nan_to_num((record.errors - jnp.min(record.errors)) / least * record.total)
-    logits = jnp.log(jnp.array(prior, excess.dtype)) - excess / tuning.BLEND_TEMPERATURE
-    return record._replace(weights=jax.nn.softmax(logits))
+    return record._replace(weights=jax.nn.softmax(-excess / tuning.BLEND_TEMPERATURE))
 
 
 def _expected(member: Posterior, mean: Array) -> Array:

@@ -47,7 +47,7 @@ class Blend(Agent):
 
 def _schedules(agents: Sequence[Agent]) -> Iterator[int]:
     for agent in agents:
-        _, mean, _, members, _ = design(agent, NoDiscount())
+        _, mean, _, members = design(agent, NoDiscount())
         yield from [mean.train_every] if isinstance(mean, TrainedMean) else _schedules(members)
 
 
@@ -77,13 +77,14 @@ class SelfTuningRidge(Agent, kw_only=True):
 
 @design.register
 def _blend(agent: Blend, discount: AnyDiscount) -> Design:
-    return Design("Blend", members=agent.members, prior=[1 / len(agent.members)] * len(agent.members))
+    return Design("Blend", members=agent.members)
 
 
 @design.register
 def _auto(agent: Auto, discount: AnyDiscount) -> Design:
-    members = SelfTuningRidge(agent.num_arms), NeuralUCB(agent.num_arms, loss=agent.loss)
-    return Design("Auto", members=members, prior=(1 - tuning.NETWORK_PRIOR, tuning.NETWORK_PRIOR))
+    network = NeuralUCB(agent.num_arms, loss=agent.loss)
+    network = network.replace(exploration=tuning.BLENDED_EXPLORATION * network.exploration)
+    return Design("Auto", members=(SelfTuningRidge(agent.num_arms), network))
 
 
 @design.register

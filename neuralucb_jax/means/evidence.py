@@ -31,6 +31,7 @@ from neuralucb_jax.widths.root import RootCovariance
     ridge="ridge",
     allowance="allowance",
     noise="noise",
+    error="error",
     gamma="gamma",
     new="new",
 )
@@ -45,6 +46,7 @@ class EvidenceState(struct.PyTreeNode):
     allowance: Allowance
     gamma: Array  # without a radius
     noise: Array  # σ, the standard deviation of the residuals
+    error: Array  # the root mean square of its recent errors on rows that it had not yet learned from
     new: Array  # the rows since the last refit
 
 
@@ -76,6 +78,7 @@ class EvidenceRidge:
             allowance=Allowance.create(dtype),
             gamma=jnp.ones((), dtype),
             noise=jnp.ones((), dtype),
+            error=jnp.zeros((), dtype),
             new=jnp.zeros((), dtype),
         )
         example = Features.in_blocks(jnp.zeros((1, 1, size), dtype), jnp.zeros((1, 1), jnp.int32), self.num_heads)
@@ -92,7 +95,8 @@ class EvidenceRidge:
         self, state: EvidenceState, covariance: RootCovariance, batch: Batch
     ) -> tuple[EvidenceState, RootCovariance]:
         replay = state.replay.add(batch.rows, batch.valid)
-        state = state.replace(allowance=state.allowance.add(batch.rows.rewards, batch.valid))
+        allowance = state.allowance.add(batch.rows.rewards, batch.valid)
+        state = state.replace(allowance=allowance, error=_next_error(state, batch))
 
         def settle(_: Array, both: tuple[EvidenceState, Replay]) -> tuple[EvidenceState, Replay]:
             """Sums the first rows for the last time, under scales that know this batch, and calls for a refit."""
@@ -128,8 +132,10 @@ class EvidenceRidge:
         state, covariance = repeat(is_due, lambda _, old: self._refit(*old), (state, covariance))
         targets = state.gram[:, :-1, -1] / self.discount.weight(state.new)  # Z has not faded since the refit
         count = count.astype(state.gamma.dtype)
+        # With few rows the residuals can be far smaller than the errors on new ones.
+        sigma = jnp.maximum(state.noise, state.error) * state.scaler.reward_scale
         hidden = state.allowance.openness**tuning.EVIDENCE_OPENNESS * state.allowance.size(state.scaler, count)
-        gamma = growth(count) * state.noise * state.scaler.reward_scale + tuning.EVIDENCE_ALLOWANCE * hidden
+        gamma = growth(count) * sigma + tuning.EVIDENCE_ALLOWANCE * hidden
         return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
@@ -167,9 +173,19 @@ class EvidenceRidge:
         variance = (jnp.maximum(squares, 0) + 1) / (jnp.maximum(rows - jnp.sum(determined), 0) + 1)
         ridge = _next_ridge(jnp.sum(determined, axis=0), jnp.sum(params**2, axis=0) / variance, rows)
         allowance = old.allowance.refit(old.scaler, scaler, old.replay, self.discount, jnp.minimum(old.new, rows))
-        state = old.replace(gram=gram, scaler=scaler, allowance=allowance, ridge=ridge, noise=jnp.sqrt(variance))
+        noise, error = jnp.sqrt(variance), jnp.minimum(old.error * old.scaler.reward_scale / scaler.reward_scale, 1)
+        state = old.replace(gram=gram, scaler=scaler, allowance=allowance, ridge=ridge, noise=noise, error=error)
         state, covariance = tree_where(all_finite((state, refitted)), (state, refitted), (old, covariance))
         return state.replace(new=jnp.zeros_like(old.new)), covariance
+
+
+def _next_error(state: EvidenceState, batch: Batch) -> Array:
+    """Takes in a batch's errors, so that row i of n has the weight (i/n)²."""
+    rows, unit = jnp.sum(batch.valid, dtype=state.error.dtype), state.scaler.reward_scale
+    errors = jnp.clip((batch.rows.rewards - batch.means) / unit, -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
+    square = jnp.sum(errors**2, where=batch.valid) / jnp.maximum(rows, 1)
+    share = 1 - (1 - rows / jnp.maximum(jnp.sum(state.gram[:, 0, 0]) + rows, 1)) ** (tuning.RECENCY + 1)
+    return jnp.where(rows > 0, jnp.sqrt((1 - share) * state.error**2 + share * square), state.error)
 
 
 def _next_ridge(determined: Array, squares: Array, rows: Array) -> Array:
