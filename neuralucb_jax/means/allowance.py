@@ -41,7 +41,7 @@ class Allowance(struct.PyTreeNode):
         """Follows a refit of the scaler, which came after this many `rows`."""
         spread = new.scale[-1]
         was_wild = old.scale[-1] > tuning.LARGEST_RESCALING * spread
-        has_leapt = old.has_unit & (spread > tuning.LEAP * self.peak)
+        has_leapt = (self.peak > 0) & (spread > tuning.LEAP * self.peak)
         proven = jnp.where(has_leapt, self.openness, jnp.where(was_wild, 0, self.proven))
         bounded = two_valuedness(replay, horizon(replay, discount), new.low[-1], new.high[-1])
         # A bound that has shown itself still holds after its rows have left the buffer.

@@ -181,9 +181,9 @@ class EvidenceRidge:
 
 def _next_error(state: EvidenceState, batch: Batch) -> Array:
     """Takes in a batch's errors, so that row i of n has the weight (i/n)²."""
-    rows, unit = jnp.sum(batch.valid, dtype=state.error.dtype), state.scaler.reward_scale
-    errors = jnp.clip((batch.rows.rewards - batch.means) / unit, -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
-    square = jnp.sum(errors**2, where=batch.valid) / jnp.maximum(rows, 1)
+    scaler, rows = state.scaler, jnp.sum(batch.valid, dtype=state.error.dtype)
+    errors = (scaler.clipped(batch.rows.rewards) - batch.means) / scaler.reward_scale
+    square = jnp.sum(jnp.minimum(errors**2, sizes.LARGEST_ERROR**2), where=batch.valid) / jnp.maximum(rows, 1)
     share = 1 - (1 - rows / jnp.maximum(jnp.sum(state.gram[:, 0, 0]) + rows, 1)) ** (tuning.RECENCY + 1)
     return jnp.where(rows > 0, jnp.sqrt((1 - share) * state.error**2 + share * square), state.error)
 
