@@ -74,6 +74,30 @@ def test_the_ridge_shrinks_a_useless_feature_more_than_a_useful_one(seed):
     assert ridge[1::2].min() > 2 * ridge[::2].max()
 
 
+def test_a_wild_reward_hardly_widens_the_ridges_bonus():
+    state, (contexts, actions, rewards), _ = learned(effect=0.1)
+    clean, wild = (
+        RIDGE.update_batch(state, contexts[:50], actions[:50], np.float32([first, *rewards[1:50]]))
+        for first in (rewards[0], 1e9)
+    )
+    assert clean.gamma < wild.gamma < 1.1 * clean.gamma
+
+
+def test_the_ridges_bonus_grows_with_its_errors_on_new_rows_before_it_refits():
+    state, (contexts, actions, rewards), _ = learned(effect=0.1)
+    shocks = np.float32(np.resize([400, -400], 50))
+    shocked = RIDGE.update_batch(state, contexts[:50], actions[:50], rewards[:50] + shocks)
+    assert mean_state(shocked).noise == mean_state(state).noise
+    assert float(shocked.gamma / state.gamma) == pytest.approx(np.sqrt(1 + 16 * (1 - (4000 / 4050) ** 3)), rel=0.06)
+
+
+def test_clicks_in_one_large_first_batch_get_no_allowance_for_larger_rewards():
+    x, actions, noise = feedback(RIDGE, 2000)
+    clicks = np.float32(noise > np.quantile(noise, 0.9))
+    state = RIDGE.update_batch(RIDGE.init(KEY, x[0]), x, actions, clicks)
+    assert float(state.gamma) == pytest.approx(np.sqrt(1 + np.log1p(0.2)) * clicks.std(), rel=0.15)
+
+
 @pytest.mark.parametrize("discount", [1.0, 0.99])
 def test_the_ridge_learns_as_well_from_one_large_batch(discount):
     ridge, (x, actions, noise) = RIDGE.replace(discount=discount), feedback(RIDGE, 2000)

@@ -22,7 +22,7 @@ EXACT_EXPLORATION = 0.1  # for the squared loss with an exact Z, whose widths ar
 # With a context per arm, all arms share one Z. Those that pay would keep new features, and so a bonus, if θ moved fast.
 PER_ARM_REGULARIZATION = 0.25
 PER_ARM_SLOWDOWN = 3
-PER_ARM_EXPLORATION = 0.8
+PER_ARM_EXPLORATION = 0.8  # of the default, for the same reason
 # The more arms, the longer each waits for its first reward. Exploration grows as their fourth root between these.
 FEW_ARMS, MANY_ARMS = 7, 28
 
@@ -37,7 +37,7 @@ JUDGED_ROWS = 32  # on which a training is judged: enough to see it diverge
 DIVERGENCE = 100  # a training that multiplies 1 + the loss by this much is undone; a sound one never does
 UNTRAINED_WEIGHT = 0.02  # of the network's outputs before the first training, so that they cannot outweigh the bonus
 LEAST_CURVATURE = 1e-3  # the least weight in Z of a row under the logistic loss, however sure the network is
-WARM_START_ROUNDS = 50_000  # a long log gets the training of this many live rounds, spread over all of it
+WARM_START_ROUNDS = 50_000  # a long log gets the training of about this many live rounds, spread over all of it
 WARM_START_FIRST_ROWS = 32  # the first training on a log sees about this many, so that the rest can show its errors
 
 # The sample of older rows. A migration in `checkpoints` knows its share, so a new share needs a new format.
@@ -94,7 +94,7 @@ OPENNESS_POWER = 10  # normal noise is about a fifth as open as no noise, since 
 LEAST_RATE = 1e-4  # of an arm's higher reward, below which it does not show a bound
 LEAP = 10  # a spread that grows this many times at once shows that larger rewards were hidden
 OUTLIER_SPREADS = 10  # one reward this many spreads above the rest may be a discovery, and starts to raise γ
-OUTLIER_BOOST = 5  # the most that it multiplies γ by, since it may as well be a mistake
+OUTLIER_BOOST = 5  # the most that it multiplies the allowance by, since it may as well be a mistake
 GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's does, so that no arm is given up for good
 
 # Blends.

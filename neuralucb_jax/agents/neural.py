@@ -30,7 +30,7 @@ class NeuralUCB(Agent, kw_only=True):
 
     Args:
         exploration: None is 0.3 for the squared loss, or 0.1 if `covariance` is "full" or "dual", and 0.6 for the
-            logistic loss. From 7 arms to 28, it rises to 1.4 times that.
+            logistic loss. From 7 arms to 28, it rises to 1.4 times that. With a context per arm it is 0.8 times that.
         regularization: λ, in Z and in the penalty on the weights. None is 1, or 0.25 with a context per arm.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.

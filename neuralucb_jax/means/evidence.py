@@ -189,7 +189,7 @@ def _next_error(state: EvidenceState, batch: Batch) -> Array:
 
 
 def _next_ridge(determined: Array, squares: Array, rows: Array) -> Array:
-    """Returns λ [n], given for each input how many of its weights the data fix, and the sum of their squares over σ²."""
+    """Returns λ [n], given for each input how many of its weights the data fix, and their summed squares over σ²."""
     # The intercepts and the slopes each have one more weight, imagined, that keeps λ from ruling out a real effect.
     intercepts = (determined[0] + 1) / (squares[0] + 1 / tuning.EVIDENCE_INTERCEPT_RIDGE)
     usual = (jnp.sum(determined[1:]) + 1) / (jnp.sum(squares[1:]) + 1 / (tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)))
