@@ -99,7 +99,8 @@ GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's do
 
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
-BLENDED_EXPLORATION = 0.7  # of a network's default in `Auto`, where the regression also keeps arms from being given up
+# Of a network's default in `Auto`. Under the logistic loss no jackpot can be hidden, and the regression explores too.
+BLENDED_EXPLORATION = {"squared": 1.0, "logistic": 0.7}
 BLEND_LONGEST = 1_000_000  # the n from which the memory of errors stops growing, so that float32 can still fade it
 BLEND_FIRST_ROWS = 10  # of a first batch on which members are judged, as they would be before a first training
 

@@ -83,7 +83,7 @@ def _blend(agent: Blend, discount: AnyDiscount) -> Design:
 @design.register
 def _auto(agent: Auto, discount: AnyDiscount) -> Design:
     network = NeuralUCB(agent.num_arms, loss=agent.loss)
-    network = network.replace(exploration=tuning.BLENDED_EXPLORATION * network.exploration)
+    network = network.replace(exploration=tuning.BLENDED_EXPLORATION[agent.loss] * network.exploration)
     return Design("Auto", members=(SelfTuningRidge(agent.num_arms), network))
 
 
