@@ -96,7 +96,7 @@ class EvidenceRidge:
     ) -> tuple[EvidenceState, RootCovariance]:
         replay = state.replay.add(batch.rows, batch.valid)
         allowance = state.allowance.add(batch.rows.rewards, batch.valid)
-        state = state.replace(allowance=allowance, error=_next_error(state, batch))
+        state = state.replace(allowance=allowance, error=_next_error(state, batch, self.discount))
 
         def settle(_: Array, both: tuple[EvidenceState, Replay]) -> tuple[EvidenceState, Replay]:
             """Sums the first rows for the last time, under scales that know this batch, and calls for a refit."""
@@ -179,13 +179,14 @@ class EvidenceRidge:
         return state.replace(new=jnp.zeros_like(old.new)), covariance
 
 
-def _next_error(state: EvidenceState, batch: Batch) -> Array:
-    """Takes in a batch's errors, so that row i of n has the weight (i/n)²."""
-    scaler, rows = state.scaler, jnp.sum(batch.valid, dtype=state.error.dtype)
-    errors = (scaler.clipped(batch.rows.rewards) - batch.means) / scaler.reward_scale
-    square = jnp.sum(jnp.minimum(errors**2, sizes.LARGEST_ERROR**2), where=batch.valid) / jnp.maximum(rows, 1)
-    share = 1 - (1 - rows / jnp.maximum(jnp.sum(state.gram[:, 0, 0]) + rows, 1)) ** (tuning.RECENCY + 1)
-    return jnp.where(rows > 0, jnp.sqrt((1 - share) * state.error**2 + share * square), state.error)
+def _next_error(state: EvidenceState, batch: Batch, discount: AnyDiscount) -> Array:
+    """Takes in a batch's errors, so that row i of n has the weight (i/n)², however the rows were split into batches."""
+    errors = (state.scaler.clipped(batch.rows.rewards) - batch.means) / state.scaler.reward_scale
+    squares = jnp.where(batch.valid, jnp.minimum(errors**2, sizes.LARGEST_ERROR**2), 0)
+    index = jnp.clip(state.replay.count.astype(errors.dtype) + jnp.cumsum(batch.valid), 1, tuning.LONGEST_RECORD)
+    kept = jnp.where(batch.valid, (1 - 1 / index) ** (tuning.RECENCY + 1) * discount.weight(jnp.ones_like(index)), 1)
+    remaining = jnp.append(jax.lax.cumprod(kept, reverse=True), 1)  # of what came before each row, at the end
+    return jnp.sqrt(remaining[0] * state.error**2 + jnp.sum(remaining[1:] * (1 - kept) * squares))
 
 
 def _next_ridge(determined: Array, squares: Array, rows: Array) -> Array:
