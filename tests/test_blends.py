@@ -58,7 +58,8 @@ def test_the_ridge_finds_the_posterior_under_the_true_prior_whatever_the_units(s
         inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
-        assert decision.bonus[arm] == pytest.approx(np.sqrt(1 + np.log1p(0.4)) * deviation, rel=0.08)
+        # The bonus also holds what is left of the allowance for hidden rewards.
+        assert decision.bonus[arm] == pytest.approx(1.05 * np.sqrt(1 + np.log1p(0.4)) * deviation, rel=0.1)
 
 
 def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
