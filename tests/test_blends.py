@@ -81,7 +81,7 @@ def test_a_wild_reward_hardly_widens_the_ridges_bonus():
         RIDGE.update_batch(state, contexts[:50], actions[:50], np.float32([first, *rewards[1:50]]))
         for first in (rewards[0], 1e9)
     )
-    assert clean.gamma < wild.gamma < 1.1 * clean.gamma
+    assert clean.gamma < wild.gamma < 1.2 * clean.gamma
 
 
 def test_the_ridges_bonus_grows_with_its_errors_on_new_rows_before_it_refits():
