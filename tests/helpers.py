@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import neuralucb_jax as nj
 
@@ -67,6 +68,11 @@ def blobs(rows=600, seed=0):
     return nj.envs.Classification(
         (rng.normal(size=(rows, FEATURES)) + 2.5 * np.eye(FEATURES)[labels]).astype("f"), labels
     )
+
+
+def import_nnx():
+    """Skips the test if Flax cannot import NNX, which uses private parts of jax and can lag behind it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def assert_close(actual, expected, tolerance=2e-3):

@@ -11,10 +11,9 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import numpy as np
-from flax import nnx
 
 import neuralucb_jax as nj
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, import_nnx, trained
 
 
 class Skip(nn.Module):
@@ -26,12 +25,17 @@ class Skip(nn.Module):
         return nn.Dense(1)(hidden) + nn.Dense(1)(x)
 
 
-class Perceptron(nnx.Module):
-    def __init__(self, rngs):
-        self.hidden, self.head = nnx.Linear(FEATURES, 8, rngs=rngs), nnx.Linear(8, ARMS, rngs=rngs)
+def perceptron(rngs):
+    nnx = import_nnx()
 
-    def __call__(self, x):
-        return self.head(nnx.relu(self.hidden(x)))
+    class Perceptron(nnx.Module):
+        def __init__(self):
+            self.hidden, self.head = nnx.Linear(FEATURES, 8, rngs=rngs), nnx.Linear(8, ARMS, rngs=rngs)
+
+        def __call__(self, x):
+            return self.head(nnx.relu(self.hidden(x)))
+
+    return Perceptron()
 
 
 SAVED = {
@@ -48,7 +52,7 @@ SAVED = {
     "default-lin-ts": nj.LinTS(),
     "skip": nj.NeuralUCB(network=Skip()),
     "skip-discount": nj.NeuralUCB(network=Skip(), discount=0.9, buffer_size=64),
-    "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": Perceptron}),
+    "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": perceptron}),
 }
 ROUNDS = 45
 

@@ -24,6 +24,7 @@ from tests.helpers import (
     assert_close,
     assert_same,
     feedback,
+    import_nnx,
     python,
     taught,
     trained,
@@ -54,6 +55,8 @@ def unpacked(name, tmp_path, version=1):
     [pytest.param(v, name, marks=pytest.mark.xdist_group(name)) for v in DECISIONS for name in DECISIONS[v]],
 )
 def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(version, name, tmp_path):
+    if name == "nnx":
+        import_nnx()
     agent, expected = SAVED[name], DECISIONS[version][name]
     context, rounds = np.float32(expected["context"]), expected.get("rounds", 10)
     state = nj.load(unpacked(name, tmp_path, version), like=jax.eval_shape(agent.init, KEY, context))
@@ -83,6 +86,8 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
 
 @pytest.mark.parametrize(("name", "rows"), [("neural", 10), ("ntk-full", 10), ("nnx", 45)])
 def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
+    if name == "nnx":
+        import_nnx()
     agent, (contexts, actions, rewards) = SAVED[name], feedback(SAVED[name], rows)
     replay = mean_state(nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))).replay
     ages, played = np.arange(min(rows, 16)), contexts if agent.num_arms else contexts[np.arange(rows), actions]

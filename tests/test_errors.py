@@ -8,17 +8,20 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from flax import nnx
 
 import neuralucb_jax as nj
 from neuralucb_jax._core.machine import require
-from tests.helpers import KEY, assert_same, blobs
+from tests.helpers import KEY, assert_same, blobs, import_nnx
 
 X, LIN = np.ones(4), nj.LinUCB(3)
 
 
 def state():
     return LIN.init(KEY, X)
+
+
+def with_nnx(make):
+    return with_network(make(import_nnx()))
 
 
 def with_network(network, **settings):
@@ -72,10 +75,10 @@ MISTAKES = {
     "one number for each of 3 arms": lambda: with_network(nn.Dense(2)),
     "batch_stats.*LayerNorm": lambda: with_network(nn.Sequential((nn.BatchNorm(False), nn.Dense(3)))),
     "random numbers.*Dropout": lambda: with_network(nn.Sequential((nn.Dropout(0.5, deterministic=False), nn.Dense(3)))),
-    "not nnx.Param": lambda: with_network(
-        lambda rngs: nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
+    "not nnx.Param": lambda: with_nnx(
+        lambda nnx: lambda rngs: nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
     ),
-    "function from nnx.Rngs": lambda: with_network(nnx.Linear(4, 3, rngs=nnx.Rngs(0))),
+    "function from nnx.Rngs": lambda: with_nnx(lambda nnx: nnx.Linear(4, 3, rngs=nnx.Rngs(0))),
     "does not end in a dense layer": lambda: with_network(
         (lambda k, x: np.ones((4, 2, 3)), lambda p, x: x @ p[:, 0]), covariance="last_layer"
     ),

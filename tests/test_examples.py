@@ -1,6 +1,7 @@
 import pytest
 
-from examples import from_logs, own_network, rl_pipeline, serving
+from examples import from_logs, rl_pipeline, serving
+from tests.helpers import import_nnx
 
 
 def test_in_an_rl_pipeline_the_bandit_beats_uniform_picks():
@@ -19,4 +20,7 @@ def test_from_logs_the_estimate_is_near_the_truth():
 
 
 def test_each_kind_of_network_learns_from_images():
+    import_nnx()
+    from examples import own_network
+
     assert min(own_network.main(num_rounds=600).values()) > 0.85
