@@ -25,17 +25,17 @@ class Skip(nn.Module):
         return nn.Dense(1)(hidden) + nn.Dense(1)(x)
 
 
-def perceptron(rngs):
+def Perceptron(rngs):  # the saved files hold this name
     nnx = import_nnx()
 
-    class Perceptron(nnx.Module):
+    class Module(nnx.Module):
         def __init__(self):
             self.hidden, self.head = nnx.Linear(FEATURES, 8, rngs=rngs), nnx.Linear(8, ARMS, rngs=rngs)
 
         def __call__(self, x):
             return self.head(nnx.relu(self.hidden(x)))
 
-    return Perceptron()
+    return Module()
 
 
 SAVED = {
@@ -52,7 +52,7 @@ SAVED = {
     "default-lin-ts": nj.LinTS(),
     "skip": nj.NeuralUCB(network=Skip()),
     "skip-discount": nj.NeuralUCB(network=Skip(), discount=0.9, buffer_size=64),
-    "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": perceptron}),
+    "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": Perceptron}),
 }
 ROUNDS = 45
 
