@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from benchmarks import common, noisy
+from benchmarks import coat, common, noisy
 from neuralucb_jax._core.machine import require
 from neuralucb_jax.cli.catalog import features_for, task_for
 from neuralucb_jax.cli.report import table
@@ -31,22 +31,37 @@ WIDE_GRID = {"exploration": [0.03, 0.1, 0.3, 1, 3, 10, 30], "regularization": [1
 NOISY_COLUMNS = ["default", "Auto", "squared", "no context", "LinUCB", "SquareCB"]
 
 
+def as_text(context):
+    """Writes the features of a user or an arm as Vowpal Wabbit reads them."""
+    if isinstance(context, dict):
+        return " ".join(map(as_text, context.values()))
+    if isinstance(context, nj.Category):
+        return f"id{context.index}"
+    return " ".join(f"{i}:{context[i]:.5g}" for i in np.flatnonzero(context))
+
+
 def square_cb(key, env, shared, num_rounds):
-    """Plays Vowpal Wabbit's SquareCB, at its defaults, on the rounds that `rollout` draws under `key`."""
+    """Plays Vowpal Wabbit's SquareCB on the rounds that `rollout` draws under `key`.
+
+    It has its default settings, and crosses any shared features with the arms'.
+    """
+
+    def entry(tree, index):
+        return jax.tree.map(lambda x: x[index], tree)
+
     _, instance_key, draws, _ = jax.random.split(key, 4)
     instance = env.init(instance_key)
     rounds = jax.device_get(
         jax.vmap(lambda t: env.draw(jax.random.fold_in(draws, t), instance, t))(np.arange(num_rounds))
     )
-    options = "--cb_explore_adf --squarecb --quiet" + " -q sa" * shared
+    has_candidates = isinstance(rounds.context, nj.Candidates)
+    options = "--cb_explore_adf --squarecb --quiet" + " -q sa" * (shared or has_candidates)
     learner, rng, regret = require("vowpalwabbit", "benchmarks").Workspace(options), np.random.default_rng(0), 0.0
-
-    def text(x):
-        return " ".join(f"{i}:{x[i]:.5g}" for i in np.flatnonzero(x))
-
-    for context, expected, rewards, _ in zip(*rounds, strict=True):
-        head = [f"shared |s {text(context)}"] if shared else []
-        arms = [f"|a arm{arm}" if shared else f"|a {text(context[arm])}" for arm in range(len(rewards))]
+    for t in range(num_rounds):
+        context, expected, rewards, _ = entry(rounds, t)
+        user, items = (context.shared, context.arms) if has_candidates else (context, context)
+        head = [f"shared |s {as_text(user)}"] if shared or has_candidates else []
+        arms = [f"|a arm{arm}" if shared else f"|a {as_text(entry(items, arm))}" for arm in range(len(rewards))]
         policy = np.maximum(learner.predict(head + arms), 0)
         arm = rng.choice(len(arms), p=policy / policy.sum())
         arms[arm] = f"0:{-rewards[arm]}:{policy[arm]} {arms[arm]}"
@@ -59,7 +74,9 @@ def square_cb(key, env, shared, num_rounds):
 def final_regrets(task, column, key, num_seeds, grid):
     """Returns each seed's regret. The linear learners get standardised features, and LinUCB its best grid point."""
     env, num_rounds, loss = task
-    shared = env.draw(key, env.init(key), 0).context.ndim == 1
+    context = env.draw(key, env.init(key), 0).context
+    has_candidates = isinstance(context, nj.Candidates)
+    shared = not has_candidates and context.ndim == 1
     num_arms = env.num_arms if shared else None
 
     def play(agent, env, **options):
@@ -73,6 +90,8 @@ def final_regrets(task, column, key, num_seeds, grid):
         return play(nj.LinUCB(num_arms, rule=nj.rules.UCB(epsilon=1)), env)
     if column == "no context":
         env = noisy.WithoutContext(env)
+    elif has_candidates:
+        pass  # Coat's features are 0 or 1, and each group of them adds up to an intercept
     elif isinstance(env, nj.envs.Table):
         env = env.replace(contexts=features_for(nj.LinUCB(), np.asarray(env.contexts)))
     elif column == "LinUCB" or isinstance(env, nj.envs.Classification):  # Vowpal Wabbit has an intercept of its own
@@ -93,6 +112,8 @@ def build(name, options):
     """Returns the task of this name."""
     if name in noisy.TASKS:
         return noisy.TASKS[name](options.data_dir)
+    if name in coat.TASKS:
+        return coat.build(options.data_dir, coat.TASKS[name])
     if name in SYNTHETIC:
         return noisy.Task(SYNTHETIC[name](), options.rounds)
     env = common.dataset(name, options.data_dir)
@@ -103,10 +124,11 @@ def main(arguments=None):
     plain = [*NEURAL, "LinUCB", "SquareCB"]
     tables = (
         ("Percent of uniform play's regret, on noisy rewards", noisy.TASKS, NOISY_COLUMNS),
+        ("Percent of uniform play's regret, with candidates", coat.TASKS, ["default", "Auto", "LinUCB", "SquareCB"]),
         ("Regret", DATASETS, plain),
         ("Percent of uniform play's regret (wheel: median / worst)", SYNTHETIC, [c for c in plain if c != "logistic"]),
     )
-    tasks, columns = [*noisy.TASKS, *DATASETS, *SYNTHETIC], list(dict.fromkeys(NOISY_COLUMNS + plain))
+    tasks, columns = [*noisy.TASKS, *coat.TASKS, *DATASETS, *SYNTHETIC], list(dict.fromkeys(NOISY_COLUMNS + plain))
     flags = common.parser(__doc__)
     flags.add_argument("--tasks", nargs="+", choices=tasks, help="by default, all whose data can be had")
     flags.add_argument("--columns", nargs="+", choices=columns, default=columns)
@@ -114,18 +136,21 @@ def main(arguments=None):
     flags.add_argument("--seeds", type=int, default=8)
     flags.add_argument("--seed", type=int, default=2026)
     options = flags.parse_args(arguments)
-    at_hand = [task for task in tasks if task not in noisy.FROM_FILES_ONLY or common.has_file(task, options.data_dir)]
+    files = {task: task for task in noisy.FROM_FILES_ONLY} | dict.fromkeys(coat.TASKS, "coat")
+    at_hand = [task for task in tasks if task not in files or common.has_file(files[task], options.data_dir)]
     if missing := set(options.tasks or ()).difference(at_hand):
-        flags.error(f"Pass a --data-dir that holds {min(missing)}.npz.")
+        flags.error(f"Pass a --data-dir that holds {files[min(missing)]}.npz.")
     common.use_every_core()
     results, key = common.Results(options.out / "regret.json"), jax.random.key(options.seed)
 
     def regrets(task, column):
+        if task in coat.TASKS and column in ("LinUCB", "uniform"):
+            task = "coat"  # crossed with each other, the ids would give LinUCB 100,000 columns
         num_seeds = seeds_for(task, column, options.seeds)
 
         def compute():
             jax.clear_caches()  # or a hundred programs would stay in memory
-            grid = WIDE_GRID if task in noisy.TASKS else LINUCB_GRID
+            grid = WIDE_GRID if task in (*noisy.TASKS, *coat.TASKS) else LINUCB_GRID
             return final_regrets(build(task, options), column, key, num_seeds, grid)
 
         return results.get(f"{task}, {column}, {options.rounds} rounds, {num_seeds} seeds from {options.seed}", compute)

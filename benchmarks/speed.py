@@ -79,7 +79,7 @@ def row(work, ours, against, theirs, cost=False):
 
 def main():
     flags = common.parser(__doc__)
-    parts = ["numpy", "peers", "large", "updates", "devices", "growth"]
+    parts = ["numpy", "peers", "large", "updates", "contexts", "devices", "growth"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options, rows, notes = flags.parse_args(), [], []
     options.out.mkdir(parents=True, exist_ok=True)
@@ -125,6 +125,10 @@ def main():
         rows.append(
             row("donated `update`, buffer of 500,000", updates["large"], "one of 1,000", updates["one"], cost=True)
         )
+    if "contexts" in options.parts:
+        times = ours("contexts")
+        rows.append(row("`select`, 500 `Candidates`", times["candidates"], "the same numbers tiled", times["tiled"]))
+        rows.append(row("NeuralUCB, an id of 50,000", times["large"], "one of 500", times["small"], cost=True))
     if "devices" in options.parts:
         two, one = best_in_turn([start_ours("seeds_on_request", count, count) for count in (2, 1)])
         rows.append(row("NeuralUCB, per seed of 16, two devices", two, "one core", one))

@@ -159,6 +159,27 @@ def updates(folder):
     }
 
 
+def contexts(folder):
+    rng, agent = np.random.default_rng(0), nj.NeuralUCB()
+    offer = nj.Candidates(rng.normal(size=384).astype("f"), rng.normal(size=(500, 16)).astype("f"))
+    tiled = np.c_[np.tile(offer.shared, (500, 1)), offer.arms]
+
+    def selecting(context):
+        state, context = agent.init(KEY, context), jax.device_put(context)
+        return lambda: [int(agent.select(KEY, state, context).action) for _ in range(PEER_ROUNDS)]
+
+    def playing(size):
+        ids = rng.choice(rng.choice(size, 200, replace=False), PEER_ROUNDS)
+        env = nj.envs.Table(nj.Category(ids, size), np.eye(4)[ids % 4])
+        return lambda: nj.rollout(KEY, nj.NeuralUCB(4), env, PEER_ROUNDS)[1]
+
+    runs = {"candidates": selecting(offer), "tiled": selecting(tiled), "large": playing(50_000), "small": playing(500)}
+    return {
+        name: {"round": seconds / PEER_ROUNDS, "compile": compiling}
+        for name, (seconds, compiling, _) in zip(runs, timed_in_turn(runs.values(), 5), strict=True)
+    }
+
+
 def growth(folder):
     def run(rounds=2000, seeds=4, arms=4):
         return lambda: nj.simulate(KEY, nj.NeuralUCB(), nj.envs.Synthetic("square", num_arms=arms), rounds, seeds)

@@ -8,6 +8,7 @@ from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.checkpoints.archive import load, save
+from neuralucb_jax.contexts.nodes import Candidates, Category
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.simulation.rollout import Trace, rollout
 from neuralucb_jax.simulation.simulate import simulate
@@ -19,6 +20,8 @@ __all__ = [
     "Agent",
     "Auto",
     "Blend",
+    "Candidates",
+    "Category",
     "ConfidenceRadius",
     "Decision",
     "KernelUCB",

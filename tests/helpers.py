@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -16,6 +17,32 @@ ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 ARMS, FEATURES = 3, 4
 SMALL = {"network": nj.networks.MLP((8,)), "train_every": 4, "train_steps": 2, "batch_size": 8, "buffer_size": 16}
+
+
+def _category(x, size):
+    """Bins numbers. One that is not finite, or is huge, gives an index out of range."""
+    return nj.Category(jnp.where(abs(x) < 1e20, (jnp.clip(x, -2, 1.99) + 2) * size / 4, -1).astype("int32"), size)
+
+
+def as_record(x):
+    return {"a": x[..., 0], "b": (x[..., 1:3], _category(x[..., 3], 3)), "tags": _category(x[..., 2:], 70)}
+
+
+def as_offer(x):
+    """The shared part ignores the first arm's numbers, so that those can spoil that arm alone."""
+    shared = {"a": x[..., 1, :2], "id": _category(x[..., 2, 0], 70)}
+    return nj.Candidates(shared, {"b": x[..., :3], "item": _category(x[..., 3], 5)})
+
+
+def taking(form, kind):
+    """Returns a subclass of an agent, for which `shaped` turns the tests' arrays into a pytree."""
+    return type(kind.__name__, (kind,), {"form": staticmethod(form)})
+
+
+def shaped(agent, contexts):
+    return agent.form(contexts) if hasattr(agent, "form") else contexts
+
+
 AGENTS = {
     "lin": nj.LinUCB(ARMS),
     "lin-per-arm-radius": nj.LinUCB(radius=nj.ConfidenceRadius()),
@@ -31,6 +58,10 @@ AGENTS = {
     "blend": nj.Blend((nj.LinUCB(ARMS, discount=0.9), nj.NeuralUCB(ARMS, loss="logistic", **SMALL))),
     "auto": nj.Auto(),
     "paper": nj.NeuralUCB.paper(4, 2, train_steps=3, buffer_size=16),
+    "lin-candidates": taking(as_offer, nj.LinUCB)(),
+    "kernel-records": taking(as_record, nj.KernelUCB)(buffer_size=16),
+    "neural-records": taking(as_record, nj.NeuralUCB)(ARMS, **SMALL),
+    "auto-candidates": taking(as_offer, nj.Auto)(loss="logistic"),
 }
 
 
@@ -44,9 +75,9 @@ def feedback(agent, rounds, seed=0, dtype=np.float32):
 
 def trained(agent, rounds=10, seed=0):
     contexts, actions, rewards = feedback(agent, rounds, seed)
-    state = agent.init(jax.random.key(seed), np.zeros(contexts.shape[1:], "f"))
-    for row in zip(contexts, actions, rewards, strict=True):
-        state = agent.update(state, *row)
+    state = agent.init(jax.random.key(seed), shaped(agent, np.zeros(contexts.shape[1:], "f")))
+    for context, *rest in zip(contexts, actions, rewards, strict=True):
+        state = agent.update(state, shaped(agent, context), *rest)
     return state
 
 
@@ -104,3 +135,11 @@ def output_of(process):
     out, error = process.communicate(timeout=400)
     assert process.returncode == 0, error
     return out
+
+
+def equations(program):
+    """Yields every step of a jaxpr, and of those within it."""
+    for equation in program.eqns:
+        yield equation
+        for value in jax.tree.leaves(equation.params, is_leaf=lambda node: hasattr(node, "eqns")):
+            yield from equations(value) if hasattr(value, "eqns") else ()

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, import_nnx, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, import_nnx, shaped, trained
 
 
 class Skip(nn.Module):
@@ -76,7 +76,7 @@ def main(folder, everything):
         if name not in decisions:
             state, context = trained(agent, ROUNDS), feedback(agent, 1, seed=9)[0][0].round(2)
             write(folder / f"{name}.npz", state)
-            found = {"context": context, **agent.select(KEY, state, context)._asdict()}
+            found = {"context": context, **agent.select(KEY, state, shaped(agent, context))._asdict()}
             decisions[name] = {k: np.float64(found[k]).round(5).tolist() for k in ("context", "mean", "bonus")}
             decisions[name]["rounds"] = ROUNDS
     if everything and not (folder / "nested.npz.gz").exists():

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from benchmarks import common, peers, regret
+from benchmarks import coat, common, peers, regret
 from benchmarks.baselines import GLMUCB, Bootstrap
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
@@ -53,3 +53,12 @@ def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):
     first = capsys.readouterr()
     regret.main(arguments)
     assert "digits, LinUCB" in first.err and capsys.readouterr() == (first.out, "")
+
+
+def test_coat_offers_each_user_the_items_that_they_rated(tmp_path):
+    ratings = np.array([[0, 5, 2, 0], [1, 0, 0, 4]])
+    np.savez(tmp_path / "coat.npz", random=ratings, user_features=np.eye(2), item_features=np.eye(4))
+    drawn = coat.build(tmp_path, with_ids=True).env.replace(shuffle=False).draw(KEY, None, 1)
+    assert drawn.rewards.tolist() == [1, 4]
+    assert drawn.context.arms["id"].index.tolist() == [0, 3]
+    assert regret.as_text(drawn.context.shared) == "1:1 id1"

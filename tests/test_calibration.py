@@ -50,7 +50,7 @@ def test_a_row_enters_z_with_the_logistic_losss_curvature():
 
 
 def test_new_scales_for_the_rewards_leave_the_predictions_where_they_were():
-    agent, x = AGENTS["neural"].replace(learning_rate=0.0), np.ones(FEATURES, "f")
+    agent, x = AGENTS["neural"].replace(learning_rate=3e-6), np.ones(FEATURES, "f")
     state, scales, means = agent.init(KEY, x), [], []
     for t, reward in enumerate(np.float32([-9, 9, 0, 0, 40, 30, 20, 50])):
         state = agent.update(state, x * (-1) ** t, np.int32(0), reward)

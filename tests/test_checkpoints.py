@@ -26,6 +26,7 @@ from tests.helpers import (
     feedback,
     import_nnx,
     python,
+    shaped,
     taught,
     trained,
 )
@@ -49,7 +50,9 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
-@pytest.mark.quick("[12]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "1-(default-neural|skip-discount)")
+@pytest.mark.quick(
+    "[12]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "2-neural-records", "1-(default-neural|skip-discount)"
+)
 @pytest.mark.parametrize(
     ("version", "name"),
     [pytest.param(v, name, marks=pytest.mark.xdist_group(name)) for v in DECISIONS for name in DECISIONS[v]],
@@ -58,7 +61,7 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     if name == "nnx":
         import_nnx()
     agent, expected = SAVED[name], DECISIONS[version][name]
-    context, rounds = np.float32(expected["context"]), expected.get("rounds", 10)
+    context, rounds = shaped(agent, np.float32(expected["context"])), expected.get("rounds", 10)
     state = nj.load(unpacked(name, tmp_path, version), like=jax.eval_shape(agent.init, KEY, context))
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
@@ -92,7 +95,7 @@ def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
     replay = mean_state(nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))).replay
     ages, played = np.arange(min(rows, 16)), contexts if agent.num_arms else contexts[np.arange(rows), actions]
     assert replay.stored == replay.weights.sum() == replay.importance(ages).sum() == len(ages)
-    assert_close(replay.take(ages)[::2], (played[::-1][ages], rewards[::-1][ages]), 0)
+    assert_close(replay.take(ages)[:3:2], (played[::-1][ages], rewards[::-1][ages]), 0)
 
 
 def test_the_current_format_has_a_file_for_every_agent():

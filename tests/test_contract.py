@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neuralucb_jax as nj
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, stack, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, shaped, stack, trained
 
 pytestmark = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in AGENTS]
@@ -25,16 +25,17 @@ class Coins(nj.envs.Environment):
     """Rewards from 0 to 1, and a mask that is now and then empty."""
 
     shared: bool = struct.field(pytree_node=False)
+    kind: type = struct.field(pytree_node=False)
 
     def draw(self, key, instance, t):
         noise = jax.random.normal(key, (ARMS + 1, FEATURES))
         rewards = jax.nn.sigmoid(noise[:ARMS, 0])
         mask = (noise[ARMS, :ARMS] > -1) & (t != 5)
-        return nj.envs.Round(noise[0] if self.shared else noise[:ARMS], rewards, rewards, mask)
+        return nj.envs.Round(shaped(self.kind, noise[0] if self.shared else noise[:ARMS]), rewards, rewards, mask)
 
 
 def env_of(agent):
-    return Coins(agent.num_arms is not None)
+    return Coins(agent.num_arms is not None, type(agent))
 
 
 def step(agent, state, key, drawn):
@@ -83,7 +84,7 @@ def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     assert_close(jax.vmap(step)(agents, *stack_keyed([one[:3] for one in rounds])), stack(looped))
 
 
-@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "auto")
+@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "auto", "neural-records")
 def test_rollout_equals_select_and_update_by_hand(name):
     rounds, final = by_hand(name)
     state, trace = nj.rollout(KEY, AGENTS[name], env_of(AGENTS[name]), ROUNDS)
@@ -108,7 +109,7 @@ def test_a_changed_number_does_not_retrace(name):
 def test_update_leaves_its_input_untouched_unless_it_is_donated(name):
     agent = AGENTS[name]
     context, action, reward = (column[0] for column in feedback(agent, 1))
-    state = agent.init(KEY, context)
+    state = agent.init(KEY, context := shaped(agent, context))
     before = jax.tree.map(np.array, jax.tree.map(jnp.copy, state))
     expected = agent.update(state, context, action, reward)
     assert_same(jax.tree.map(jnp.copy, state), before)
@@ -120,13 +121,17 @@ def test_update_leaves_its_input_untouched_unless_it_is_donated(name):
 
 
 def everything(agent, key, contexts, actions, rewards):
-    start = agent.init(key, contexts[0])
+    with jax.numpy_dtype_promotion("standard"):
+        context, contexts = shaped(agent, contexts[0]), shaped(agent, contexts)
+    start = agent.init(key, context)
     state = agent.train(agent.update_batch(start, contexts, actions, rewards), 2)
-    choices = agent.select_batch(key, state, contexts), agent.select_top(key, state, contexts[0], 2)
-    return start, state, choices, agent.probabilities(state, contexts[0]), nj.rollout(key, agent, env_of(agent), 3)
+    choices = agent.select_batch(key, state, contexts), agent.select_top(key, state, context, 2)
+    return start, state, choices, agent.probabilities(state, context), nj.rollout(key, agent, env_of(agent), 3)
 
 
-@pytest.mark.quick("True-float32-neural", "True-float64-lin-ts-discount", "False-float32-kernel-ntk")
+@pytest.mark.quick(
+    "True-float32-neural", "True-float64-lin-ts-discount", "False-float32-kernel-ntk", "True-float32-auto-candidates"
+)
 @pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -152,17 +157,18 @@ def test_float32_follows_float64(name):
 
 
 @pytest.mark.quick("lin-ts-discount", "neural")
-def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_at_full_precision(name):
+def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_keeps_z_at_full_precision(name):
     agent, (state, key, drawn, _) = AGENTS[name], by_hand(name)[0][0]
     both = jax.jit(lambda state: (step(agent, state, key, drawn), nj.rollout(key, agent, env_of(agent), 50)))
     flat = jax.jit(lambda leaves: jax.tree.leaves(both(jax.tree.structure(state).unflatten(leaves))))
     text = jax.export.export(flat, platforms=["cuda", "tpu"])(jax.tree.leaves(state)).mlir_module()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products and all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+    rounded = [product for product in re.findall(r"stablehlo\.dot_general.*", text) if "HIGHEST" not in product]
+    assert "precision = [HIGHEST, HIGHEST]" in text
+    assert bool(rounded) == (not name.startswith(("lin", "kernel")))  # test_networks looks at which those are
     assert not re.search(r"custom_call @\w*callback|f64>", text)
 
 
-@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto")
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
 def test_bad_feedback_changes_nothing_but_the_count(name):
     agent, state = AGENTS[name], trained(AGENTS[name], 3)
     x, arm, reward = (column[0] for column in feedback(agent, 1))
@@ -170,20 +176,20 @@ def test_bad_feedback_changes_nothing_but_the_count(name):
     bad += [(x, wild, reward) for wild in np.int32([-1, ARMS])] + [
         (x, arm, r) for r in np.float32([np.nan, -np.inf, 1e30])
     ]
-    bad += [(x, arm, np.float32(1.5))] * ("logistic" in name or name == "blend")
-    for row in bad:
-        assert_same(agent.update(state, *row), state.replace(num_rejected=np.int32(1)))
+    bad += [(x, arm, np.float32(1.5))] * ("logistic" in name or name in ("blend", "auto-candidates"))
+    for context, *rest in bad:
+        assert_same(agent.update(state, shaped(agent, context), *rest), state.replace(num_rejected=np.int32(1)))
 
 
-@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto")
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
 def test_select_never_plays_a_masked_or_broken_arm(name):
     agent, state = AGENTS[name], trained(AGENTS[name])
     context = feedback(agent, 1)[0][0]
     for arm in range(ARMS):
-        decision = agent.select(KEY, state, context, np.arange(ARMS) == arm)
+        decision = agent.select(KEY, state, shaped(agent, context), np.arange(ARMS) == arm)
         assert (decision.action, decision.propensity) == (arm, pytest.approx(1))
     context[0] = np.nan
-    decision = agent.select(KEY, state, context, np.arange(ARMS) == 0)
+    decision = agent.select(KEY, state, shaped(agent, context), np.arange(ARMS) == 0)
     assert (decision.action, decision.propensity) == (-1, 0)
 
 
@@ -195,9 +201,10 @@ def test_a_batch_equals_its_valid_rows_one_by_one(name):
     state = start = trained(agent, 16 if name != "paper" else 0)
     if name == "paper":  # it trains after every row
         valid[1:] = False
-    for row in zip(*(column[valid] for column in columns), strict=True):
-        state = agent.update(state, *row)
-    batched, probe = agent.update_batch(start, *columns, valid), (columns[0][0], np.ones(ARMS, bool))
+    for context, *rest in zip(*(column[valid] for column in columns), strict=True):
+        state = agent.update(state, shaped(agent, context), *rest)
+    batched = agent.update_batch(start, shaped(agent, columns[0]), *columns[1:], valid)
+    probe = shaped(agent, columns[0][0]), np.ones(ARMS, bool)
     assert (batched.num_observations, batched.num_rejected) == (state.num_observations, 0)
     assert_close(agent.select(KEY, batched, *probe), agent.select(KEY, state, *probe))
 
@@ -214,11 +221,12 @@ def test_no_input_leaves_a_state_that_cannot_go_on(name, damage):
         contexts, actions, rewards = feedback(agent, 7, seed)
         target = (contexts, rewards)[where % 2].reshape(-1)
         target[where % len(target) :: 1 + where % 5] = value
-        state = agent.update_batch(state, contexts, actions, rewards, np.arange(7) != where % 9)
+        state = agent.update_batch(state, shaped(agent, contexts), actions, rewards, np.arange(7) != where % 9)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
     count = state.num_observations
     for seed in range(4):
-        state = agent.update_batch(state, *feedback(agent, 7, seed), everywhere)
-    decision = agent.select(KEY, state, feedback(agent, 1)[0][0], everywhere[:ARMS])
+        contexts, *rest = feedback(agent, 7, seed)
+        state = agent.update_batch(state, shaped(agent, contexts), *rest, everywhere)
+    decision = agent.select(KEY, state, shaped(agent, feedback(agent, 1)[0][0]), everywhere[:ARMS])
     assert state.num_observations == count + 28
     assert decision.action >= 0 and np.isfinite(decision.mean).all() and (decision.bonus >= 0).all()

@@ -73,11 +73,50 @@ MISTAKES = {
     "use jax.vmap": lambda: LIN.select(KEY, jax.tree.map(lambda x: x[None], state()), X),
     "num_steps must be": lambda: nj.NeuralUCB(3).train(with_network(nj.networks.MLP()), 1.5),
     "one number for each of 3 arms": lambda: with_network(nn.Dense(2)),
-    "batch_stats.*LayerNorm": lambda: with_network(nn.Sequential((nn.BatchNorm(False), nn.Dense(3)))),
-    "random numbers.*Dropout": lambda: with_network(nn.Sequential((nn.Dropout(0.5, deterministic=False), nn.Dense(3)))),
-    "not nnx.Param": lambda: with_nnx(
-        lambda nnx: lambda rngs: nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
+    "changes its variables.*use_running_average": lambda: with_network(
+        nn.Sequential((nn.BatchNorm(False), nn.Dense(3)))
     ),
+    "random numbers.*Dropout": lambda: with_network(nn.Sequential((nn.Dropout(0.5, deterministic=False), nn.Dense(3)))),
+    "trainable names 'Dense'.*Dense_0, Dense_1": lambda: nj.NeuralUCB(3, trainable=["Dense"]).init(KEY, X),
+    "trainable must be None or a list": lambda: nj.NeuralUCB(trainable=[]),
+    r"params/kernel is of shape \(5, 3\) in `variables`": lambda: nj.NeuralUCB(3, network=nn.Dense(3)).init(
+        KEY, X, variables=nn.Dense(3).init(KEY, np.ones(5))
+    ),
+    "LinUCB has no network": lambda: LIN.init(KEY, X, variables={}),
+    "Pass state or variables": lambda: nj.rollout(KEY, LIN, blobs(), 5, state=state(), variables={}),
+    "pass that as learning_rate=": lambda: nj.NeuralUCB(
+        3, optimizer=lambda rate: optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 5, 10))
+    ).init(KEY, X),
+    "schedule's first rate": lambda: nj.NeuralUCB(
+        3, optimizer=optax.inject_hyperparams(optax.sgd), learning_rate=optax.linear_schedule(0, 1, 5)
+    ).init(KEY, X),
+    "needs more.*value": lambda: jax.eval_shape(
+        (agent := nj.NeuralUCB.paper(2, 2, optimizer=optax.polyak_sgd)).train, agent.init(KEY, X[None])
+    ),
+    "index must be whole numbers": lambda: nj.Category(1.5, size=3),
+    "size must be": lambda: nj.Category(0, size=0),
+    "given 'DE'.*Category": lambda: LIN.init(KEY, {"country": "DE"}),
+    "needs an agent without num_arms": lambda: LIN.init(KEY, nj.Candidates(X, X)),
+    "no array for the arms": lambda: nj.LinUCB().init(KEY, nj.Candidates(X, {})),
+    r"arms/b has shape \(2,\), but this state needs \[4\]": lambda: nj.LinUCB().init(
+        KEY, nj.Candidates(X, {"a": X, "b": X[:2]})
+    ),
+    r"user has shape \(\).*Candidates": lambda: nj.LinUCB().init(KEY, {"price": X, "user": 1.0}),
+    r"has the fields b\[4\], but this state needs the fields a\[4\]": lambda: LIN.select(
+        KEY, LIN.init(KEY, {"a": X}), {"b": X}
+    ),
+    "of 4 values.*of 3 values": lambda: LIN.select(KEY, LIN.init(KEY, nj.Category(0, 3)), nj.Category(0, 4)),
+    "50,000 values of id.*Use Auto": lambda: LIN.init(KEY, {"id": nj.Category(0, 50_000)}),
+    r"context id in row 1 is 3.*from 0 to 2": lambda: nj.offline.evaluate(
+        LIN, LIN.init(KEY, {"id": nj.Category(0, 3)}), {"id": nj.Category([0, 3], 3)}, [0, 0], [1, 1], [1, 1]
+    ),
+    "has no num_arms": lambda: nj.LinUCB().add_arms(nj.LinUCB().init(KEY, X[None]), 1),
+    "An arm must be a whole number from 0 to 2": lambda: LIN.drop_arms(state(), [3]),
+    "drop all 3 arms": lambda: LIN.drop_arms(state(), [0, 1, 2]),
+    "fixed number of outputs.*Candidates": lambda: nj.NeuralUCB(3, network=nn.Dense(3)).add_arms(
+        with_network(nn.Dense(3)), 1
+    ),
+    "In kernel form.*mask": lambda: nj.KernelUCB(3).add_arms(nj.KernelUCB(3).init(KEY, X), 1),
     "function from nnx.Rngs": lambda: with_nnx(lambda nnx: nnx.Linear(4, 3, rngs=nnx.Rngs(0))),
     "does not end in a dense layer": lambda: with_network(
         (lambda k, x: np.ones((4, 2, 3)), lambda p, x: x @ p[:, 0]), covariance="last_layer"

@@ -1,6 +1,6 @@
 import pytest
 
-from examples import from_logs, rl_pipeline, serving
+from examples import from_logs, frozen_encoder, recommender, rl_pipeline, serving
 from tests.helpers import import_nnx
 
 
@@ -24,3 +24,13 @@ def test_each_kind_of_network_learns_from_images():
     from examples import own_network
 
     assert min(own_network.main(num_rounds=600).values()) > 0.85
+
+
+def test_the_recommender_beats_any_choice_that_ignores_the_user():
+    rates = recommender.main(num_requests=3000)
+    assert rates["NeuralUCB"] > rates["the best item for the average user"] + 0.05
+
+
+def test_a_frozen_encoder_beats_learning_from_scratch():
+    regrets = frozen_encoder.main(num_rounds=500)
+    assert regrets["frozen encoder"] < regrets["from scratch"] / 2

@@ -8,6 +8,7 @@ import pytest
 import neuralucb_jax as nj
 from neuralucb_jax._core.discount import Discount, NoDiscount
 from neuralucb_jax._core.trees import num_bytes
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.statistics import describe
@@ -21,7 +22,7 @@ def added(replay, contexts, rewards, valid):
 
 
 def empty(recent, sampled, columns=1):
-    return Replay.create(recent, jax.ShapeDtypeStruct((columns,), np.float32), sampled)
+    return Replay.create(recent, Structure.of(np.zeros((1, columns)), np.float32), sampled)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -29,7 +30,7 @@ def test_the_sample_favours_rare_rewards_and_its_weights_restore_the_whole_histo
     times = np.arange(60_000, dtype="f")
     clicks = np.float32(np.random.default_rng(seed).random(60_000) < 0.02)
     replay = added(empty(4000, 3000), times[:, None], clicks, times >= 0)
-    (when, _, rewards), weights = replay.take(np.arange(7000)), replay.importance(np.arange(7000))
+    (when, _, rewards, _), weights = replay.take(np.arange(7000)), replay.importance(np.arange(7000))
     assert when[:4000, 0].tolist() == times[:-4001:-1].tolist() and (weights[:4000] == 1).all()
     assert (clicks[np.int32(when[:, 0])] == rewards).all() and rewards[4000:].mean() > 0.15
     assert weights.sum() == pytest.approx(60_000, rel=0.04)

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import zeroed
 
 
@@ -23,6 +24,7 @@ class Factor(NamedTuple):
     right: Array  # [rows, arms or 1, j]
 
 
+@exact
 class Features(struct.PyTreeNode):
     """A vector g for each row and arm: its factors' products, end to end.
 

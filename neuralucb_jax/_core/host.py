@@ -52,6 +52,8 @@ def warn_of_wrapping(name: str, tree: Any) -> None:
 
 
 def _fitted(tree: Any, convert: Callable[[Any], np.ndarray]) -> Any:
+    if isinstance(tree, str) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "OUS"):
+        raise ValueError(f"An agent takes numbers, but it was given {tree!r}. Number the values, and use a Category.")
     if isinstance(tree, _PLAIN):
         return convert(tree) if _would_wrap(tree) else tree
     if _is_frame(tree):

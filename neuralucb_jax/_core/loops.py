@@ -37,6 +37,22 @@ def _batch_max_rule(axis_size: int, in_batched: list[bool], count: Array) -> tup
     return batch_max(jnp.max(count, axis=0) if in_batched[0] else count), False
 
 
+@jax.custom_batching.custom_vmap
+def _is_due(turn: Array, times: Array) -> Array:
+    """Returns `turn` < `times` within a loop that runs `batch_max(times)` times.
+
+    Without `vmap` that is a constant, so the compiler drops the selection, which would read every changed array whole.
+    """
+    return jnp.bool(True)
+
+
+@_is_due.def_vmap
+def _is_due_rule(axis_size: int, in_batched: list[bool], turn: Array, times: Array) -> tuple[Array, bool]:
+    if not any(in_batched):
+        return _is_due(turn, times), False
+    return turn < times, True
+
+
 def repeat(times: Array | bool, step: Callable[[Array, T], T], value: T) -> T:
     """Applies `step(i, value)` for i < `times`, which may be a boolean.
 
@@ -50,7 +66,8 @@ def repeat(times: Array | bool, step: Callable[[Array, T], T], value: T) -> T:
     def body(i: Array, old: T) -> T:
         # Tied to i, no part of the step can be hoisted out of the loop, where it would run even for 0 times.
         _, tied = lax.optimization_barrier((i, old))
-        return jax.tree.map(lambda a, b, c: c if a is b else jnp.where(i < times, a, c), step(i, tied), tied, old)
+        is_due = _is_due(i, times)
+        return jax.tree.map(lambda a, b, c: c if a is b else jnp.where(is_due, a, c), step(i, tied), tied, old)
 
     return fori_loop(batch_max(times), body, value)
 

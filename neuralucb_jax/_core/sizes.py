@@ -24,6 +24,13 @@ NARROW_TILE, WIDE_TILE = 256, 512  # of the dual form's factor. Wide tiles multi
 WIDE_TILES_FROM = 4_096  # the capacity beyond which that waste is small
 TILE_MULTIPLE = 16  # so that a tile's rows fill whole vector registers
 
+# How wide categories and candidates may make a model.
+WIDEST_ONE_HOT = 4_096  # columns for an agent that cannot embed. Its Z then takes 128 MB
+LONGEST_TABLE = 1_048_573  # rows of embeddings, about 140 MB. It is a prime, so that ids with a stride spread over all
+MOST_REGRESSORS = 2_048  # features in the ridge regression of `Auto`
+MOST_PRODUCTS = 1_024  # of shared features and a candidate's there, since each candidate costs their number squared
+FEWEST_SHARED = 16  # of the shared ones that stay when both sides are too wide
+
 # Memory and time.
 CPU_BATCH_BYTES = 5 * 2**20  # a CPU plays a batch of runs fastest while their states fit its cache
 STATE_SHARE_OF_MEMORY = 0.25  # of an accelerator's, which leaves room for a copy and for temporaries

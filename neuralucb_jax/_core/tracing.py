@@ -20,20 +20,31 @@ _FROM_HOST = {
 
 
 def numerics(function: F) -> F:
-    """Runs `function` under the library's arithmetic, whatever the caller has configured.
-
-    Products default to TF32 on GPUs and bfloat16 on TPUs, which Z does not survive. Promotion is the standard
-    one because optax and most networks rely on it.
-    """
+    """Runs `function` under the standard promotion of dtypes and ranks, on which optax and most networks rely."""
 
     @functools.wraps(function)
     def scoped(*args: Any, **kwargs: Any) -> Any:
-        with (
-            jax.default_matmul_precision("highest"),
-            jax.numpy_dtype_promotion("standard"),
-            jax.numpy_rank_promotion("allow"),
-        ):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return function(*args, **kwargs)
+
+    return cast(F, scoped)
+
+
+def exact(target: F) -> F:
+    """Gives the matrix products of a function, or of every method of a class, the highest precision.
+
+    They default to TF32 on GPUs and bfloat16 on TPUs, which Z does not survive. Networks must be called outside.
+    """
+    if isinstance(target, type):
+        for name, member in list(vars(target).items()):
+            if inspect.isfunction(member) and not name.startswith("__"):
+                setattr(target, name, exact(member))
+        return cast(F, target)
+
+    @functools.wraps(target)
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return target(*args, **kwargs)
 
     return cast(F, scoped)
 

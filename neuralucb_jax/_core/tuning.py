@@ -33,6 +33,7 @@ NEWEST_SHARE = 1 / 8  # that part
 AVERAGED_SHARE = 0.04  # θ is the Polyak average over about this share of the steps so far, which lowers its noise
 DECAY_ROWS = 1_000  # the decay fades as 1/√n, and has its nominal strength near this many rows
 DECAY_OFFSET = 100  # added to n, so that the first trainings do not wipe the weights out
+DECAY_PACE = 3  # the decay's learning rate is at most this many times a kernel's largest step. Adam's is about 1
 JUDGED_ROWS = 32  # on which a training is judged: enough to see it diverge
 DIVERGENCE = 100  # a training that multiplies 1 + the loss by this much is undone; a sound one never does
 UNTRAINED_WEIGHT = 0.02  # of the network's outputs before the first training, so that they cannot outweigh the bonus
@@ -44,6 +45,19 @@ WARM_START_FIRST_ROWS = 32  # the first training on a log sees about this many, 
 SAMPLE_SHARE = 0.75  # its slots for each recent row, which keeps the state under twice the recent rows' size
 SAMPLE_KEPT = 0.8  # of a row's weight on each pass through it. Weights that grew for ever would only add variance
 LEAST_PRIORITY = 0.1  # added to a standardised reward's size, so that a usual reward's weight stays bounded
+
+# Embeddings of categories.
+SMALL_CATEGORY = 64  # up to this size, it is one-hot to the default network and in the regression of `Auto`
+ONE_HOT_SCALE = 2.0  # for that network, about what standardising makes of a one-hot column
+EMBEDDING_WIDTH = 16
+ID_RIDGE = 1.0  # times λ and the typical |∂f/∂e|, the penalty on an embedding e
+ID_NEW_ROWS, ID_OLD_ROWS = 32, 128  # in a step of the tables: the most of the newest rows, and of the other recent ones
+ID_STEP_EVERY = 10  # gradient steps of the dense layers, within a long training
+LONGEST_ID_RECORD = 1_000  # a value's rows from which its steps stop shrinking, so that it can follow the dense layers
+ARM_ID_OPTIMISM = 1.5  # a new item's bonus, in typical effects of an item's id, so that it is tried against the best
+ARM_ID_PRIOR = 1 / 16  # the least variance of that effect, over γ², for when the items so far were all alike
+SHARED_ID_PRIOR = 1 / 64  # the same for a shared category
+ID_MISFIT = 0.25  # this share of the effect's variance counts as noise, since an embedding takes a few rows to settle
 
 # The errors on rows that were not yet learned from.
 RECENCY = 2  # row i of n has the weight (i/n)², so a poor start is forgiven: about the last third counts
@@ -96,6 +110,8 @@ LEAP = 10  # a spread that grows this many times at once shows that larger rewar
 OUTLIER_SPREADS = 10  # one reward this many spreads above the rest may be a discovery, and starts to raise γ
 OUTLIER_BOOST = 5  # the most that it multiplies the allowance by, since it may as well be a mistake
 GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's does, so that no arm is given up for good
+NEWCOMER_OPTIMISM = 5.0  # added as a share for an arm from `add_arms`, which missed the large γ of the first rounds
+NEWCOMER_ROWS = 1_000  # that addition fades by a factor of e in this many observations
 
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth

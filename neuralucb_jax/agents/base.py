@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core import tuning
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount, Discount, NoDiscount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.meshes import varying
@@ -22,8 +24,11 @@ from neuralucb_jax.agents import inputs, rounds
 from neuralucb_jax.agents.blending import Mixture
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.single import MeanAndWidth
-from neuralucb_jax.agents.state import Decision, Signature, State
-from neuralucb_jax.contexts import Layout, PerArm, Shared
+from neuralucb_jax.agents.state import Decision, Signature, State, signature_of, with_signature
+from neuralucb_jax.contexts.layouts import Layout, PerArm, Shared
+from neuralucb_jax.contexts.structure import Structure, num_rows
+from neuralucb_jax.networks import MLP
+from neuralucb_jax.networks.model import check_has_own_heads
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.rules.rules import sampler_for
@@ -34,7 +39,8 @@ A = TypeVar("A", bound="Agent")
 class Agent(Settings):
     """The base of the library's agents: an immutable pytree of settings, whose methods are pure and jitted.
 
-    With `num_arms`, the arms share one context [features]. Without it, each has its own: [arms, features].
+    With `num_arms`, the arms share one context [features]. Without it, each has its own: [arms, features], or
+    `Candidates`. In place of an array, a context may be any pytree of arrays and `Category` leaves.
 
     Args:
         num_arms: the number of arms that share a context, or None for a context per arm.
@@ -68,15 +74,21 @@ class Agent(Settings):
             self._set("rule", jax.tree_util.Partial(self.rule))
 
     @functools.partial(compiled, keep_unused=True)  # an unused argument may still say which mesh the state is on
-    def init(self, key: Array, context: ArrayLike) -> State:
-        """Returns the state before any data. Only the shape and the dtype of the example `context` are read."""
+    def init(self, key: Array, context: Any, *, variables: Any = None) -> State:
+        """Returns the state before any data. Only the structure and the dtype of the example `context` are read.
+
+        `variables` are a pretrained network's, as Linen's `init` or `nnx.state` gives them. Training starts from them,
+        and its penalty pulls back toward them. A blend gives them to each member that has a network.
+        """
         check_key(key)
         row = inputs.example_context(context, layout_of(self))
-        signature = Signature(row.shape, tuple(_static_settings(self).items()), jax.tree.structure(self))
-        return assemble(_in_dtype(self, row.dtype)).posterior.init(key, signature, row.dtype)
+        posterior = assemble(_in_dtype(self, row.dtype)).posterior
+        if variables is not None and not posterior.has_network:
+            raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
+        return posterior.init(key, _signature(self, row), row.dtype, variables)
 
     @compiled
-    def select(self, key: Array, state: State, context: ArrayLike, mask: ArrayLike | None = None) -> Decision:
+    def select(self, key: Array, state: State, context: Any, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
         check_key(key)
         parts, estimates = self._estimate(state, context, mask)
@@ -90,13 +102,13 @@ class Agent(Settings):
         )
 
     @compiled
-    def probabilities(self, state: State, context: ArrayLike, mask: ArrayLike | None = None) -> Array:
+    def probabilities(self, state: State, context: Any, mask: ArrayLike | None = None) -> Array:
         """Returns the probability with which `select` plays each arm: [arms]."""
         parts, estimates = self._estimate(state, context, mask)
         return parts.sampler.probabilities(estimates)
 
     @compiled
-    def select_batch(self, key: Array, state: State, contexts: ArrayLike, mask: ArrayLike | None = None) -> Decision:
+    def select_batch(self, key: Array, state: State, contexts: Any, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm for each of `contexts` [batch, ...], with `mask` [batch, arms] or [arms].
 
         Each pick lowers the uncertainty that later picks see, so a batch spreads over the arms. Every field of the
@@ -104,14 +116,12 @@ class Agent(Settings):
         """
         check_key(key)
         parts, contexts = self._prepare(state, contexts, batched=True)
-        masks = inputs.as_mask("mask", mask, (len(contexts), parts.layout.num_arms(contexts)))
-        noise = rounds.draw_noise(parts, jax.random.split(key, len(contexts)), masks.shape[1])
+        masks = inputs.as_mask("mask", mask, (num_rows(contexts), parts.layout.num_arms(contexts)))
+        noise = rounds.draw_noise(parts, jax.random.split(key, num_rows(contexts)), masks.shape[1])
         return rounds.pick(parts, noise, state, rounds.predict(parts, state, contexts), masks)
 
     @functools.partial(compiled, static_argnames="k")
-    def select_top(
-        self, key: Array, state: State, context: ArrayLike, k: int, mask: ArrayLike | None = None
-    ) -> Decision:
+    def select_top(self, key: Array, state: State, context: Any, k: int, mask: ArrayLike | None = None) -> Decision:
         """Chooses `k` different arms, each counted into a scratch Z before the next, so that the slate is varied.
 
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
@@ -123,25 +133,25 @@ class Agent(Settings):
         return rounds.pick(parts, noise, state, rounds.predict(parts, state, contexts), masks)
 
     @compiled
-    def gradients(self, state: State, context: ArrayLike) -> Array:
+    def gradients(self, state: State, context: Any) -> Array:
         """Returns each arm's vector g, exactly as it would enter Z: [arms, n]."""
         parts, contexts = self._prepare(state, context, batched=False)
         return parts.posterior.vectors(rounds.predict(parts, state, contexts))[0]
 
     @compiled
-    def observe(self, state: State, context: ArrayLike, action: ArrayLike, reward: ArrayLike) -> State:
+    def observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
         parts, contexts = self._prepare(state, context, batched=False)
-        actions, rewards = inputs.as_feedback(action, reward, (), contexts.dtype)
+        actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
         return rounds.observe(parts, state, contexts, actions, rewards, jnp.ones(1, bool))
 
     @compiled
     def observe_batch(
-        self, state: State, contexts: ArrayLike, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
+        self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
     ) -> State:
         """Records many rewards, in order, all at the current θ. Rows where `valid` [batch] is False are skipped."""
         parts, contexts = self._prepare(state, contexts, batched=True)
-        actions, rewards = inputs.as_feedback(actions, rewards, contexts.shape[:1], contexts.dtype)
+        actions, rewards = inputs.as_feedback(actions, rewards, (num_rows(contexts),), state.gamma.dtype)
         return rounds.observe(parts, state, contexts, actions, rewards, inputs.as_mask("valid", valid, actions.shape))
 
     def train(self, state: State, num_steps: ArrayLike | None = None) -> State:
@@ -152,19 +162,39 @@ class Agent(Settings):
         return _train(self, state, num_steps) if self._is_trained() else state
 
     @compiled
-    def update(self, state: State, context: ArrayLike, action: ArrayLike, reward: ArrayLike) -> State:
+    def update(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Does `observe`, then `train` if a training is due."""
         return self._train_if_due(state, self.observe(state, context, action, reward), 1)
 
     @compiled
     def update_batch(
-        self, state: State, contexts: ArrayLike, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
+        self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
     ) -> State:
         """Does `observe_batch`, then the trainings that fell due, up to 32 of them."""
         observed = self.observe_batch(state, contexts, actions, rewards, valid)
         return self._train_if_due(state, observed, tuning.MOST_TRAININGS)
 
-    def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[rounds.Parts, Array]:
+    def add_arms(self, state: State, count: int = 1) -> tuple[Self, State]:
+        """Returns an agent and a state with `count` more arms, which come last.
+
+        The other arms' means and bonuses do not move. A new arm starts at their average, with the prior's width. This
+        changes shapes, so call it outside `jit`, and give `load` a `like` with the new number of arms.
+        """
+        arms = _fixed_arms(self)
+        return _with_arms(self, state, ArmChange(arms, tuple(range(arms)), check_count("count", count, least=0)))
+
+    def drop_arms(self, state: State, arms: Sequence[int]) -> tuple[Self, State]:
+        """Returns an agent and a state without these `arms`, as `add_arms` does. The others keep their order.
+
+        That renumbers them, so while rewards are still on their way, use a mask instead.
+        """
+        before = _fixed_arms(self)
+        dropped = {check_count("An arm", arm, least=0, most=before - 1) for arm in np.ravel(arms).tolist()}
+        if len(dropped) == before:
+            raise ValueError(f"That would drop all {before} arms. Add the new ones first.")
+        return _with_arms(self, state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
+
+    def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[rounds.Parts, Any]:
         parts = assemble(checked(self, state))
         return parts, inputs.as_contexts(contexts, state, parts.layout, batched)
 
@@ -256,6 +286,11 @@ def _in_dtype(agent: A, dtype: Any) -> A:
     return cast_floats(agent, dtype)
 
 
+def _signature(agent: Agent, row: Structure) -> Signature:
+    settings = tuple(_static_settings(agent).items())
+    return Signature(dataclasses.replace(row, dtype=None), settings, jax.tree.structure(agent))
+
+
 def _static_settings(agent: Agent) -> dict[str, str]:
     settings = {"agent": design(agent, NoDiscount()).name}
     for field in filter(is_static, dataclasses.fields(agent)):
@@ -269,6 +304,33 @@ def _given_members(agent: Agent) -> Sequence[Agent]:
     """Returns the members that a user chose. Those that the library chooses are no settings, and may change."""
     members = design(agent, NoDiscount()).members
     return members if members is getattr(agent, "members", None) else ()
+
+
+def _fixed_arms(agent: Agent) -> int:
+    if agent.num_arms is None:
+        raise ValueError("This agent has no num_arms, so its arms are those of each context. Just pass others.")
+    return agent.num_arms
+
+
+def _with_arms(agent: A, state: State, change: ArmChange) -> tuple[A, State]:
+    def changed(agent: A) -> A:
+        check_has_own_heads(getattr(agent, "network", MLP()))
+        members = tuple(map(changed, _given_members(agent)))  # type: ignore[arg-type]
+        return agent.replace(members=members) if members else agent.replace(num_arms=change.after)
+
+    checked(agent, state)
+    if change.after == change.before:
+        return agent, state
+    new = changed(agent)
+    return new, _changed_state(agent, new, state, change)
+
+
+@functools.partial(compiled, static_argnames="change")
+def _changed_state(agent: Agent, new: Agent, state: State, change: ArmChange) -> State:
+    dtype, signature = state.gamma.dtype, _signature(new, signature_of(state).context)
+    old, posterior = (assemble(_in_dtype(one, dtype)).posterior for one in (agent, new))
+    like = posterior.init(jax.random.key(0), signature, dtype, None)
+    return with_signature(old.with_arms(state, posterior, like, change), signature)
 
 
 @functools.lru_cache

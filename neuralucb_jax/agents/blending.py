@@ -11,23 +11,25 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import tree_where, zeroed
-from neuralucb_jax.agents.posterior import Picks, Posterior
+from neuralucb_jax.agents.posterior import JointPicks, Picks, Posterior
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
 from neuralucb_jax.means.base import Prediction, Rows
 
 
-@saved_as(errors="errors", total="total", weights="weights")
+@saved_as(errors="errors", total="total", weights="weights", doubt="doubt")
 class Record(NamedTuple):
     """How well each member has predicted the recent rewards."""
 
     errors: Array  # [members], the weighted mean of the squared errors
     total: Array  # the sum of the rows' weights in that mean
     weights: Array  # [members], which follow the errors whenever a member's mean moves
+    doubt: Array  # the share of the bonuses' weight that is spread evenly, since errors say nothing of hidden rewards
 
 
 @saved_as(params="params", means="members", gammas="gammas", record="record")
@@ -38,13 +40,6 @@ class BlendState(struct.PyTreeNode):
     means: tuple[Any, ...]  # each less its `params`
     gammas: Array  # [members]
     record: Record
-
-
-class _MemberPicks(NamedTuple):
-    members: tuple[Picks, ...]
-
-    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Picks:  # type: ignore[override]
-        return _MemberPicks(tuple(picks.count(slot, row, arm, valid) for picks in self.members))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,29 +56,36 @@ class Mixture:
     exploration: Any
     discount: AnyDiscount
 
-    def init(self, key: Array, signature: Signature, dtype: Any) -> State:
+    def init(self, key: Array, signature: Signature, dtype: Any, variables: Any) -> State:
         size = len(self.members)
-        states = [m.init(k, signature, dtype) for m, k in zip(self.members, jax.random.split(key, size), strict=True)]
-        record = Record(jnp.zeros(size, dtype), jnp.zeros((), dtype), jnp.full(size, 1 / size, dtype))
+        keyed = zip(self.members, jax.random.split(key, size), strict=True)
+        states = [member.init(key, signature, dtype, variables) for member, key in keyed]
+        zero = jnp.zeros((), dtype)
+        record = Record(jnp.zeros(size, dtype), zero, jnp.full(size, 1 / size, dtype), zero)
         return _packed(blank_state(signature, dtype), states, record)
 
-    def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
+    @property
+    def has_network(self) -> bool:
+        return any(member.has_network for member in self.members)
+
+    def predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         predictions = tuple(member.predict(own, contexts, heads) for member, own in self._each(state))
         means = [_expected(member, p.mean) for member, p in zip(self.members, predictions, strict=True)]
-        return Prediction(_mixed(state, means), predictions)
+        return Prediction(_mixed(mean_state(state).record.weights, means), predictions)
 
     def vectors(self, prediction: Prediction) -> Array:
         raise ValueError("A blend has a Z for each member, so it has no single vector for an arm.")
 
     def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Picks:
-        return _MemberPicks(tuple(m.scratch(s, p, num_picks) for m, s, p in self._each(state, prediction.features)))
+        return JointPicks(tuple(m.scratch(s, p, num_picks) for m, s, p in self._each(state, prediction.features)))
 
-    def width(self, state: State, prediction: Prediction, picks: _MemberPicks, row: Any) -> Array:
+    def width(self, state: State, prediction: Prediction, picks: JointPicks, row: Any) -> Array:
         bonuses = [
             member.in_reward_units(predicted.mean[row], member.width(own, predicted, own_picks, row))[1]
             for member, own, predicted, own_picks in self._each(state, prediction.features, picks.members)
         ]
-        return self.exploration * _mixed(state, bonuses)
+        *_, weights, doubt = mean_state(state).record
+        return self.exploration * _mixed(weights + doubt * (1 / len(weights) - weights), bonuses)
 
     def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
         return mean, width
@@ -104,7 +106,16 @@ class Mixture:
         learned = _packed(state, states, record)
         # Between trainings the weights stand still like the means, so that a rollout can play those rounds at once.
         is_due = self.trainings_due(state, learned) > 0 if all(m.is_trained for m in self.members) else jnp.any(valid)
-        return _packed(state, states, tree_where(is_due, _reweighted(record), record))
+        reweighted = _reweighted(record)._replace(doubt=self.hidden_share(learned))
+        return _packed(state, states, tree_where(is_due, reweighted, record))
+
+    def hidden_share(self, state: State) -> Array:
+        shares = jnp.array([member.hidden_share(own) for member, own in self._each(state)], state.gamma.dtype)
+        return jnp.clip(jnp.nan_to_num(jnp.min(shares)), 0, 1)
+
+    def with_arms(self, state: State, new: Any, like: State, change: ArmChange) -> State:
+        each = self._each(state, new.members, _unpacked(like))
+        return _packed(state, [member.with_arms(*rest, change) for member, *rest in each], mean_state(state).record)
 
     def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
         states = [member.merge(function, own, theirs) for member, own, theirs in self._each(state, _unpacked(other))]
@@ -180,8 +191,8 @@ def _expected(member: Posterior, mean: Array) -> Array:
     return member.in_reward_units(mean, jnp.zeros_like(mean))[0]
 
 
-def _mixed(state: State, values: Sequence[Array]) -> Array:
-    terms = [weight * value for weight, value in zip(mean_state(state).record.weights, values, strict=True)]
+def _mixed(weights: Array, values: Sequence[Array]) -> Array:
+    terms = [weight * value for weight, value in zip(weights, values, strict=True)]
     return sum(terms[1:], terms[0])
 
 

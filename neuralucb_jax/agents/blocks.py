@@ -13,7 +13,7 @@ from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.trees import put, take
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
-from neuralucb_jax.agents.inputs import as_contexts
+from neuralucb_jax.agents.inputs import as_arrays, as_contexts
 
 
 class Block(NamedTuple):
@@ -46,10 +46,10 @@ def play_block(agent: Any, discounts: bool, state: Any, block: Block, limit: Arr
     if _plays_its_own_way(agent):
         return _one_by_one(lambda state, row: _public_round(agent, state, row), state, block, limit)
     parts = assemble(checked(agent, state), discounts)
-    contexts = as_contexts(block.contexts, state, parts.layout, batched=True)
+    contexts = as_contexts(_as_batch(block.contexts), state, parts.layout, batched=True)
     if (arms := parts.layout.num_arms(contexts)) != block.rewards.shape[1]:
         raise ValueError(f"The context is for {arms} arms, but there are {block.rewards.shape[1]} rewards.")
-    rows = rounds.draw_noise(parts, block.keys, arms), contexts, block.rewards.astype(contexts.dtype), block.masks
+    rows = rounds.draw_noise(parts, block.keys, arms), contexts, block.rewards.astype(state.gamma.dtype), block.masks
 
     def at_once(state: Any, rows: tuple[Any, ...], count: Array | int) -> tuple[Any, Array]:
         noise, contexts, rewards, masks = rows
@@ -59,6 +59,11 @@ def play_block(agent: Any, discounts: bool, state: Any, block: Block, limit: Arr
         return _one_by_one(lambda state, row: at_once(state, row, 1), state, rows, limit)
     count = jnp.minimum(limit, parts.posterior.steady_rounds_left(state))
     return *at_once(state, rows, count), count
+
+
+def _as_batch(contexts: Any) -> Any:
+    """Reads each round as `select` would, since a tuple of stacked leaves is not a tuple of rounds."""
+    return jax.vmap(lambda context: as_arrays("context", context, batched=False))(contexts)
 
 
 def _plays_its_own_way(agent: Any) -> bool:

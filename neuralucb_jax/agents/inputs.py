@@ -1,5 +1,6 @@
 """Checks of what a caller passes to an agent. Shapes and dtypes are known while tracing, so these can raise."""
 
+import functools
 import re
 from typing import Any
 
@@ -9,7 +10,9 @@ from jax import Array
 
 from neuralucb_jax._core.settings import differences, kind_of
 from neuralucb_jax.agents.state import Decision, State, signature_of
-from neuralucb_jax.contexts import Layout
+from neuralucb_jax.contexts.layouts import Layout
+from neuralucb_jax.contexts.nodes import Candidates, Category, check_index, is_category
+from neuralucb_jax.contexts.structure import Structure, map_sequences
 from neuralucb_jax.rules import UCB, EpsilonGreedy
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
@@ -21,15 +24,24 @@ _NUMERIC = (
 )
 
 
-def example_context(context: Any, layout: Layout) -> jax.ShapeDtypeStruct:
-    """Returns the shape and the working dtype of the shared context, or of one arm's."""
-    context = _real("context", context)
-    shape = context.shape[len(layout.arm_axes) :]
-    if not shape or not context.size:
+def example_context(context: Any, layout: Layout) -> Structure:
+    """Describes one row: the shared context, or one arm's. Its dtype is the one to work in."""
+    context = as_arrays("context", context, batched=False)
+    if isinstance(context, Candidates) and not layout.arm_axes:
+        raise ValueError("Candidates brings its own arms, so it needs an agent without num_arms.")
+    whole, axes = Structure.of(context, leading=0), len(layout.arm_axes)
+    if whole.is_array and (context.ndim <= axes or not context.size):
         wanted = f"[{', '.join([*layout.arm_axes, 'features'])}]"
         wanted += ", as num_arms is None. If the arms share it, pass num_arms" * bool(layout.arm_axes)
         raise ValueError(f"context has shape {context.shape}, but it must be {wanted}.")
-    return jax.ShapeDtypeStruct(shape, jnp.float64 if context.dtype == jnp.float64 else jnp.float32)
+    if all(field.is_shared for field in whole.fields):
+        raise ValueError("context holds no array for the arms. Pass at least one.")
+    fields = tuple(f if f.is_shared else f._replace(shape=f.shape[axes:]) for f in whole.fields)
+    floats = [leaf for leaf in jax.tree.leaves(context) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    is_double = bool(floats) and jnp.result_type(*floats) == jnp.float64
+    row = Structure(whole.tree, fields, jnp.dtype(jnp.float64 if is_double else jnp.float32))
+    _check_fields("context", whole, row, layout.arm_axes)
+    return row
 
 
 def check_scalars(agent: Any) -> None:
@@ -62,16 +74,46 @@ def check_state(state: Any, settings: dict[str, str]) -> None:
             )
 
 
-def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool) -> Array:
-    """Returns [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
-    name = "contexts" if batched else "context"
-    contexts, row = _real(name, contexts), signature_of(state).row(state.gamma.dtype)
-    leading = ["batch"] * batched + list(layout.arm_axes)
-    if contexts.shape[len(leading) :] != row.shape or not contexts.size:
-        wanted = ", ".join(map(str, [*leading, *row.shape]))
-        raise ValueError(f"{name} has shape {contexts.shape}, but this state needs [{wanted}], and none of it empty.")
-    contexts = contexts.astype(row.dtype)
-    return contexts if batched else contexts[None]
+def as_arrays(name: str, context: Any, batched: bool) -> Any:
+    """Makes an array of each leaf, and of each list or tuple that can be one."""
+    return map_sequences(functools.partial(_real, name), context, batched)
+
+
+def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool) -> Any:
+    """Returns leaves [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
+    name, row = "contexts" if batched else "context", signature_of(state).row(state.gamma.dtype)
+    contexts = as_arrays(name, contexts, batched)
+    _check_fields(name, Structure.of(contexts, leading=0), row, ("batch",) * batched + layout.arm_axes)
+
+    def cast(node: Any) -> Any:
+        if not is_category(node):
+            return node.astype(row.dtype)
+        check_index(index := jnp.asarray(node.index))
+        return Category(_narrow(index), node.size)
+
+    contexts = jax.tree.map(cast, contexts, is_leaf=is_category)
+    return contexts if batched else jax.tree.map(lambda x: x[None], contexts)
+
+
+def _check_fields(name: str, given: Structure, row: Structure, axes: tuple[str, ...]) -> None:
+    """Refuses a context unless each field is the row's, after these `axes`, on whose lengths all fields agree."""
+    if given.tree != row.tree or [f.vocabulary for f in given.fields] != [f.vocabulary for f in row.fields]:
+        found, wanted = (f"one array {side}" if side.is_array else f"the fields {side}" for side in (given, row))
+        raise ValueError(
+            f"{name} has {found or 'nothing'}, but this state needs {wanted} in each row, in the containers that init "
+            "was given. A batch is one such pytree, with a leading axis on every leaf."
+        )
+    lengths: dict[str, int] = {}
+    for field, wanted_field in zip(given.fields, row.fields, strict=True):
+        own = [axis for axis in axes if axis == "batch" or not field.is_shared]
+        shape = [*(lengths.get(axis, axis) for axis in own), *wanted_field.shape]
+        lengths = dict(zip(own, field.shape, strict=False)) | lengths
+        if field.shape != (*(lengths.get(axis) for axis in own), *wanted_field.shape) or 0 in field.shape:
+            remedy = " Put what the arms share in Candidates, or pass num_arms." * ("arms" in own and not row.is_array)
+            raise ValueError(
+                f"{f'{name} {field.name}'.strip()} has shape {field.shape}, but this state needs "
+                f"[{', '.join(map(str, shape))}], and none of it empty.{remedy}"
+            )
 
 
 def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Array:
@@ -92,8 +134,13 @@ def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) 
     if actions.shape != shape or rewards.shape != shape:
         wanted = f"one of each for every context, {shape}" if shape else "scalars. For many rounds, use update_batch"
         raise ValueError(f"The action has shape {actions.shape} and the reward {rewards.shape}. Pass {wanted}.")
-    narrow = actions.astype(jnp.int32)  # an action that does not fit must stay out of range
-    return jnp.where(narrow.astype(actions.dtype) == actions, narrow, -1).reshape(-1), rewards.astype(dtype).reshape(-1)
+    return _narrow(actions).reshape(-1), rewards.astype(dtype).reshape(-1)
+
+
+def _narrow(indices: Array) -> Array:
+    """Casts to int32. An index that does not fit stays out of range."""
+    narrow = indices.astype(jnp.int32)
+    return jnp.where(narrow.astype(indices.dtype) == indices, narrow, -1)
 
 
 def _real(name: str, value: Any) -> Array:

@@ -1,9 +1,10 @@
 """NeuralUCB: a trained network gives the mean, and its gradient the width."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import optax
 
 from neuralucb_jax._core import tuning
@@ -19,6 +20,7 @@ from neuralucb_jax.means.paper import PaperTrainer
 from neuralucb_jax.means.training import Trainer
 from neuralucb_jax.networks import MLP, NTKMLP
 from neuralucb_jax.networks.adapters import check_network
+from neuralucb_jax.networks.variables import as_paths
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.widths.forms import FORMS
 
@@ -34,14 +36,16 @@ class NeuralUCB(Agent, kw_only=True):
         regularization: λ, in Z and in the penalty on the weights. None is 1, or 0.25 with a context per arm.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.
+        trainable: paths below the network's "params", such as "head" or "encoder/layer_3", each with all below it.
+            The rest never changes, and stays out of Z. None is all of them.
         covariance: "full", "dual" (as exact, for large networks), "last_layer" or "diagonal". "auto" is "last_layer"
             if the network ends in a dense layer, and otherwise "full" up to 2,000 parameters and "diagonal" beyond.
         loss: "squared" for any real reward, or "logistic" for rewards from 0 to 1.
         normalize: standardises features and rewards, from the past only, and lets the errors on new rewards set γ and
             the penalty.
         optimizer: a function from the learning rate to an optax optimiser. By default Adam with b1 = 0.7.
-        learning_rate: what `optimizer` is called with. None is 0.006 for the squared loss and 0.01 for the logistic,
-            and a third of that with a context per arm.
+        learning_rate: what `optimizer` is called with, or an optax schedule over the gradient steps that gives it.
+            None is 0.006 for the squared loss and 0.01 for the logistic, and a third of that with a context per arm.
         train_every: the observations between trainings.
         train_steps: the gradient steps in each training.
         batch_size: the rows in each step.
@@ -52,11 +56,12 @@ class NeuralUCB(Agent, kw_only=True):
     exploration: float = None  # type: ignore[assignment]
     regularization: float = None  # type: ignore[assignment]
     network: Any = static(default=MLP())
+    trainable: Sequence[str] | None = static(default=None)
     covariance: str = static(default="auto")
     loss: str = static(default="squared")
     normalize: bool = static(default=True)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
-    learning_rate: float = None  # type: ignore[assignment]
+    learning_rate: float | optax.Schedule | None = None
     train_every: int = static(default=10)
     train_steps: int = static(default=10)
     batch_size: int = static(default=64)
@@ -69,6 +74,7 @@ class NeuralUCB(Agent, kw_only=True):
                 self._set(name, value)
         super().__post_init__()
         check_network(self.network)
+        self._set("trainable", as_paths(self.trainable))
         check_choice("covariance", self.covariance, FORMS)
         self._flag("normalize")
         if not callable(self.optimizer):
@@ -91,7 +97,10 @@ class NeuralUCB(Agent, kw_only=True):
         return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
 
     def _check_steps(self) -> None:
-        self._number("learning_rate", "[0, inf)")
+        if not callable(self.learning_rate):
+            self._number("learning_rate", "[0, inf)")
+        elif jax.tree_util.all_leaves([self.learning_rate]):
+            self._set("learning_rate", jax.tree_util.Partial(self.learning_rate))
         self._count("train_steps", least=0)
         self._count("batch_size")
 
@@ -206,4 +215,6 @@ def _network_mean(
         buffer_size=agent.buffer_size,
         sampled_rows=0 if is_paper else int(tuning.SAMPLE_SHARE * agent.buffer_size),
         gradients_at_start=gradients_at_start,
+        has_arm_rows=agent.num_arms is None,
+        trainable=as_paths(agent.trainable),
     )

@@ -1,10 +1,11 @@
 """What a round asks of an agent's beliefs about the rewards, whether they are one model's or a blend's."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax.agents.state import Signature, State
 from neuralucb_jax.means.base import Prediction, Rows
 
@@ -16,13 +17,26 @@ class Picks(Protocol):
         """Adds a pick if it is `valid`. The slots 0, 1, … are each used once, in order."""
 
 
+class JointPicks(NamedTuple):
+    """Counts each pick into several."""
+
+    members: tuple[Any, ...]
+
+    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Picks:  # type: ignore[override]
+        return JointPicks(tuple(picks.count(slot, row, arm, valid) for picks in self.members))
+
+
 class Posterior(Protocol):
     """Gives each arm a mean and a width, and learns from rewards."""
 
-    def init(self, key: Array, signature: Signature, dtype: Any) -> State:
-        """Returns the state before any data."""
+    def init(self, key: Array, signature: Signature, dtype: Any, variables: Any) -> State:
+        """Returns the state before any data. Any network starts from `variables`, unless they are None."""
 
-    def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
+    @property
+    def has_network(self) -> bool:
+        """Says whether it has a use for `variables`."""
+
+    def predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         """Evaluates the `heads` [rows, arms] of `contexts` [rows, ...]."""
 
     def vectors(self, prediction: Prediction) -> Array:
@@ -45,6 +59,12 @@ class Posterior(Protocol):
 
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
         """Takes in the `valid` rows, which the state's counts include. The others, and their predictions, are zero."""
+
+    def hidden_share(self, state: State) -> Array | float:
+        """Returns the share of its widths that allows for rewards far larger than any so far."""
+
+    def with_arms(self, state: State, new: Any, like: State, change: ArmChange) -> State:
+        """Turns its state into one of the posterior `new`, which has other arms and whose first state is `like`."""
 
     def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
         """Replaces each model's part of `state` by `function(its MeanAndWidth, that part, its part of other)`."""

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, static
-from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax._core.tracing import compiled, exact
 from neuralucb_jax.agents.base import Agent, Design, checked, design, layout_of
 from neuralucb_jax.agents.ellipsoid import most_optimistic
 from neuralucb_jax.agents.state import State, signature_of
@@ -40,6 +40,7 @@ class LinUCB(Agent):
     """
 
     @compiled
+    @exact
     def select_ellipsoid(self, state: State, axes: ArrayLike = 1.0) -> Point:
         """Returns the point with the highest mean + bonus in {axes @ u : |u| ≤ 1}, exactly.
 
@@ -48,7 +49,9 @@ class LinUCB(Agent):
         """
         if self.num_arms is not None:
             raise ValueError("A point of an ellipsoid is an arm with its own context. Use LinUCB() without num_arms.")
-        self = checked(self, state)
+        self, context = checked(self, state), signature_of(state).context
+        if not context.is_array:
+            raise ValueError(f"A point of an ellipsoid is one array, but this state's contexts have {context}.")
         matrix, size = jnp.asarray(axes, state.gamma.dtype), len(state.params)
         if matrix.shape in ((), (size,)):
             matrix = jnp.eye(size, dtype=matrix.dtype) * matrix
@@ -56,7 +59,7 @@ class LinUCB(Agent):
             raise ValueError(f"axes has shape {jnp.shape(axes)}, but it must be (), ({size},) or ({size}, n).")
         spread = self.exploration * state.gamma * state.covariance.root[0]
         x = matrix @ most_optimistic(state.params @ matrix, spread @ matrix)
-        return Point(x.reshape(signature_of(state).context_shape), state.params @ x, jnp.linalg.norm(spread @ x))
+        return Point(x.reshape(context.fields[0].shape), state.params @ x, jnp.linalg.norm(spread @ x))
 
 
 @design.register

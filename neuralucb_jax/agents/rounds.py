@@ -9,10 +9,11 @@ from jax import Array
 
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import is_moderate, take, zeroed
+from neuralucb_jax._core.trees import take, zeroed
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, State
-from neuralucb_jax.contexts import Layout
+from neuralucb_jax.contexts.layouts import Layout
+from neuralucb_jax.contexts.structure import are_sound
 from neuralucb_jax.means.base import Prediction, Rows
 from neuralucb_jax.rules.samplers import Estimates, Sampler
 
@@ -26,8 +27,8 @@ class Parts(NamedTuple):
     train: Callable[[State], State]  # one scheduled training
 
 
-def predict(parts: Parts, state: State, contexts: Array) -> Prediction:
-    """Predicts every arm. One whose context is not finite gets the mean NaN, and so is never played."""
+def predict(parts: Parts, state: State, contexts: Any) -> Prediction:
+    """Predicts every arm. One whose context is bad gets the mean NaN, and so is never played."""
     prediction = parts.layout.over_arms(lambda rows, heads: parts.posterior.predict(state, rows, heads), contexts)
     return prediction._replace(mean=jnp.where(parts.layout.are_sound(contexts), prediction.mean, jnp.nan))
 
@@ -84,7 +85,7 @@ def pick(
 def observe(
     parts: Parts,
     state: State,
-    contexts: Array,
+    contexts: Any,
     actions: Array,
     rewards: Array,
     valid: Array,
@@ -100,7 +101,7 @@ def observe(
     rows = Rows(parts.layout.played(contexts, arms), arms, rewards)
     if known is None:
         played = parts.posterior.predict(state, rows.contexts, rows.heads(parts.layout.num_heads))
-        sound &= is_moderate(rows.contexts, 1)
+        sound &= are_sound(rows.contexts, 1)
     else:
         played = jax.tree.map(lambda x: _of_arms(x, arms), known)
     taken = valid & sound & parts.posterior.accepts(state, played, rewards[:, None])[:, 0]
@@ -128,7 +129,7 @@ def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
 
 
 def play(
-    parts: Parts, noise: Any, state: State, contexts: Array, rewards: Array, masks: Array, valid: Array
+    parts: Parts, noise: Any, state: State, contexts: Any, rewards: Array, masks: Array, valid: Array
 ) -> tuple[State, Array]:
     """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn. Returns the state and the actions.
 

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
 from neuralucb_jax._core.sums import saturating_add
+from neuralucb_jax.agents.posterior import JointPicks, Picks
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
-from neuralucb_jax.means.base import Batch, Mean, Prediction, Rows, TrainedMean
+from neuralucb_jax.means.base import Batch, Mean, Prediction, Pretrainable, Rows, TrainedMean
 from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.widths.base import Scratch
+from neuralucb_jax.widths.ids import IdScratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +29,16 @@ class MeanAndWidth:
     discount: AnyDiscount
     optimization_error: Callable[[Array, Array], Array] | None = None  # added to γ, given the observations and λ
 
-    def init(self, key: Array, signature: Signature, dtype: Any) -> State:
-        state = blank_state(signature, dtype)
-        mean, covariance = self.mean.init(key, signature.row(dtype), jnp.asarray(self.regularization))
-        return self.with_gamma(with_mean_state(state, mean).replace(covariance=covariance))
+    def init(self, key: Array, signature: Signature, dtype: Any, variables: Any) -> State:
+        start = self.mean.starting_from(variables) if isinstance(self.mean, Pretrainable) else self.mean
+        mean, covariance = start.init(key, signature.row(dtype), jnp.asarray(self.regularization))
+        return self.with_gamma(with_mean_state(blank_state(signature, dtype), mean).replace(covariance=covariance))
 
-    def predict(self, state: State, contexts: Array, heads: Array) -> Prediction:
+    @property
+    def has_network(self) -> bool:
+        return isinstance(self.mean, Pretrainable) and self.mean.has_network
+
+    def predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         return self.mean.predict(mean_state(state), state.covariance, contexts, heads)
 
     def vectors(self, prediction: Prediction) -> Array:
@@ -41,13 +47,16 @@ class MeanAndWidth:
         features = prediction.features
         return (features if prediction.stretch is None else features.scaled(prediction.stretch)).flat()
 
-    def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Scratch:
-        if num_picks == 1:
-            return _OnePick(state.covariance.variance(prediction.features))
-        return state.covariance.scratch(prediction.features, num_picks)
+    def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Picks:
+        z, features = state.covariance, prediction.features
+        own = _OnePick(z.variance(features)) if num_picks == 1 else z.scratch(features, num_picks)
+        return JointPicks((own, *(IdScratch.create(ids, num_picks) for ids in prediction.ids)))
 
-    def width(self, state: State, prediction: Prediction, picks: Scratch, row: Any) -> Array:
-        width = self.exploration * state.gamma * jnp.sqrt(picks.variance(row))
+    def width(self, state: State, prediction: Prediction, picks: JointPicks, row: Any) -> Array:
+        own, *categories = picks.members
+        # Widths are added, and not variances, so that one which all arms share does not drown their differences.
+        width = sum((ids.width(row) for ids in categories), jnp.sqrt(own.variance(row)))
+        width = self.exploration * state.gamma * width
         return width if prediction.stretch is None else width * prediction.stretch[row]
 
     def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
@@ -69,6 +78,17 @@ class MeanAndWidth:
         mean, covariance = self.mean.learn(mean_state(state), state.covariance, batch)
         state = with_mean_state(state, mean).replace(covariance=covariance)
         return state.replace(gamma=jnp.where(jnp.any(valid), self.with_gamma(state).gamma, state.gamma))
+
+    def hidden_share(self, state: State) -> Array | float:
+        count = state.num_observations.astype(state.gamma.dtype)
+        return self._trained.hidden_share(mean_state(state), count) if self.is_trained else 0.0
+
+    def with_arms(self, state: State, new: Self, like: State, change: ArmChange) -> State:
+        mean = self.mean.with_arms(mean_state(state), mean_state(like), change)
+        # The exploration of a blend's own network follows the number of arms, but the bonuses must not jump.
+        ratio = jnp.where(self.exploration == new.exploration, 1, self.exploration / jnp.asarray(new.exploration))
+        covariance = state.covariance.with_arms(change, like.covariance)
+        return with_mean_state(state, mean).replace(covariance=covariance, gamma=state.gamma * ratio)
 
     def merge(self, function: Callable[[Any, State, State], State], state: State, other: State) -> State:
         return function(self, state, other)

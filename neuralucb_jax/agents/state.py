@@ -3,29 +3,29 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.contexts.structure import Structure
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
     """The static facts that a state was made under."""
 
-    context_shape: tuple[int, ...]  # of the shared context, or of one arm's
+    context: Structure  # of one row. It has no dtype, since a user may cast the state
     settings: tuple[tuple[str, str], ...]
     agent: Any = dataclasses.field(default=None, compare=False)  # its pytree structure, for `load` to rebuild a Z
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves the agent out of a pickle, since its network may be a lambda."""
-        return Signature, (self.context_shape, self.settings)
+        return Signature, (self.context, self.settings)
 
-    def row(self, dtype: Any) -> jax.ShapeDtypeStruct:
-        """Returns the shape and the dtype of what a mean takes for one row."""
-        return jax.ShapeDtypeStruct(self.context_shape, dtype)
+    def row(self, dtype: Any) -> Structure:
+        """Describes what a mean takes for one row."""
+        return dataclasses.replace(self.context, dtype=jnp.dtype(dtype))
 
 
 @saved_as(
@@ -41,7 +41,8 @@ class State(struct.PyTreeNode):
     """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
 
     Attributes:
-        params: θ. For `LinUCB` it is μ̂: [features], or [arms, features] with a model per arm. For `KernelUCB`
+        params: θ. For a network it holds all the variables, the frozen ones too.
+            For `LinUCB` it is μ̂: [features], or [arms, features] with a model per arm. For `KernelUCB`
             and `NeuralUCB0` its layout is private.
         covariance: Z⁻¹, in a private layout.
         gamma: γ_t, the radius that multiplies √(gᵀZ⁻¹g).
@@ -72,6 +73,11 @@ def blank_state(signature: Signature, dtype: Any) -> State:
 def signature_of(state: State) -> Signature:
     """Returns the static facts that a state was made under."""
     return state._signature  # noqa: SLF001
+
+
+def with_signature(state: State, signature: Signature) -> State:
+    """Hands a state over to an agent with other static settings."""
+    return state.replace(_signature=signature)
 
 
 def mean_state(state: State) -> Any:

@@ -124,7 +124,7 @@ def _settings(state: Any) -> dict[str, str]:
     return {
         f"{name}/{setting}" if name else setting: value
         for name, signature in signatures.items()
-        for setting, value in (*signature.settings, ("context shape", str(signature.context_shape)))
+        for setting, value in (*signature.settings, ("context shape", str(signature.context)))
     }
 
 

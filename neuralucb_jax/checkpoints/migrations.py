@@ -73,6 +73,9 @@ def _from_1(contents: Contents, wanted: Collection[str]) -> Contents:
             arrays = _renamed(arrays, prefix + old, prefix + new)
         if f"{prefix}mean/replay/rows/rewards" in arrays:
             arrays = _network_from_1(arrays, prefix, kind, contents.settings[f"{prefix}loss"])
+            if (arms := contents.settings[f"{prefix}num_arms"]) != "None":
+                gamma = arrays[f"{prefix}gamma"].array
+                arrays[f"{prefix}mean/newness"] = Entry.of(np.zeros((*gamma.shape, int(arms)), gamma.dtype))
         elif root := arrays.get(f"{prefix}covariance/root"):
             arrays[f"{prefix}mean/residue"] = Entry.of(np.zeros_like(root.array[..., 0]))
     return contents._replace(arrays=_z_from_1(arrays, wanted))
@@ -86,6 +89,8 @@ def _network_from_1(arrays: dict[str, Entry], prefix: str, kind: str, loss: str)
     is_paper = kind == "NeuralUCB.paper"
     if not is_paper:
         new |= _ring_from_1(old, count) | {"trainer/count": count, "trainer/newest": np.zeros_like(count)}
+        offsets = {name: x for name, x in old.items() if f"{name}/".startswith("trainer/offset/")}
+        new |= {name.replace("offset", "anchor", 1): np.zeros_like(x) for name, x in offsets.items()}
     if "scaler/center" in old:
         varied, center = old["moments/low"] <= old["moments/high"], old["scaler/center"]
         scaler = {name: old[f"scaler/{name}"] for name in ("is_fitted", "center", "scale")}

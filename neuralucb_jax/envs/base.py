@@ -15,13 +15,13 @@ class Round(NamedTuple):
     """One round, which does not depend on any action.
 
     Attributes:
-        context: [features] if the arms share it, or else [arms, features].
+        context: [features] if the arms share it, or else [arms, features]. It may be anything that an agent takes.
         expected_rewards: [arms], against which regret is taken.
         rewards: [arms], of which the agent sees the one it plays.
         mask: [arms], True where an arm may be played. None allows them all.
     """
 
-    context: Array
+    context: Any
     expected_rewards: Array
     rewards: Array
     mask: Array | None = None

@@ -1,8 +1,10 @@
 """Rounds that are given as arrays."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +14,7 @@ from neuralucb_jax._core.host import as_numbers
 from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.contexts.structure import map_sequences
 from neuralucb_jax.envs.base import Environment, Round, as_array
 from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 
@@ -20,7 +23,8 @@ class Table(Environment):
     """Shows a row in each round, and starts again when the rows run out.
 
     Args:
-        contexts: [rows, features] if the arms share a context, or [rows, arms, features].
+        contexts: [rows, features] if the arms share a context, or [rows, arms, features]. It may also be a pytree or
+            `Candidates` whose leaves all start with [rows].
         expected_rewards: [rows, arms], against which regret is taken.
         rewards: [rows, arms], of which the agent sees the one it plays. None is the expected ones.
         shuffle: shows the rows in an order that is drawn anew for each seed and each pass.
@@ -34,11 +38,15 @@ class Table(Environment):
 
     def __post_init__(self) -> None:
         self._flag("shuffle")
-        for name in ("contexts", "expected_rewards", *["rewards"] * (self.rewards is not None)):
+        self._set("contexts", map_sequences(functools.partial(_as_floats, "contexts"), self.contexts, batched=True))
+        self._set("contexts", jax.tree.map(jnp.asarray, self.contexts))
+        for name in ("expected_rewards", *["rewards"] * (self.rewards is not None)):
             self._set(name, _as_floats(name, getattr(self, name)))
-        contexts, expected, rewards = self.contexts.shape, self.expected_rewards.shape, self._paid.shape
-        has_axes = len(contexts) >= 2 and len(expected) == 2 and 0 not in contexts + expected
-        if not has_axes or expected != rewards or contexts[0] != expected[0]:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.contexts)]
+        contexts, expected, rewards = ", ".join(map(str, shapes)), self.expected_rewards.shape, self._paid.shape
+        has_axes = len(expected) == 2 and not (isinstance(self.contexts, Array) and self.contexts.ndim < 2)
+        has_rows = {shape[:1] for shape in shapes} == {expected[:1]} and 0 not in sum(shapes, expected)
+        if not has_axes or not has_rows or expected != rewards:
             raise ValueError(
                 f"contexts has shape {contexts}, expected_rewards {expected} and rewards {rewards}. "
                 "Pass [rows, ...], [rows, arms] and [rows, arms], none of them empty."
@@ -59,9 +67,10 @@ class Table(Environment):
     @on_any_mesh
     @numerics
     def draw(self, key: Array, instance: Array, t: ArrayLike) -> Round:
-        rows = len(self.contexts)
+        rows = len(self.expected_rewards)
         row = shuffled_row(instance, t, rows) if self.shuffle else jnp.asarray(t) % rows
-        return Round(self.contexts[row], self.expected_rewards[row], self._paid[row], jnp.ones(self.num_arms, bool))
+        context = jax.tree.map(lambda x: x[row], self.contexts)
+        return Round(context, self.expected_rewards[row], self._paid[row], jnp.ones(self.num_arms, bool))
 
 
 def _as_floats(name: str, values: Any) -> Array:

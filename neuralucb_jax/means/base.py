@@ -2,22 +2,25 @@
 
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import jax
 from jax import Array
 
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.widths.base import Covariance
+from neuralucb_jax.widths.ids import Ids
 
 
-@saved_as(contexts="contexts", arms="arms", rewards="rewards")
+@saved_as(contexts="contexts", arms="arms", rewards="rewards", folds="folds")
 class Rows(NamedTuple):
     """Observations, as they were given."""
 
-    contexts: Array  # [rows, ...], the played arm's
+    contexts: Any  # [rows, ...] in each leaf, the played arm's
     arms: Array  # [rows]
     rewards: Array  # [rows]
+    folds: Any = None  # [rows], 0 or 1, where embeddings are cross-fitted
 
     def heads(self, num_heads: int) -> Array:
         """Returns the output [rows, 1] that predicts each: its arm's own, or the one that all arms share."""
@@ -30,6 +33,7 @@ class Prediction(NamedTuple):
     mean: Array  # as the rule sees it
     features: Any  # the vectors g, prepared by Z
     stretch: Any = None  # if given, it multiplies g in the width, but not in Z
+    ids: tuple[Ids, ...] = ()  # the categories whose counts add to the width
 
 
 class Batch(NamedTuple):
@@ -54,10 +58,10 @@ class Mean(Protocol):
     def loss(self) -> Loss:
         """Says which rewards are taken, and what the units of the predictions are."""
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array) -> tuple[Any, Covariance]:
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[Any, Covariance]:
         """Returns its state and Z before any data."""
 
-    def predict(self, state: Any, covariance: Any, contexts: Array, heads: Array) -> Prediction:
+    def predict(self, state: Any, covariance: Any, contexts: Any, heads: Array) -> Prediction:
         """Returns the means and the vectors."""
 
     def learn(self, state: Any, covariance: Any, batch: Batch) -> tuple[Any, Covariance]:
@@ -65,6 +69,21 @@ class Mean(Protocol):
 
     def gamma(self, state: Any, radius: Array | None) -> Array | float:
         """Returns γ in the units of the predictions, given the theory's radius if the agent has one."""
+
+    def with_arms(self, state: Any, like: Any, change: ArmChange) -> Any:
+        """Returns its state in the shapes of `like`, with each new arm at the others' average."""
+
+
+@runtime_checkable
+class Pretrainable(Protocol):
+    """A mean that may be built on a network."""
+
+    @property
+    def has_network(self) -> bool:
+        """Says whether this one is."""
+
+    def starting_from(self, variables: Any) -> Mean:
+        """Returns the mean whose `init` gives that network these variables, unless they are None."""
 
 
 @runtime_checkable
@@ -77,6 +96,9 @@ class TrainedMean(Mean, Protocol):
 
     def clipped(self, state: Any, rewards: Array) -> Array:
         """Returns the rewards as far as it believes them."""
+
+    def hidden_share(self, state: Any, count: Array) -> Array | float:
+        """Returns the share of γ that allows for rewards far larger than any of the `count` so far."""
 
     def rounds_until_training(self, state: Any) -> Array:
         """Returns after how many more observations the next training is due."""

@@ -1,7 +1,7 @@
 """The default normaliser of a network: it standardises, and lets the network's errors set γ and the training."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import tree_where
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.allowance import Allowance, growth
 from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.errors import Errors, Prequential
@@ -51,7 +52,7 @@ class Calibrator:
     loss: Loss
     discount: AnyDiscount
 
-    def init(self, context: jax.ShapeDtypeStruct) -> Calibration:
+    def init(self, context: Structure) -> Calibration:
         return Calibration.create(self._plain.init(context), self.loss)
 
     def add(self, state: Calibration, batch: Batch) -> Calibration:
@@ -91,7 +92,7 @@ class Calibrator:
         gamma = self._gamma(new, count.astype(unit.dtype))
         return new.replace(gamma=gamma), jnp.stack([slope, jnp.where(carries_over, shift, 0)])
 
-    def contexts(self, state: Calibration, contexts: Array) -> Array:
+    def contexts(self, state: Calibration, contexts: Any) -> Any:
         return self._plain.contexts(state.scaler, contexts)
 
     def rows(self, state: Calibration, rows: Rows) -> Rows:
@@ -105,12 +106,15 @@ class Calibrator:
         means = self._plain.predictions(state.scaler, outputs)
         return jnp.maximum(means, state.baseline) if self.loss.has_units else means + state.baseline
 
-    def lengths(self, state: Calibration, contexts: Array) -> Array:
+    def lengths(self, state: Calibration, contexts: Any) -> Array:
         # A heavier penalty is a narrower prior, and shorter gradients tell Z so.
         return state.scaler.novelty(contexts) / jnp.sqrt(1 + tuning.NOISE_PRIOR * self._steadiness(state))
 
     def gamma(self, state: Calibration, radius: Array | None) -> Array | float:
         return state.gamma if radius is None else self._plain.gamma(state.scaler, radius)
+
+    def hidden_share(self, state: Calibration, count: Array) -> Array | float:
+        return state.allowance.size(state.scaler, count) / state.gamma if self.loss.has_units else 0.0
 
     def clipped(self, state: Calibration, rewards: Array) -> Array:
         return self._plain.clipped(state.scaler, rewards)

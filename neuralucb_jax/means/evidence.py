@@ -10,14 +10,18 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import all_finite, tree_where
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.allowance import Allowance, growth
 from neuralucb_jax.means.base import Batch, Prediction, Rows
 from neuralucb_jax.means.losses import SQUARED, Loss
+from neuralucb_jax.means.regressors import narrowed, regressors, rescaled
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.scaling import Scaler
 from neuralucb_jax.widths.root import RootCovariance
@@ -36,7 +40,7 @@ from neuralucb_jax.widths.root import RootCovariance
     new="new",
 )
 class EvidenceState(struct.PyTreeNode):
-    """All in standard units, with u = (1, features) for a row and y for its reward."""
+    """All in standard units, with u for the `regressors` of a row and y for its reward."""
 
     params: Array  # [heads, n], the intercept and the slopes
     gram: Array  # [heads, n + 1, n + 1], the sum of the outer products of (u, y)
@@ -50,6 +54,7 @@ class EvidenceState(struct.PyTreeNode):
     new: Array  # the rows since the last refit
 
 
+@exact
 @dataclasses.dataclass(frozen=True)
 class EvidenceRidge:
     """A Bayesian linear model for each head, whose λ and σ maximise the evidence by MacKay's updates.
@@ -65,15 +70,16 @@ class EvidenceRidge:
     num_heads: int
     discount: AnyDiscount
 
-    def init(
-        self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array
-    ) -> tuple[EvidenceState, RootCovariance]:
-        size, dtype = context.size + 1, context.dtype
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[EvidenceState, RootCovariance]:
+        dtype, features = context.dtype, narrowed(context.zeros(1), context.dtype)
+        context = Structure.of(features, dtype)
+        scaler = Scaler.create(context.size + 1, dtype)
+        size = regressors(scaler, features).shape[1]
         state = EvidenceState(
             params=jnp.zeros((self.num_heads, size), dtype),
             gram=jnp.zeros((self.num_heads, size + 1, size + 1), dtype),
             replay=Replay.create(tuning.EVIDENCE_FIRST_ROWS, context),
-            scaler=Scaler.create(size, dtype),
+            scaler=scaler,
             ridge=jnp.ones(size, dtype),
             allowance=Allowance.create(dtype),
             gamma=jnp.ones((), dtype),
@@ -84,9 +90,9 @@ class EvidenceRidge:
         example = Features.in_blocks(jnp.zeros((1, 1, size), dtype), jnp.zeros((1, 1), jnp.int32), self.num_heads)
         return state, RootCovariance.in_blocks(example, regularization, 0)
 
-    def predict(self, state: EvidenceState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
-        scaler = state.scaler
-        features = covariance.prepare(Features.in_blocks(_inputs(scaler, contexts)[:, None], heads, self.num_heads))
+    def predict(self, state: EvidenceState, covariance: RootCovariance, contexts: Any, heads: Array) -> Prediction:
+        scaler, contexts = state.scaler, narrowed(contexts, state.gamma.dtype)
+        features = covariance.prepare(Features.in_blocks(regressors(scaler, contexts)[:, None], heads, self.num_heads))
         return Prediction(
             scaler.rewards(covariance.dot(state.params, features)), features, scaler.novelty(contexts)[:, None]
         )
@@ -94,6 +100,7 @@ class EvidenceRidge:
     def learn(
         self, state: EvidenceState, covariance: RootCovariance, batch: Batch
     ) -> tuple[EvidenceState, RootCovariance]:
+        batch = batch._replace(rows=batch.rows._replace(contexts=narrowed(batch.rows.contexts, state.gamma.dtype)))
         replay = state.replay.add(batch.rows, batch.valid)
         allowance = state.allowance.add(batch.rows.rewards, batch.valid)
         state = state.replace(allowance=allowance, error=_next_error(state, batch, self.discount))
@@ -112,6 +119,13 @@ class EvidenceRidge:
 
     def gamma(self, state: EvidenceState, radius: Array | None) -> Array:
         return state.gamma if radius is None else radius * state.noise * state.scaler.reward_scale
+
+    def with_arms(self, state: EvidenceState, like: EvidenceState, change: ArmChange) -> EvidenceState:
+        params, gram = change.resized(state.params, like.params), change.resized(state.gram, like.gram, 0)
+        return state.replace(params=params, gram=gram, replay=state.replay.with_arms(change))
+
+    def hidden_share(self, state: EvidenceState, count: Array) -> Array:
+        return _hidden(state, count) / state.gamma
 
     def clipped(self, state: EvidenceState, rewards: Array) -> Array:
         return rewards  # its few rows could take a rare reward for a wild one, so a blend goes by the network's
@@ -134,30 +148,29 @@ class EvidenceRidge:
         count = count.astype(state.gamma.dtype)
         # With few rows the residuals can be far smaller than the errors on new ones.
         sigma = jnp.maximum(state.noise, state.error) * state.scaler.reward_scale
-        hidden = state.allowance.openness**tuning.EVIDENCE_OPENNESS * state.allowance.size(state.scaler, count)
-        gamma = growth(count) * sigma + tuning.EVIDENCE_ALLOWANCE * hidden
+        gamma = growth(count) * sigma + _hidden(state, count)
         return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
-        table = jnp.concatenate([_inputs(scaler, rows.contexts), scaler.targets(rows.rewards)[:, None]], axis=1)
+        table = jnp.concatenate([regressors(scaler, rows.contexts), scaler.targets(rows.rewards)[:, None]], axis=1)
         owners = jax.nn.one_hot(rows.heads(self.num_heads)[:, 0], self.num_heads, dtype=table.dtype) * weights[:, None]
         return jnp.einsum("rk,ri,rj->kij", owners, table, table)
 
     def _first_rows(self, scaler: Scaler, replay: Replay) -> Array:
         ages = jnp.arange(replay.size)
-        weights = jnp.where(ages < replay.count, self.discount.weight(ages), 0)
+        weights = jnp.where(ages < replay.stored, self.discount.weight(ages), 0)
         return self._gram(scaler, replay.take(ages), weights.astype(scaler.center.dtype))
 
     def _refit(self, old: EvidenceState, covariance: RootCovariance) -> tuple[EvidenceState, RootCovariance]:
         """Brings the sums to the current scales, and takes a step for λ and σ. A refit that overflows is skipped."""
         scaler = old.scaler.refit(old.replay, self.discount)
         kept = jnp.minimum(1, sizes.LONGEST_PLAIN_SUM / jnp.maximum(jnp.sum(old.gram[:, 0, 0]), 1))
-        moved = kept * _rescaled(old.gram, old.scaler, scaler)
+        moved = kept * rescaled(old.gram, old.replay.rows.contexts, old.scaler, scaler)
         gram = jnp.where(old.replay.count < old.replay.size, self._first_rows(scaler, old.replay), moved)
         # The intercepts are shrunk toward the rewards' centre, which must be that of all rows and not of the newest.
         mean = scaler.rewards(jnp.sum(gram[:, 0, -1]) / jnp.maximum(jnp.sum(gram[:, 0, 0]), sizes.LEAST_SCALE))
         centered = scaler.replace(center=scaler.center.at[-1].set(mean))
-        gram, scaler = _rescaled(gram, scaler, centered), centered
+        gram, scaler = rescaled(gram, old.replay.rows.contexts, scaler, centered), centered
 
         # Z is factored under the last λ, which then takes a step toward its fixed point for the next refit.
         rows, size = jnp.sum(gram[:, 0, 0]), old.params.shape[1]
@@ -179,6 +192,12 @@ class EvidenceRidge:
         return state.replace(new=jnp.zeros_like(old.new)), covariance
 
 
+def _hidden(state: EvidenceState, count: Array) -> Array:
+    """Returns the part of γ that allows for far larger rewards."""
+    factor = tuning.EVIDENCE_ALLOWANCE * state.allowance.openness**tuning.EVIDENCE_OPENNESS
+    return factor * state.allowance.size(state.scaler, count)
+
+
 def _next_error(state: EvidenceState, batch: Batch, discount: AnyDiscount) -> Array:
     """Takes in a batch's errors, so that row i of n has the weight (i/n)², however the rows were split into batches."""
     errors = (state.scaler.clipped(batch.rows.rewards) - batch.means) / state.scaler.reward_scale
@@ -196,19 +215,3 @@ def _next_ridge(determined: Array, squares: Array, rows: Array) -> Array:
     usual = (jnp.sum(determined[1:]) + 1) / (jnp.sum(squares[1:]) + 1 / (tuning.EVIDENCE_SLOPE_RIDGE * (rows + 1)))
     slopes = (determined + tuning.EVIDENCE_POOLING) / (squares + tuning.EVIDENCE_POOLING / usual)
     return slopes.at[0].set(intercepts)
-
-
-def _inputs(scaler: Scaler, contexts: Array) -> Array:
-    """Returns u: [rows, n]."""
-    return jnp.pad(scaler.fitted_features(contexts).reshape(len(contexts), -1), ((0, 0), (1, 0)), constant_values=1)
-
-
-def _rescaled(gram: Array, old: Scaler, new: Scaler) -> Array:
-    """Moves sums of outer products of (1, features, reward) from one scaler's units to another's."""
-    slope = jnp.pad(jnp.where(old.slopes > 0, new.slopes / old.slopes, 0), (1, 0), constant_values=1)
-    shift = jnp.pad((old.center - new.center) * new.slopes, (1, 0))
-
-    def on_the_right(gram: Array) -> Array:
-        return gram * slope + gram[..., :1] * shift
-
-    return on_the_right(on_the_right(gram).mT)

@@ -6,22 +6,23 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core.features import Features
+from neuralucb_jax.contexts.structure import Structure
+from neuralucb_jax.contexts.vectors import crossed, joined
 from neuralucb_jax.networks import kernels
-from neuralucb_jax.networks.model import fit_model, row_of
+from neuralucb_jax.networks.model import fit_model
 
 
 class FeatureMap(Protocol):
     """A function from contexts to vectors, with constants that are drawn once."""
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct) -> Any:
+    def init(self, key: Array, context: Structure) -> Any:
         """Returns the constants."""
 
-    def __call__(self, constants: Any, contexts: Array, heads: Array) -> Features:
+    def __call__(self, constants: Any, contexts: Any, heads: Array, dtype: Any) -> Features:
         """Returns g for `contexts` [rows, ...] and `heads` [rows, arms]."""
 
 
@@ -31,11 +32,11 @@ class LinearMap:
 
     num_heads: int
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct) -> None:
+    def init(self, key: Array, context: Structure) -> None:
         return None
 
-    def __call__(self, constants: None, contexts: Array, heads: Array) -> Features:
-        return Features.in_blocks(contexts.reshape(len(contexts), 1, -1), heads, self.num_heads)
+    def __call__(self, constants: None, contexts: Any, heads: Array, dtype: Any) -> Features:
+        return Features.in_blocks(crossed(contexts, dtype)[:, None], heads, self.num_heads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +48,16 @@ class KernelMap:
     length_scale: float | None
     depth: int
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct) -> Array:
+    def init(self, key: Array, context: Structure) -> Array:
         # Z is built under one kernel, so a later change of the setting must not reach it.
-        length_scale = math.sqrt(context.size / 2) if self.length_scale is None else self.length_scale
+        size = sum(math.prod(field.shape) for field in context.fields)
+        length_scale = math.sqrt(size / 2) if self.length_scale is None else self.length_scale
         return jnp.asarray(length_scale, context.dtype)
 
-    def __call__(self, constants: Array, contexts: Array, heads: Array) -> Features:
-        features = LinearMap(self.num_heads)(None, contexts, heads)
-        return features.replace(kernel=self._function(contexts.shape[1:], constants))
+    def __call__(self, constants: Array, contexts: Any, heads: Array, dtype: Any) -> Features:
+        features = Features.in_blocks(joined(contexts, dtype)[:, None], heads, self.num_heads)
+        shape = contexts.shape[1:] if Structure.of(contexts).is_array else (-1,)
+        return features.replace(kernel=self._function(shape, constants))
 
     def _function(self, shape: tuple[int, ...], length_scale: Array) -> Callable[[Array, Array], Array]:
         if callable(kernel := self.kernel):
@@ -74,9 +77,12 @@ class TangentMap:
 
     num_heads: int
     network: Any
+    variables: Any = None  # θ₀, unless it is to be drawn
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct) -> Any:
-        return fit_model(self.network, self.num_heads, context).init(key)
+    def init(self, key: Array, context: Structure) -> Any:
+        return fit_model(self.network, self.num_heads, context).init(key, self.variables)
 
-    def __call__(self, constants: Any, contexts: Array, heads: Array) -> Features:
-        return fit_model(self.network, self.num_heads, row_of(contexts)).gradients(constants, contexts, heads)
+    def __call__(self, constants: Any, contexts: Any, heads: Array, dtype: Any) -> Features:
+        return fit_model(self.network, self.num_heads, Structure.of(contexts, dtype)).gradients(
+            constants, contexts, heads
+        )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +11,47 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import fori_loop, repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import all_finite, tree_where
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Batch, Prediction
+from neuralucb_jax.means.embeddings import Embeddings
 from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.means.normalizer import Normalizer
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.statistics import spread_over
 from neuralucb_jax.means.training import Objective, Trainer
-from neuralucb_jax.networks.model import Model, fit_model, row_of
+from neuralucb_jax.networks.model import Model, fit_model
 from neuralucb_jax.widths.base import Covariance
 from neuralucb_jax.widths.forms import Form
+from neuralucb_jax.widths.ids import Ids
 
 
-@saved_as(params="params", key="key", replay="replay", trainer="trainer", normalizer="normalizer", initial="initial")
+@saved_as(
+    params="params",
+    key="key",
+    replay="replay",
+    trainer="trainer",
+    normalizer="normalizer",
+    initial="initial",
+    embeddings="embeddings",
+    newness="newness",
+)
 class NetworkState(struct.PyTreeNode):
     """A network, with what its training needs."""
 
-    params: Any  # θ
+    params: Any  # its variables, θ among them
     key: Array  # raw Threefry key data, which every serialiser takes. Each training adds 1 to its first word
     replay: Replay
     trainer: Any
     normalizer: Any
     initial: Any  # θ₀, if the gradients are taken there
+    embeddings: Any  # if the network has tables
+    newness: Any  # [heads], 1 for an arm that was just added, and then fading. None if the arms have no heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,29 +69,49 @@ class NetworkMean:
     buffer_size: int
     sampled_rows: int  # the replay buffer's further slots, for a sample of the older rows
     gradients_at_start: bool
+    has_arm_rows: bool  # each arm has a context of its own
+    trainable: tuple[str, ...] | None
+    variables: Any = None  # from which `init` starts, unless they are to be drawn
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array) -> tuple[NetworkState, Covariance]:
-        model, (params_key, training_key) = fit_model(self.network, self.num_heads, context), jax.random.split(key)
-        params = model.init(params_key)
+    has_network: ClassVar[bool] = True
+
+    def starting_from(self, variables: Any) -> Self:
+        return dataclasses.replace(self, variables=variables)
+
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[NetworkState, Covariance]:
+        model, (params_key, training_key) = self._fitted(context), jax.random.split(key)
+        params = model.init(params_key, self.variables)
         state = NetworkState(
             params=params,
             key=jax.random.bits(training_key, (2,), jnp.uint32),
-            replay=Replay.create(self.buffer_size, context, self.sampled_rows),
-            trainer=self.trainer.init(params, context.dtype),
+            replay=Replay.create(self.buffer_size, context, self.sampled_rows, model.has_tables),
+            trainer=self.trainer.init(model.theta(params), context.dtype, self.variables is not None),
             normalizer=self.normalizer.init(context),
-            initial=params if self.gradients_at_start else None,
+            initial=model.theta(params) if self.gradients_at_start else None,
+            embeddings=self._embeddings(model).init() if model.has_tables else None,
+            newness=None if self.has_arm_rows else jnp.zeros(self.num_heads, context.dtype),
         )
         return state, self._prior(state, regularization)
 
-    def predict(self, state: NetworkState, covariance: Covariance, contexts: Array, heads: Array) -> Prediction:
+    def predict(self, state: NetworkState, covariance: Covariance, contexts: Any, heads: Array) -> Prediction:
         mean, features = self._evaluate(state, contexts, heads)
         features = covariance.prepare(features).scaled(self.normalizer.lengths(state.normalizer, contexts))
-        if self.loss.curvature is None:
-            return Prediction(mean, features)
-        root = jnp.sqrt(self.loss.curvature(mean))
-        return Prediction(mean, features.scaled(root), 1 / root)
+        stretch = jnp.ones_like(mean[:, :1])
+        ids: tuple[Ids, ...] = ()
+        if self.loss.curvature is not None:
+            root = jnp.sqrt(self.loss.curvature(mean))
+            features, stretch = features.scaled(root), 1 / root
+        if state.embeddings is not None:
+            unit, exploration = self.gamma(state, None) * stretch, self.loss.defaults.exploration
+            ids = self._embeddings(self._model(state)).ids(state.embeddings, contexts, unit, exploration)
+        if state.newness is not None:
+            stretch *= 1 + tuning.NEWCOMER_OPTIMISM * state.newness[heads]
+        return Prediction(mean, features, stretch, ids)
 
     def learn(self, state: NetworkState, covariance: Covariance, batch: Batch) -> tuple[NetworkState, Covariance]:
+        if state.embeddings is not None:
+            batch = batch._replace(rows=state.replay.in_folds(batch.rows, batch.valid))
+            state = state.replace(embeddings=self._embeddings(self._model(state)).add(state.embeddings, batch))
         priority = functools.partial(self.normalizer.priority, state.normalizer)
         kept = tuning.SAMPLE_KEPT * self.discount.weight(self.sampled_rows)
         state = state.replace(
@@ -87,6 +122,13 @@ class NetworkMean:
 
     def gamma(self, state: NetworkState, radius: Array | None) -> Array | float:
         return self.normalizer.gamma(state.normalizer, radius)
+
+    def with_arms(self, state: NetworkState, like: NetworkState, change: ArmChange) -> NetworkState:
+        newness = change.resized(state.newness, like.newness, 1)
+        return change.resized(state, like).replace(replay=state.replay.with_arms(change), newness=newness)
+
+    def hidden_share(self, state: NetworkState, count: Array) -> Array | float:
+        return self.normalizer.hidden_share(state.normalizer, count)
 
     def clipped(self, state: NetworkState, rewards: Array) -> Array:
         return self.normalizer.clipped(state.normalizer, rewards)
@@ -106,34 +148,57 @@ class NetworkMean:
     ) -> tuple[NetworkState, Covariance, Array]:
         if num_steps is None and self.trainer.num_steps == 0:
             return state, covariance, jnp.bool(False)
+        if num_steps is None or state.embeddings is None:
+            return self._train_once(state, covariance, count, num_steps)
+
+        def take_turns(turn: Array, old: tuple[NetworkState, Covariance, Array]) -> Any:
+            steps = jnp.minimum(num_steps - turn * tuning.ID_STEP_EVERY, tuning.ID_STEP_EVERY)
+            state, covariance, diverged = self._train_once(old[0], old[1], count, steps)
+            return state, covariance, diverged | old[2]
+
+        return fori_loop(-(-num_steps // tuning.ID_STEP_EVERY), take_turns, (state, covariance, jnp.bool(False)))
+
+    def _train_once(
+        self, state: NetworkState, covariance: Covariance, count: Array, num_steps: Any
+    ) -> tuple[NetworkState, Covariance, Array]:
         state, covariance, inputs = self._judged(state, covariance)
-        ready = self._refitted(state, inputs, count)
-        objective = Objective(
-            model=self._model(state.replay.rows.contexts),
+        model, (normalizer, start, trainer) = self._model(state), self._refitted(state, inputs, count)
+        objective = plain = Objective(
+            model=model,
+            params=state.params,
             loss=self.loss,
             replay=state.replay,
             discount=self.discount,
-            standardise=functools.partial(self.normalizer.rows, ready.normalizer),
-            offset=self.normalizer.offset(ready.normalizer),
+            standardise=functools.partial(self.normalizer.rows, normalizer),
+            offset=self.normalizer.offset(normalizer),
             regularization=covariance.regularization,
             num_observations=count,
-            restraint=functools.partial(self.normalizer.restraint, ready.normalizer),
+            restraint=functools.partial(self.normalizer.restraint, normalizer),
         )
-        fit = self.trainer.fit(state.key, objective, ready.params, ready.trainer, num_steps)
-        before, after = objective.sample_loss(ready.params), objective.sample_loss(fit.last_iterate)
+        if model.has_tables:
+            objective = self._embeddings(model).out_of_fold(plain)
+        fit, old = self.trainer.fit(state.key, objective, start, trainer, num_steps), model.theta(state.params)
+        before, after = objective.sample_loss(start), objective.sample_loss(fit.last_iterate)
         diverged = ~all_finite((fit.params, fit.state, after)) | (after > tuning.DIVERGENCE * (1 + before))
-        trained = ready.replace(params=fit.params, trainer=fit.state)
-        state = tree_where(diverged, state, trained).replace(key=state.key + jnp.uint32([1, 0]))
-        return state, covariance, diverged
+        # Not even a change of the rewards' unit may move what the optimiser holds still.
+        new = jax.tree.map(lambda a, b, old: jnp.where(jnp.all(a == b), old, a), fit.params, start, old), fit.state, normalizer
+        theta, trainer, normalizer = tree_where(diverged, (old, state.trainer, state.normalizer), new)
+        state = state.replace(params=model.with_theta(state.params, theta), trainer=trainer, normalizer=normalizer)
+        if model.has_tables:
+            tables, means = self._embeddings(model), functools.partial(self.normalizer.predictions, normalizer)
+            embeddings, params = tables.step(state.key, state.embeddings, state.params, plain)
+            state = state.replace(params=params, embeddings=tables.measured(embeddings, params, inputs, means))
+        newness = jax.tree.map(lambda x: x * jnp.exp(-self.train_every / tuning.NEWCOMER_ROWS), state.newness)
+        return state.replace(key=state.key + jnp.uint32([1, 0]), newness=newness), covariance, diverged
 
-    def _judged(self, state: NetworkState, covariance: Covariance) -> tuple[NetworkState, Covariance, Array]:
+    def _judged(self, state: NetworkState, covariance: Covariance) -> tuple[NetworkState, Covariance, Any]:
         """Takes in the newest errors. If they show that the past no longer holds, the buffer and Z both forget it.
 
         Also returns the inputs of the rows on which it judged the network.
         """
         contexts = state.replay.take(spread_over(jnp.maximum(state.replay.stored, 1), tuning.JUDGED_ROWS)).contexts
         inputs = self.normalizer.contexts(state.normalizer, contexts)
-        normalizer, rows = self.normalizer.judge(state.normalizer, self._model(inputs).outputs(state.params, inputs))
+        normalizer, rows = self.normalizer.judge(state.normalizer, self._model(state).outputs(state.params, inputs))
 
         def forget(_: Array, old: tuple[Replay, Covariance]) -> tuple[Replay, Covariance]:
             return old[0].newest(rows), self._prior(state, old[1].regularization)
@@ -141,22 +206,23 @@ class NetworkMean:
         replay, covariance = repeat(rows > 0, forget, (state.replay, covariance))
         return state.replace(normalizer=normalizer, replay=replay), covariance, inputs
 
-    def _refitted(self, state: NetworkState, inputs: Array, count: Array) -> NetworkState:
-        """Refits the normaliser, and moves the last layer so that the predictions stay where they were (PopArt)."""
+    def _refitted(self, state: NetworkState, inputs: Any, count: Array) -> tuple[Any, Any, Any]:
+        """Refits the normaliser, and moves the last layer so that the predictions stay where they were (PopArt).
+
+        Returns the normaliser's state, θ and the trainer's state.
+        """
         normalizer, (slope, shift) = self.normalizer.refit(state.normalizer, state.replay, count)
-        model = self._model(inputs)
+        model = self._model(state)
 
         def follow(_: Array, old: tuple[Any, Any]) -> tuple[Any, Any]:
-            params, trainer = old
-            trainer = self.trainer.rescaled(trainer, lambda change: model.rescaled(change, slope, 0))
-            new = model.rescaled(params, slope, shift), trainer
+            trainer = self.trainer.rescaled(old[1], lambda change: model.rescaled(change, slope, 0))
+            new = model.rescaled(old[0], slope, shift), trainer
             # That is exact only for a network that is linear in its last layer, and has a bias there.
-            before, after = model.outputs(params, inputs), model.outputs(new[0], inputs)
+            before, after = (model.outputs(model.with_theta(state.params, theta), inputs) for theta, _ in (old, new))
             wanted = slope * before + shift
             return tree_where(jnp.sum((after - wanted) ** 2) < jnp.sum((before - wanted) ** 2), new, old)
 
-        params, trainer = repeat((slope != 1) | (shift != 0), follow, (state.params, state.trainer))
-        return state.replace(normalizer=normalizer, params=params, trainer=trainer)
+        return normalizer, *repeat((slope != 1) | (shift != 0), follow, (model.theta(state.params), state.trainer))
 
     def rebuilt_covariance(self, state: NetworkState, regularization: Array) -> Covariance:
         """Returns the Z of the rows in the replay buffer, at the current θ."""
@@ -171,16 +237,21 @@ class NetworkMean:
         return fori_loop(-(-stored // size), add, self._prior(state, regularization))
 
     def _prior(self, state: NetworkState, regularization: Array) -> Covariance:
-        contexts = state.replay.rows.contexts[:1]
-        example = self._evaluate(state, contexts, jnp.zeros((1, 1), jnp.int32))[1]
-        return self.form(self._model(contexts)).create(example, regularization, self.buffer_size)
+        model = self._model(state)
+        example = self._evaluate(state, model.context.zeros(1), jnp.zeros((1, 1), jnp.int32))[1]
+        return self.form(model).create(example, regularization, self.buffer_size)
 
-    def _model(self, contexts: Array) -> Model:
-        return fit_model(self.network, self.num_heads, row_of(contexts))
+    def _fitted(self, context: Structure) -> Model:
+        return fit_model(self.network, self.num_heads, context, self.trainable, embeds=True)
 
-    def _evaluate(self, state: NetworkState, contexts: Array, heads: Array) -> tuple[Array, Features]:
-        model, contexts = self._model(contexts), self.normalizer.contexts(state.normalizer, contexts)
-        features = self.form(model).gradients(
-            state.initial if self.gradients_at_start else state.params, contexts, heads
-        )
+    def _model(self, state: NetworkState) -> Model:
+        return self._fitted(Structure.of(state.replay.rows.contexts, state.replay.rows.rewards.dtype))
+
+    def _embeddings(self, model: Model) -> Embeddings:
+        return Embeddings(model, self.discount, self.has_arm_rows)
+
+    def _evaluate(self, state: NetworkState, contexts: Any, heads: Array) -> tuple[Array, Features]:
+        model, contexts = self._model(state), self.normalizer.contexts(state.normalizer, contexts)
+        at = model.with_theta(state.params, state.initial) if self.gradients_at_start else state.params
+        features = self.form(model).gradients(at, contexts, heads)
         return self.normalizer.predictions(state.normalizer, model.predict(state.params, contexts, heads)), features

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.scaling import Scaler
@@ -26,7 +26,7 @@ class Restraint(NamedTuple):
 class Normalizer(Protocol):
     """Each method's body here leaves the numbers as they are."""
 
-    def init(self, context: jax.ShapeDtypeStruct) -> Any:
+    def init(self, context: Structure) -> Any:
         """Returns the state before any data."""
         return None
 
@@ -45,7 +45,7 @@ class Normalizer(Protocol):
         """Follows the buffer after `count` observations. Also returns (a, b): a·f + b now means what f did."""
         return state, jnp.array([1, 0], replay.rows.rewards.dtype)
 
-    def contexts(self, state: Any, contexts: Array) -> Array:
+    def contexts(self, state: Any, contexts: Any) -> Any:
         """Returns what the network takes for `contexts` [rows, ...]."""
         return contexts
 
@@ -61,13 +61,17 @@ class Normalizer(Protocol):
         """Returns the means that the network's outputs stand for."""
         return outputs
 
-    def lengths(self, state: Any, contexts: Array) -> Array | float:
+    def lengths(self, state: Any, contexts: Any) -> Array | float:
         """Returns what each row's gradients are multiplied by."""
         return 1.0
 
     def gamma(self, state: Any, radius: Array | None) -> Array | float:
         """Returns γ in the units of the means."""
         return 1.0 if radius is None else radius
+
+    def hidden_share(self, state: Any, count: Array) -> Array | float:
+        """Returns the share of γ that is an `Allowance`."""
+        return 0.0
 
     def clipped(self, state: Any, rewards: Array) -> Array:
         """Returns the rewards as far as they are believed."""
@@ -99,18 +103,18 @@ class Standardizer(Normalizer):
     discount: AnyDiscount
     scales_rewards: bool
 
-    def init(self, context: jax.ShapeDtypeStruct) -> Scaler:
+    def init(self, context: Structure) -> Scaler:
         return Scaler.create(context.size + 1, context.dtype)
 
     def refit(self, state: Scaler, replay: Replay, count: Array) -> tuple[Scaler, Array]:
         return super().refit(state.refit(replay, self.discount), replay, count)
 
-    def contexts(self, state: Scaler, contexts: Array) -> Array:
+    def contexts(self, state: Scaler, contexts: Any) -> Any:
         return state.features(contexts)
 
     def rows(self, state: Scaler, rows: Rows) -> Rows:
         rewards = state.targets(rows.rewards) if self.scales_rewards else rows.rewards
-        return Rows(state.fitted_features(rows.contexts), rows.arms, rewards)
+        return rows._replace(contexts=state.fitted_features(rows.contexts), rewards=rewards)
 
     def predictions(self, state: Scaler, outputs: Array) -> Array:
         outputs *= jnp.where(state.is_fitted, 1, tuning.UNTRAINED_WEIGHT)

@@ -1,6 +1,7 @@
 """The default training: a few minibatch steps from where the last training ended."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,15 +13,17 @@ from jax import Array
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.means import optimizers
 from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 
 
-@saved_as(optimizer="optimizer", offset="offset", steps="steps", count="count", newest="newest")
+@saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps", count="count", newest="newest")
 class OnlineState(struct.PyTreeNode):
     """What one training hands on to the next."""
 
     optimizer: Any
     offset: Any  # the optimiser's last iterate less θ, so that a θ which the user replaces is where training goes on
+    anchor: Any  # toward which the penalty and the decay pull: a pretrained θ, or else 0
     steps: Array
     count: Array  # the replay buffer's, at the last training
     newest: Array  # how many rows came in the last time that any did
@@ -38,37 +41,69 @@ class OnlineTrainer:
     batch_size: int
     train_every: int
 
-    def init(self, params: Any, dtype: Any) -> OnlineState:
-        optimizer = self.optimizer(self.learning_rate).init(params)
-        return OnlineState(optimizer, optax.tree.zeros_like(params), jnp.zeros((), dtype), jnp.int32(0), jnp.int32(0))
+    def init(self, params: Any, dtype: Any, is_pretrained: bool) -> OnlineState:
+        steps = jnp.zeros((), dtype)
+        optimizer = optimizers.build(self.optimizer, self._rate(steps)).init(params)
+        if callable(self.learning_rate) and optax.tree.get_all_with_path(optimizer, "hyperparams"):
+            raise ValueError(
+                "optax.inject_hyperparams would keep the schedule's first rate for good. "
+                "Leave it out, or give it the schedule inside `optimizer`."
+            )
+        zeros = optax.tree.zeros_like(params)
+        return OnlineState(optimizer, zeros, params if is_pretrained else zeros, steps, jnp.int32(0), jnp.int32(0))
 
     def rescaled(self, state: OnlineState, rescale: Callable[[Any], Any]) -> OnlineState:
-        return state.replace(offset=rescale(state.offset))
+        return state.replace(offset=rescale(state.offset), anchor=rescale(state.anchor))
 
     def fit(self, key: Array, objective: Objective, params: Any, state: OnlineState, num_steps: Any) -> Fit:
         num_steps, n = self.num_steps if num_steps is None else num_steps, objective.weight
-        optimizer, restraint = self.optimizer(self.learning_rate), objective.restraint(objective.regularization, n)
+        restraint = objective.restraint(objective.regularization, n)
         decay = restraint.decay * jnp.sqrt(tuning.DECAY_ROWS / (n + tuning.DECAY_OFFSET))
-        kept = jnp.maximum(1 - self.learning_rate * decay, 0)
         added = objective.replay.added_since(state.count)
         newest = jnp.where(added > 0, added, state.newest)
         is_newest = jnp.arange(self.batch_size) < int(self.batch_size * tuning.NEWEST_SHARE)
         reach = jnp.where(is_newest, jnp.clip(newest, tuning.NEWEST_ROWS, objective.stored), objective.stored)
 
-        def step(carry: tuple[Any, Any], batch: Minibatch) -> tuple[Any, Any]:
-            iterate, optimizer_state = carry
-            slope = jax.grad(lambda p: jnp.mean(objective.losses(p, batch)))(iterate)
-            slope = optax.tree.add_scale(slope, restraint.penalty / n, iterate)
-            updates, optimizer_state = optimizer.update(slope, optimizer_state, iterate)
-            iterate = optax.apply_updates(iterate, optax.tree.scale(1 / restraint.slowdown, updates))
-            return jax.tree.map(lambda p: kept * p if p.ndim > 1 else p, iterate), optimizer_state
+        def step(carry: tuple[Any, Any, Array], batch: Minibatch) -> tuple[Any, Any, Array]:
+            def loss(params: Any) -> Array:
+                penalty = (
+                    restraint.penalty / n * optax.tree.norm(optax.tree.sub(params, state.anchor), squared=True) / 2
+                )
+                return jnp.mean(objective.losses(params, batch)) + penalty
 
-        start = optax.tree.add(params, state.offset), state.optimizer
-        iterate, optimizer_state = on_minibatches(key, objective, num_steps, reach, step, start)
+            iterate, optimizer_state, steps = carry
+            rate, (value, slope) = self._rate(steps), jax.value_and_grad(loss)(iterate)
+            optimizer = optimizers.build(self.optimizer, rate)
+            extras = {"value": value, "grad": slope, "value_fn": loss}
+            updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
+            iterate = optax.apply_updates(iterate, optax.tree.scale(1 / restraint.slowdown, updates))
+            iterate = jax.tree.map(functools.partial(_decayed, rate, decay), iterate, state.anchor, updates)
+            return iterate, optimizer_state, steps + 1
+
+        start = optax.tree.add(params, state.offset)
+        carry = start, state.optimizer, state.steps
+        iterate, optimizer_state, _ = on_minibatches(key, objective, num_steps, reach, step, carry)
         # The average reaches no further back than the steps that were taken on rows which are still remembered.
         memory = jnp.minimum(state.steps, n * self.num_steps / self.train_every)
         length = tuning.AVERAGED_SHARE * restraint.averaging * memory
         average = optax.incremental_update(iterate, params, num_steps / (num_steps + length))
+        # What the optimiser leaves alone stays the same bit for bit.
+        average = jax.tree.map(lambda a, b, old, new: jnp.where(a == b, old, new), start, iterate, params, average)
         offset = optax.tree.sub(iterate, average)
-        new = OnlineState(optimizer_state, offset, state.steps + num_steps, objective.replay.count, newest)
+        new = OnlineState(
+            optimizer_state, offset, state.anchor, state.steps + num_steps, objective.replay.count, newest
+        )
         return Fit(average, new, iterate)
+
+    def _rate(self, steps: Array) -> Any:
+        if not callable(self.learning_rate):
+            return self.learning_rate
+        return jnp.asarray(self.learning_rate(steps.astype(jnp.int32)), steps.dtype)
+
+
+def _decayed(rate: Any, decay: Array, weights: Array, anchor: Array, update: Array) -> Array:
+    """Shrinks a kernel no faster than the optimiser moves it, so that its masks and schedules hold here too."""
+    if weights.ndim < 2:
+        return weights
+    pace = jnp.minimum(rate, tuning.DECAY_PACE * jnp.max(jnp.abs(update), initial=0))
+    return jnp.where(update == 0, weights, weights - jnp.minimum(pace * decay, 1) * (weights - anchor))

@@ -11,6 +11,7 @@ from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import batch_max, fori_loop
+from neuralucb_jax.means import optimizers
 from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 from neuralucb_jax.rules.radius import optimization_error, stable_learning_rate
 
@@ -29,7 +30,7 @@ class PaperTrainer:
     width: int
     depth: int
 
-    def init(self, params: Any, dtype: Any) -> Any:
+    def init(self, params: Any, dtype: Any, is_pretrained: bool) -> Any:
         return params
 
     def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:
@@ -38,12 +39,12 @@ class PaperTrainer:
     def fit(self, key: Array, objective: Objective, params: Any, state: Any, num_steps: Any) -> Fit:
         rate, scale = self._step_size(objective.weight, objective.regularization)
         num_steps = self._steps_at(objective.num_observations) if num_steps is None else num_steps
-        optimizer, pull = self.optimizer(rate), self.width * objective.regularization
+        optimizer, pull = optimizers.build(self.optimizer, rate), self.width * objective.regularization
 
         def step(carry: tuple[Any, Any], slope: Any) -> tuple[Any, Any]:
             params, optimizer_state = carry
             slope = optax.tree.scale(scale, optax.tree.add_scale(slope, pull, optax.tree.sub(params, state)))
-            updates, optimizer_state = optimizer.update(slope, optimizer_state, params)
+            updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, params)
             return optax.apply_updates(params, updates), optimizer_state
 
         def sampled(carry: tuple[Any, Any], rows: Minibatch) -> tuple[Any, Any]:

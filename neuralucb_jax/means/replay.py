@@ -9,10 +9,12 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax._core.trees import in_pieces
+from neuralucb_jax._core.trees import in_pieces, num_bytes
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Rows
 
 
@@ -31,12 +33,13 @@ class Replay(struct.PyTreeNode):
     recent: int = struct.field(pytree_node=False)
 
     @classmethod
-    def create(cls, recent: int, context: jax.ShapeDtypeStruct, sampled: int = 0) -> Self:
+    def create(cls, recent: int, context: Structure, sampled: int = 0, has_folds: bool = False) -> Self:
         """Returns an empty buffer, with `sampled` slots for older rows."""
         size, dtype = recent + sampled, context.dtype
         problem = f"The replay buffer needs {{size}} for buffer_size={recent:,}"
-        check_fits(size * context.size * dtype.itemsize, problem, "Use a smaller buffer_size.")
-        rows = Rows(jnp.zeros((size, *context.shape), dtype), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype))
+        check_fits(size * num_bytes(jax.eval_shape(context.zeros)), problem, "Use a smaller buffer_size.")
+        folds = jnp.zeros(size, jnp.int32) if has_folds else None
+        rows = Rows(context.zeros(size), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype), folds)
         return cls(rows, jnp.zeros(size, dtype) if sampled else None, jnp.int32(0), jnp.int32(0), recent)
 
     @property
@@ -72,16 +75,31 @@ class Replay(struct.PyTreeNode):
         weights = self.weights[slots].at[0].multiply(kept)
         masses = weights * priority(self.rows.rewards[slots])
         chances = masses / jnp.maximum(masses[0] + masses[1], sizes.LEAST_SCALE)
-        oldest_wins = _uniform(self.count + rank) < chances[0]
+        oldest_wins = uniform_hash(self.count + rank) < chances[0]
         winners, weight, chance = (jnp.where(oldest_wins, x[0], x[1]) for x in (slots, weights, chances))
         both = jax.tree.map(lambda new, old: jnp.concatenate([new, old[winners]]), rows, self.rows)
         weights = jnp.concatenate([jnp.ones_like(weight), weight / jnp.maximum(chance, sizes.LEAST_SCALE)])
         return self._written(jnp.where(valid, slots, self.size).reshape(-1), both, weights, rank[-1])
 
+    def in_folds(self, rows: Rows, valid: Array) -> Rows:
+        """Draws the fold of each row that is about to be added."""
+        is_first = uniform_hash(~(self.count + jnp.cumsum(valid, dtype=jnp.int32))) < 0.5
+        return rows._replace(folds=jnp.where(is_first, 0, 1).astype(jnp.int32))
+
     def newest(self, count: Array) -> Self:
         """Forgets all but the newest `count` rows."""
         stored, ages = jnp.minimum(self.stored, count), self._slots(jnp.arange(self.size))
         return self.replace(stored=stored, weights=jax.tree.map(lambda w: jnp.where(ages < stored, w, 0), self.weights))
+
+    def with_arms(self, change: ArmChange) -> Self:
+        """Renumbers the arms. A dropped arm's rows go, and the older rows close up."""
+        ages = jnp.arange(self.size, dtype=jnp.int32)
+        arms = change.renumbered(self.rows.arms)
+        stays = (arms[self._slots(ages)] >= 0) & (ages < self.stored)
+        sources = self._slots(jnp.argsort(~stays, stable=True))[self._slots(ages)]
+        rows = self.rows._replace(arms=jnp.maximum(arms, 0))
+        rows, weights = jax.tree.map(lambda x: x[sources], (rows, self.weights))
+        return self.replace(rows=rows, weights=weights).newest(jnp.sum(stays, dtype=jnp.int32))
 
     def added_since(self, count: Array) -> Array:
         """Counts the rows that came after the buffer had this `count`."""
@@ -120,7 +138,7 @@ class Replay(struct.PyTreeNode):
         )
 
 
-def _uniform(counts: Array) -> Array:
+def uniform_hash(counts: Array) -> Array:
     """Hashes each count to a number from 0 to 1, so that a batch is sampled as its rows would be one by one."""
     x = counts.astype(jnp.uint32)
     for _ in range(3):  # Fibonacci hashing, with the high bits folded back. A key for each row costs far more

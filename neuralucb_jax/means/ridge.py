@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.trees import put, take
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Batch, Mean, Prediction
-from neuralucb_jax.means.feature_maps import FeatureMap
+from neuralucb_jax.means.feature_maps import FeatureMap, TangentMap
 from neuralucb_jax.means.losses import SQUARED, Loss
 from neuralucb_jax.widths.dual import DualCovariance
 from neuralucb_jax.widths.root import Gain, RootCovariance
@@ -46,13 +47,30 @@ class _Ridge:
 
     feature_map: FeatureMap
 
+    @property
+    def has_network(self) -> bool:
+        return isinstance(self.feature_map, TangentMap)
+
+    def starting_from(self, variables: Any) -> Any:
+        if not isinstance(self.feature_map, TangentMap):
+            return self
+        return dataclasses.replace(self, feature_map=dataclasses.replace(self.feature_map, variables=variables))
+
     def gamma(self, state: Any, radius: Array | None) -> Array | float:
         return 1.0 if radius is None else radius
 
-    def _start(self, key: Array, context: jax.ShapeDtypeStruct) -> tuple[Any, Features]:
+    def with_arms(self, state: Any, like: Any, change: ArmChange) -> Any:
+        if isinstance(state, DualState) and change.added:
+            raise ValueError(
+                "In kernel form a new arm cannot start at the others' average. Give num_arms room to spare and mask "
+                "the arms that are not in use, or use Candidates."
+            )
+        return change.resized(state, like)
+
+    def _start(self, key: Array, context: Structure) -> tuple[Any, Features]:
         """Returns the feature map's constants, and an example of its vectors."""
         constants = self.feature_map.init(key, context)
-        return constants, self.feature_map(constants, jnp.zeros_like(context)[None], jnp.zeros((1, 1), jnp.int32))
+        return constants, self.feature_map(constants, context.zeros(1), jnp.zeros((1, 1), jnp.int32), context.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,16 +79,14 @@ class PrimalRidge(_Ridge):
 
     num_blocks: int | None = None  # of the vectors, each with a model of its own
 
-    def init(
-        self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array
-    ) -> tuple[PrimalState, RootCovariance]:
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[PrimalState, RootCovariance]:
         constants, example = self._start(key, context)
         covariance = RootCovariance.create(example, regularization, blocks=self.num_blocks or 1)
         weights = jnp.zeros_like(covariance.root[:, 0])
         return PrimalState(weights if self.num_blocks else weights[0], jnp.zeros_like(weights), constants), covariance
 
-    def predict(self, state: PrimalState, covariance: RootCovariance, contexts: Array, heads: Array) -> Prediction:
-        features = covariance.prepare(self.feature_map(state.constants, contexts, heads))
+    def predict(self, state: PrimalState, covariance: RootCovariance, contexts: Any, heads: Array) -> Prediction:
+        features = covariance.prepare(self.feature_map(state.constants, contexts, heads, state.params.dtype))
         return Prediction(covariance.dot(state.params, features), features)
 
     def learn(self, state: PrimalState, covariance: RootCovariance, batch: Batch) -> tuple[PrimalState, RootCovariance]:
@@ -100,16 +116,14 @@ class DualRidge(_Ridge):
 
     capacity: int
 
-    def init(
-        self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array
-    ) -> tuple[DualState, DualCovariance]:
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[DualState, DualCovariance]:
         constants, example = self._start(key, context)
         covariance = DualCovariance.create(example, regularization, self.capacity)
         weights, rewards = jnp.zeros((2, covariance.num_slots), context.dtype)
         return DualState(weights, rewards, constants), covariance
 
-    def predict(self, state: DualState, covariance: DualCovariance, contexts: Array, heads: Array) -> Prediction:
-        features = covariance.prepare(self.feature_map(state.constants, contexts, heads))
+    def predict(self, state: DualState, covariance: DualCovariance, contexts: Any, heads: Array) -> Prediction:
+        features = covariance.prepare(self.feature_map(state.constants, contexts, heads, state.params.dtype))
         return Prediction(covariance.over_tiles(jnp.matmul, features.whitened, state.params), features)
 
     def learn(self, state: DualState, covariance: DualCovariance, batch: Batch) -> tuple[DualState, DualCovariance]:
@@ -129,11 +143,11 @@ class RidgeBySize(_Ridge):
 
     capacity: int
 
-    def init(self, key: Array, context: jax.ShapeDtypeStruct, regularization: Array) -> tuple[Any, Any]:
+    def init(self, key: Array, context: Structure, regularization: Array) -> tuple[Any, Any]:
         is_small = self._start(key, context)[1].size <= sizes.LARGEST_FULL_Z
         return self._form(is_small).init(key, context, regularization)
 
-    def predict(self, state: Any, covariance: Any, contexts: Array, heads: Array) -> Prediction:
+    def predict(self, state: Any, covariance: Any, contexts: Any, heads: Array) -> Prediction:
         return self._form(isinstance(state, PrimalState)).predict(state, covariance, contexts, heads)
 
     def learn(self, state: Any, covariance: Any, batch: Batch) -> tuple[Any, Any]:

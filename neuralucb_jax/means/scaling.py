@@ -1,6 +1,6 @@
 """The map from raw features and rewards to standard ones."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -10,6 +10,7 @@ from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import tree_where
+from neuralucb_jax.contexts.structure import map_numbers, num_rows, numbers_by_part
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.statistics import Columns, describe
 
@@ -52,26 +53,32 @@ class Scaler(struct.PyTreeNode):
     @property
     def slopes(self) -> Array:
         """[columns], what a fitted scaler multiplies each centred column by."""
-        return jnp.append(_feature_slopes(self.scale[:-1]), 1 / self.reward_scale)
+        return jnp.append(self._feature_slopes(self.scale[:-1]), 1 / self.reward_scale)
 
-    def features(self, contexts: Array) -> Array:
-        """Standardises `contexts` [rows, ...]. Before the first fit, each row is scaled by its own largest entry."""
-        rows = contexts.reshape(len(contexts), -1)
-        own = jnp.max(jnp.abs(rows), axis=1, keepdims=True)
-        return self._standard(rows, jnp.where(self.is_fitted, self.scale[:-1], own)).reshape(contexts.shape)
+    def features(self, contexts: Any) -> Any:
+        """Standardises the numbers in `contexts`. Before the first fit, each row is scaled by its own largest entry."""
 
-    def fitted_features(self, contexts: Array) -> Array:
+        def standard(rows: Array, columns: slice) -> Array:
+            own = jnp.max(jnp.abs(rows), axis=1, keepdims=True)
+            return self._standard(rows, columns, jnp.where(self.is_fitted, self.scale[columns], own))
+
+        return map_numbers(standard, contexts)
+
+    def fitted_features(self, contexts: Any) -> Any:
         """Does `features` for a scaler that is known to be fitted."""
-        return self._standard(contexts.reshape(len(contexts), -1), self.scale[:-1]).reshape(contexts.shape)
+        return map_numbers(lambda rows, columns: self._standard(rows, columns, self.scale[columns]), contexts)
 
-    def novelty(self, contexts: Array) -> Array:
+    def novelty(self, contexts: Any) -> Array:
         """Returns a factor [rows] for the widths, above 1 if a feature lies far outside its range.
 
         Standardising hides such a value, because it is clipped or its column has the slope 0.
         """
-        rows, low, high = contexts.reshape(len(contexts), -1), self.low[:-1], self.high[:-1]
-        spans = jnp.max(jnp.maximum(low - rows, rows - high) / jnp.maximum(high - low, sizes.LEAST_SCALE), axis=1)
-        return jnp.where(self.is_fitted, jnp.clip(spans, 1, tuning.NOVELTY), 1)
+        spans = jnp.ones(num_rows(contexts), self.low.dtype)
+        for rows, columns in numbers_by_part(contexts):
+            low, high = self.low[columns], self.high[columns]
+            outside = jnp.maximum(low - rows, rows - high) / jnp.maximum(high - low, sizes.LEAST_SCALE)
+            spans = jnp.maximum(spans, jnp.max(outside, axis=1))
+        return jnp.where(self.is_fitted, jnp.minimum(spans, tuning.NOVELTY), 1)
 
     def clipped(self, rewards: Array) -> Array:
         """Counts a wild reward as somewhat beyond any other. It is pursued, and counts in full once it is common."""
@@ -86,12 +93,12 @@ class Scaler(struct.PyTreeNode):
         """Takes standard values back to the reward's units."""
         return self.center[-1] + self.reward_scale * outputs
 
-    def _standard(self, rows: Array, scale: Array) -> Array:
-        return jnp.clip((rows - self.center[:-1]) * _feature_slopes(scale), -tuning.CLIP, tuning.CLIP)
+    def _standard(self, rows: Array, columns: slice, scale: Array) -> Array:
+        return jnp.clip((rows - self.center[columns]) * self._feature_slopes(scale), -tuning.CLIP, tuning.CLIP)
 
-
-def _feature_slopes(scale: Array) -> Array:
-    return jnp.where(scale > sizes.LEAST_SCALE, (1 + scale.shape[-1] / tuning.WIDE_CONTEXT) ** -0.5 / scale, 0)
+    def _feature_slopes(self, scale: Array) -> Array:
+        num_features = self.scale.shape[-1] - 1
+        return jnp.where(scale > sizes.LEAST_SCALE, (1 + num_features / tuning.WIDE_CONTEXT) ** -0.5 / scale, 0)
 
 
 def _ramp(x: Array, start: float, end: float) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import batch_max, fori_loop
+from neuralucb_jax.contexts.structure import numbers_by_part
 from neuralucb_jax.means.replay import Replay
 
 
@@ -71,7 +72,7 @@ def two_valuedness(replay: Replay, count: Array, low: Array, high: Array) -> Arr
     That is the share of the largest variance that their mean allows, by the Bhatia–Davis inequality.
     """
     ages = jnp.arange(replay.recent)
-    _, arms, rewards = replay.take(ages)
+    _, arms, rewards, _ = replay.take(ages)
     counts = (ages < count) & (rewards >= low) & (rewards <= high)
     x = jnp.where(counts, (rewards - low) / jnp.maximum(high - low, sizes.LEAST_SCALE), 0)
     sums = jax.ops.segment_sum(jnp.stack([counts, x, x**2], axis=1), arms % sizes.ARM_GROUPS, sizes.ARM_GROUPS)
@@ -81,7 +82,7 @@ def two_valuedness(replay: Replay, count: Array, low: Array, high: Array) -> Arr
 
 def _table(replay: Replay, ages: Array) -> Array:
     rows = replay.take(ages)
-    return jnp.concatenate([rows.contexts.reshape(len(ages), -1), rows.rewards[:, None]], axis=1)
+    return jnp.concatenate([*(numbers for numbers, _ in numbers_by_part(rows.contexts)), rows.rewards[:, None]], axis=1)
 
 
 def _limit(distances: Array, count: Array, reach: Array, is_eager: bool) -> tuple[Array, Array]:

@@ -30,6 +30,7 @@ class Objective(NamedTuple):
     """The loss on the replay buffer, as the network sees it."""
 
     model: Model
+    params: Any  # all of the network's variables, of which a trainer replaces θ
     loss: Loss
     replay: Replay
     discount: AnyDiscount
@@ -55,14 +56,15 @@ class Objective(NamedTuple):
         rows = jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
         return Minibatch(rows, jnp.ones_like(rows.rewards) * self.replay.importance(ages))
 
-    def losses(self, params: Any, batch: Minibatch) -> Array:
+    def losses(self, theta: Any, batch: Minibatch) -> Array:
         """Returns each row's weighted loss."""
+        params = self.model.with_theta(self.params, theta)
         outputs = self.model.predict(params, batch.rows.contexts, batch.rows.heads(self.model.num_outputs))[:, 0]
         return batch.weights * self.loss.function(outputs + self.offset, batch.rows.rewards)
 
-    def sample_loss(self, params: Any) -> Array:
+    def sample_loss(self, theta: Any) -> Array:
         """Returns the mean loss of a few rows that are spread over the buffer."""
-        return jnp.mean(self.losses(params, self.rows(spread_over(self.stored, tuning.JUDGED_ROWS))))
+        return jnp.mean(self.losses(theta, self.rows(spread_over(self.stored, tuning.JUDGED_ROWS))))
 
 
 class Fit(NamedTuple):
@@ -74,7 +76,7 @@ class Fit(NamedTuple):
 
 
 class Trainer(Protocol):
-    """A way to fit θ to the replay buffer."""
+    """A way to fit θ to the replay buffer. Here `params` is θ alone."""
 
     @property
     def restarts(self) -> bool:
@@ -84,7 +86,7 @@ class Trainer(Protocol):
     def num_steps(self) -> int | None:
         """The steps in a training, or None if they depend on the round."""
 
-    def init(self, params: Any, dtype: Any) -> Any:
+    def init(self, params: Any, dtype: Any, is_pretrained: bool) -> Any:
         """Returns what one training hands on to the next, given θ₀."""
 
     def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:

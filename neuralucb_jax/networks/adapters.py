@@ -1,4 +1,4 @@
-"""Brings each kind of network to one form: `init(key, context) -> params` and `apply(params, context)`."""
+"""Brings each kind of network to one form: `init(key, context) -> variables` and `apply(variables, context)`."""
 
 import inspect
 from collections.abc import Callable
@@ -13,8 +13,16 @@ from jax import Array
 class Functions(NamedTuple):
     """A network as two pure functions."""
 
-    init: Callable[[Array, Array], Any]
-    apply: Callable[[Any, Array], Array]
+    init: Callable[[Array, Any], Any]
+    apply: Callable[[Any, Any], Array]
+    is_constant: Callable[[str], bool] = lambda path: False  # marks the variables that are no parameters
+    as_dict: Callable[[Any], Any] = lambda variables: variables  # from the framework's own container
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """Returns the leaves in order, under paths such as "params/head/kernel"."""
+    pairs = jax.tree_util.tree_leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in pairs}
 
 
 def check_network(network: Any) -> None:
@@ -40,45 +48,41 @@ def as_functions(network: Any) -> Functions:
     return Functions(*network) if isinstance(network, tuple) else _from_nnx(network)
 
 
-def _stateful(what: str) -> ValueError:
-    return ValueError(
-        f"The network uses {what}, but a prediction must depend on the parameters and the context alone. "
-        "Use LayerNorm in place of BatchNorm, and make Dropout deterministic or leave it out."
-    )
-
-
 def _from_linen(module: nn.Module) -> Functions:
-    def init(key: Array, context: Array) -> Any:
-        variables = module.init(key, context)
-        if others := sorted(variables.keys() - {"params"}):
-            raise _stateful(f"the variables {others}")
-        return variables
-
-    def apply(params: Any, context: Array) -> Array:
+    def apply(variables: Any, context: Any) -> Array:
         try:
-            return module.apply(params, context)  # type: ignore[return-value]
-        except flax.errors.InvalidRngError as error:
-            raise _stateful("random numbers") from error
+            return module.apply(variables, context)  # type: ignore[return-value]
+        except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
+            does = "draws random numbers" if isinstance(error, flax.errors.InvalidRngError) else "changes its variables"
+            raise ValueError(
+                f"The network {does}, but a prediction must depend on them and the context alone. Put it in inference "
+                "mode: BatchNorm(use_running_average=True) and Dropout(deterministic=True)."
+            ) from error
 
-    return Functions(init, apply)
+    return Functions(module.init, apply, lambda path: not path.startswith("params/"))
 
 
 def _from_nnx(factory: Callable[..., Any]) -> Functions:
+    """Its variables leave out the random streams, from which a module in inference mode draws nothing that matters."""
     from flax import nnx  # slow to import, and most programs do not need it
 
     def build(key: Array) -> Any:
         by_keyword = "rngs" in inspect.signature(factory).parameters
         return factory(rngs=nnx.Rngs(key)) if by_keyword else factory(nnx.Rngs(key))
 
-    def init(key: Array, context: Array) -> Any:
-        _, params, *rest = nnx.split(build(key), nnx.Param, ...)
-        if jax.tree.leaves(rest):
-            raise _stateful("variables that are not nnx.Param, such as batch statistics or random streams")
-        return nnx.to_pure_dict(params)
+    def state_without(kind: Any, key: Array) -> Any:
+        return nnx.to_pure_dict(nnx.state(build(key), nnx.Not(kind)))
 
-    def apply(params: Any, context: Array) -> Array:
+    def apply(variables: Any, context: Any) -> Array:
         module = build(jax.random.key(0))  # only its structure is used, so the compiler drops its initialisation
-        nnx.update(module, params)
+        nnx.update(module, variables)
+        module.eval()
         return module(context)
 
-    return Functions(init, apply)
+    constants = leaves_by_path(jax.eval_shape(lambda: state_without(nnx.Param, jax.random.key(0))))
+    return Functions(
+        init=lambda key, context: state_without(nnx.RngState, key),
+        apply=apply,
+        is_constant=constants.__contains__,
+        as_dict=lambda variables: nnx.to_pure_dict(variables) if isinstance(variables, nnx.State) else variables,
+    )

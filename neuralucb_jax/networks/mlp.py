@@ -36,11 +36,13 @@ class MLP(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, context: Array) -> Array:
+    def __call__(self, context: Any) -> Array:
         """Maps one context to [num_outputs]."""
-        x = context.reshape(-1)
-        for width in self.hidden:
-            x = self.activation(_tapped(self, nn.Dense(width), x))
+        parts = [part.reshape(-1) for part in jax.tree.leaves(context)]
+        x = jnp.concatenate(parts)
+        for index, width in enumerate(self.hidden):
+            product = _by_parts(parts) if index == 0 and len(parts) > 1 else None
+            x = self.activation(_tapped(self, nn.Dense(width, dot_general=product), x))
         return _tapped(self, nn.Dense(self.num_outputs), x)
 
 
@@ -69,9 +71,9 @@ class NTKMLP(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, context: Array) -> Array:
+    def __call__(self, context: Any) -> Array:
         """Maps one context to [num_outputs]."""
-        x = context.reshape(-1)
+        x = jnp.concatenate([part.reshape(-1) for part in jax.tree.leaves(context)])
         if self.unit_norm:
             length = jnp.linalg.norm(x)
             x = x / jnp.where(length > 0, length, 1)
@@ -95,6 +97,17 @@ class NTKMLP(nn.Module):
             return jax.random.normal(key, shape, dtype) * math.sqrt(1 / self.width)
         half = jax.random.normal(key, (shape[0] // 2, shape[1]), dtype) * math.sqrt(2 / self.width)
         return jnp.concatenate([half, -half])
+
+
+def _by_parts(parts: list[Array]) -> Callable[..., Array]:
+    """Returns a first layer's product that takes each part apart, so that one which the arms share is taken once."""
+
+    def product(whole: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
+        blocks = jax.lax.split(kernel, [len(part) for part in parts])
+        terms = [part.astype(whole.dtype) @ block for part, block in zip(parts, blocks, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    return product
 
 
 def _tapped(network: nn.Module, layer: nn.Dense, x: Array) -> Array:

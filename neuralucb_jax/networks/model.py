@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,44 +15,69 @@ from jax.flatten_util import ravel_pytree
 from neuralucb_jax._core.features import Factor, Features
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.trees import cast_floats
+from neuralucb_jax.contexts.structure import Structure, categories_of
 from neuralucb_jax.networks.adapters import Functions, as_functions
+from neuralucb_jax.networks.inputs import TABLES, as_vectors, empty_tables, looked_up, with_embeddings, with_indices
 from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
 from neuralucb_jax.networks.mlp import MLP, NTKMLP
+from neuralucb_jax.networks.variables import in_place_of, learned_leaves
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """f(x; θ) with `num_outputs` heads. `contexts` is always [rows, ...], and `heads` [rows, arms] picks outputs."""
+    """f(x; θ) with `num_outputs` heads. `contexts` is always [rows, ...], and `heads` [rows, arms] picks outputs.
+
+    `params` holds all of the network's variables. θ is the same pytree with None for those that are not learned.
+    """
 
     network: Any
     functions: Functions
     num_outputs: int
-    shapes: Any  # of θ
-    context: jax.ShapeDtypeStruct
+    shapes: Any  # of `params`
+    is_learned: tuple[bool, ...]  # for each of its leaves
+    context: Structure
 
     @property
     def num_params(self) -> int:
-        """p."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+        """p, the size of θ."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.theta(self.shapes)))
 
-    def init(self, key: Array) -> Any:
-        """Draws θ₀."""
-        return cast_floats(self.functions.init(key, jnp.zeros_like(self.context)), self.context.dtype)
+    @property
+    def has_tables(self) -> bool:
+        """Says whether `params` holds embeddings of the context's categories."""
+        return isinstance(self.network, MLP) and TABLES in self.shapes
 
-    def outputs(self, params: Any, contexts: Array) -> Array:
+    def init(self, key: Array, variables: Any = None) -> Any:
+        """Draws `params`, or takes a user's. θ gets the working dtype, since small steps would round away in less."""
+        if variables is None:
+            variables = self.functions.init(key, self.context.zeros())
+        params = in_place_of(self.shapes, variables, self.functions)
+        return self.with_theta(params, cast_floats(self.theta(params), self.context.dtype))
+
+    def theta(self, params: Any) -> Any:
+        """Returns θ."""
+        is_learned = iter(self.is_learned)
+        return jax.tree.map(lambda leaf: leaf if next(is_learned) else None, params)
+
+    def with_theta(self, params: Any, theta: Any) -> Any:
+        """Puts a θ back among the other variables."""
+        is_learned, learned = iter(self.is_learned), iter(jax.tree.leaves(theta))
+        return jax.tree.map(lambda leaf: next(learned) if next(is_learned) else leaf, params)
+
+    def outputs(self, params: Any, contexts: Any) -> Array:
         """Returns f for every head: [rows, heads]."""
-        return jax.vmap(self._apply, (None, 0))(params, contexts)
+        return jax.vmap(self._apply, (None, 0))(params, self._embedded(params, contexts))
 
-    def rescaled(self, params: Any, slope: Array, shift: Array | float) -> Any:
+    def rescaled(self, theta: Any, slope: Array, shift: Array | float) -> Any:
         """Returns the θ that gives slope · f + shift, as far as the last dense layers allow."""
-        (leaves, structure), (per_head, shared, _) = jax.tree.flatten(params), self.last_layer
+        (leaves, structure), (per_head, shared, _) = jax.tree.flatten(theta), self.last_layer
         for index in {*per_head, *shared}:
             leaves[index] *= slope
         for index in [index for index in per_head if leaves[index].size == self.num_outputs][:1]:
             leaves[index] += shift
         return jax.tree.unflatten(structure, leaves)
 
-    def predict(self, params: Any, contexts: Array, heads: Array) -> Array:
+    def predict(self, params: Any, contexts: Any, heads: Array) -> Array:
         """Returns f: [rows, arms]."""
         outputs = self.outputs(params, contexts)
         if heads.shape[1] == self.num_outputs:
@@ -59,14 +85,15 @@ class Model:
         # A mask and a sum, because the gradient of a gather is a scatter, which is slow.
         return jnp.sum(jnp.where(heads == jnp.arange(self.num_outputs), outputs, 0), axis=1, keepdims=True)
 
-    def gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
+    def gradients(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns ∇f for all of θ, in the order of `ravel_pytree`."""
-        if type(self.network) in (MLP, NTKMLP):
+        contexts = self._embedded(params, contexts)
+        if self._is_layered:
             return Features(self._factors(params, contexts, heads)).scaled(self._scale)
         per_arm = jax.vmap(lambda context, head: ravel_pytree(self._gradient(params, context, head))[0], (None, 0))
         return Features.whole(jax.vmap(per_arm)(contexts, heads) * self._scale)
 
-    def head_gradients(self, params: Any, contexts: Array, heads: Array) -> Features:
+    def head_gradients(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns ∇f for the weights and the bias of each arm's own head, with a block for each head."""
         per_head, shared, is_complete = self.last_layer
         if not per_head:
@@ -74,11 +101,12 @@ class Model:
         if not is_complete:
             problem = "Part of the network goes around its last dense layer, and the bonus will not cover that part."
             warnings.warn(f'{problem} Use covariance="auto".', stacklevel=1)
-        if type(self.network) is MLP:
+        contexts = self._embedded(params, contexts)
+        if self._is_layered and type(self.network) is MLP:
             vectors = self._factors(params, contexts, heads)[-1].left
         else:
 
-            def one(context: Array, head: Array) -> Array:
+            def one(context: Any, head: Array) -> Array:
                 gradient = jax.tree.leaves(self._gradient(params, context, head))
                 columns = [gradient[i].reshape(-1, self.num_outputs)[:, head] for i in per_head]
                 return jnp.concatenate(columns + [gradient[i].reshape(-1) for i in shared])
@@ -89,30 +117,52 @@ class Model:
     @functools.cached_property
     def last_layer(self) -> LastLayer:
         """The leaves of θ that form the final dense layers."""
-        return find_last_layer(self._apply, self.shapes, self.context, self.num_outputs)
+        theta, context = self.theta(self.shapes), jax.eval_shape(self.context.zeros)
 
-    def _apply(self, params: Any, context: Array) -> Array:
-        return self.functions.apply(params, context).reshape(self.num_outputs).astype(context.dtype)
+        def apply(theta: Any, others: tuple[Any, Any]) -> Array:
+            rows = jax.tree.map(lambda x: x[None], others[1])
+            context = jax.tree.map(lambda x: x[0], self._embedded(others[0], rows))
+            return self._apply(self.with_theta(others[0], theta), context)
 
-    def _gradient(self, params: Any, context: Array, head: Array) -> Any:
-        return jax.grad(lambda params: self._apply(params, context)[head])(params)
+        return find_last_layer(apply, theta, (self.shapes, context), self.num_outputs)
+
+    def _embedded(self, params: Any, contexts: Any) -> Any:
+        """Looks up any categories that are left in the tables, if there are some."""
+        if not self.has_tables or not categories_of(contexts):
+            return contexts
+        return with_embeddings(contexts, looked_up(params[TABLES], contexts, self.context.dtype))
+
+    def _apply(self, params: Any, context: Any) -> Array:
+        return self.functions.apply(params, context).reshape(self.num_outputs).astype(self.context.dtype)
+
+    def _gradient(self, params: Any, context: Any, head: Array) -> Any:
+        return jax.grad(lambda theta: self._apply(self.with_theta(params, theta), context)[head])(self.theta(params))
+
+    @property
+    def _is_layered(self) -> bool:
+        """Says whether it is a built-in network whose layers are all learned, so that its gradient factors."""
+        return type(self.network) in (MLP, NTKMLP) and sum(self.is_learned) == len(
+            jax.tree.leaves(self.shapes["params"])
+        )
 
     @property
     def _scale(self) -> float:
         return 1 / math.sqrt(self.network.width) if isinstance(self.network, NTKMLP) else 1.0
 
-    def _factors(self, params: Any, contexts: Array, heads: Array) -> tuple[Factor, ...]:
+    def _factors(self, params: Any, contexts: Any, heads: Array) -> tuple[Factor, ...]:
         """Returns each layer's input, after a 1 for the bias, and the gradient at its output."""
         layers = params["params"]
         names = sorted(layers, key=lambda name: (len(name), name))
         nudges = varying({name: jnp.zeros_like(layers[name]["kernel"][0]) for name in names})
 
-        def one(context: Array, heads: Array) -> tuple[Factor, ...]:
+        def one(context: Any, heads: Array) -> tuple[Factor, ...]:
+            vectors = as_vectors(context, self.context.dtype)
+
             def forward(nudges: Any) -> Any:
-                return self.network.apply({**params, "nudges": nudges}, context, mutable="inputs")
+                return self.network.apply({"params": layers, "nudges": nudges}, vectors, mutable="inputs")
 
             _, backward, sown = jax.vjp(forward, nudges, has_aux=True)
-            (signals,) = jax.vmap(backward)(varying(jax.nn.one_hot(heads, self.num_outputs, dtype=context.dtype)))
+            (signals,) = jax.vmap(backward)(varying(jax.nn.one_hot(heads, self.num_outputs, dtype=self.context.dtype)))
             inputs = {
                 n: jnp.pad(sown["inputs"][f"to {n}"][0], (int("bias" in layers[n]), 0), constant_values=1)
                 for n in names
@@ -122,32 +172,71 @@ class Model:
         return jax.vmap(one)(contexts, heads)
 
 
-def row_of(contexts: Array) -> jax.ShapeDtypeStruct:
-    """Returns the shape and the dtype of one of `contexts` [rows, ...]."""
-    return jax.ShapeDtypeStruct(contexts.shape[1:], contexts.dtype)
+def check_has_own_heads(network: Any) -> None:
+    """Refuses a network whose number of outputs the library cannot change."""
+    if not isinstance(network, MLP | NTKMLP):
+        raise ValueError(
+            "Your network has a fixed number of outputs, so its arms cannot change. "
+            "Give it one output and pass Candidates, whose arms may differ in every round."
+        )
 
 
 @functools.lru_cache(maxsize=64)
-def fit_model(network: Any, num_outputs: int, context: jax.ShapeDtypeStruct) -> Model:
-    """Gives a built-in network its heads. Checks that any other has them, with or without a batch axis."""
+def fit_model(
+    network: Any, num_outputs: int, context: Structure, trainable: tuple[str, ...] | None = None, embeds: bool = False
+) -> Model:
+    """Gives a built-in network its heads. Checks that any other has them, with or without a batch axis.
+
+    A built-in network takes categories as one-hot columns, unless it is an `MLP` that `embeds` them.
+    """
     if isinstance(network, MLP | NTKMLP):
         network = network.clone(num_outputs=num_outputs)
+        functions = _built_in(network, context, embeds and isinstance(network, MLP) and bool(context.categories))
+    else:
+        functions = _users(as_functions(network), num_outputs, context)
+    shapes = jax.eval_shape(lambda: functions.init(jax.random.key(0), context.zeros()))
+    return Model(network, functions, num_outputs, shapes, learned_leaves(functions, shapes, trainable), context)
+
+
+def _built_in(network: Any, row: Structure, has_tables: bool) -> Functions:
     plain = as_functions(network)
-    batched = Functions(lambda key, x: plain.init(key, x[None]), lambda params, x: plain.apply(params, x[None]))
+
+    def inputs(context: Any) -> Any:
+        return context if row.is_array else as_vectors(context, row.dtype)
+
+    def init(key: Array, context: Any) -> Any:
+        if not has_tables:
+            return plain.init(key, inputs(context))
+        tables, rows = empty_tables(row), row.zeros(1)
+        embedded = with_embeddings(rows, looked_up(tables, rows, row.dtype))
+        return {**plain.init(key, inputs(jax.tree.map(lambda x: x[0], embedded))), TABLES: tables}
+
+    def apply(params: Any, context: Any) -> Array:
+        return plain.apply({name: params[name] for name in params if name != TABLES}, inputs(context))
+
+    return plain._replace(init=init, apply=apply)
+
+
+def _users(plain: Functions, num_outputs: int, row: Structure) -> Functions:
+    def taking(inputs: Callable[[Any], Any]) -> Functions:
+        return plain._replace(
+            init=lambda key, context: plain.init(key, inputs(with_indices(context))),
+            apply=lambda params, context: plain.apply(params, inputs(with_indices(context))),
+        )
+
+    def output(functions: Functions) -> Any:
+        return functions.apply(cast_floats(functions.init(jax.random.key(0), row.zeros()), row.dtype), row.zeros())
+
     problems: list[Exception] = []
-    for functions in (plain, batched):
+    for functions in (taking(lambda x: x), taking(functools.partial(jax.tree.map, lambda x: x[None]))):
         try:
-            shapes = jax.eval_shape(lambda x, f=functions: cast_floats(f.init(jax.random.key(0), x), x.dtype), context)
-            output = jax.eval_shape(functions.apply, shapes, context)
-        except (TypeError, ValueError, IndexError, AssertionError) as error:
+            found = jax.eval_shape(functools.partial(output, functions))
+        except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
             problems.append(error)
             continue
-        if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(shapes)):
-            raise ValueError("Every parameter of the network must be a floating-point array.")
-        if not jax.tree.leaves(shapes):
-            raise ValueError("The network has no parameters to learn.")
-        if getattr(output, "size", None) == num_outputs:
-            return Model(network, functions, num_outputs, shapes, context)
+        if getattr(found, "size", None) == num_outputs:
+            return functions
         wanted = "one number, as num_arms is None" if num_outputs == 1 else f"one number for each of {num_outputs} arms"
-        problems.insert(0, ValueError(f"It gives {jax.tree.map(jnp.shape, output)}, but it must give {wanted}."))
-    raise ValueError(f"The network does not work on a context of shape {context.shape}. {problems[0]}") from problems[0]
+        problems.insert(0, ValueError(f"It gives {jax.tree.map(jnp.shape, found)}, but it must give {wanted}."))
+    kind = "of shape" if row.is_array else "with the fields"
+    raise ValueError(f"The network does not work on a context {kind} {row}. {problems[0]}") from problems[0]

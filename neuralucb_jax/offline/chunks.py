@@ -1,5 +1,7 @@
 """Walks through logs in pieces of one shape, so that memory is bounded and each step compiles once."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,35 +10,47 @@ import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.host import as_numbers, quantities
+from neuralucb_jax.contexts.structure import map_sequences, num_rows
 
 
 def as_columns(**columns: Any) -> list[Any]:
     """Checks that the named arrays have a row each for the same rounds. A memory-mapped one stays on disk."""
-    arrays = {name: as_numbers(name, column) for name, column in columns.items()}
-    arrays = {name: np.asarray(x) if isinstance(x, jax.Array) else x for name, x in arrays.items()}  # it may be sharded
-    shapes = {name: array.shape for name, array in arrays.items()}
-    scalars = [shape for name, shape in shapes.items() if name in ("actions", "rewards", "propensities")]
-    if len({shape[:1] for shape in shapes.values()}) > 1 or any(len(shape) != 1 or not shape[0] for shape in scalars):
-        raise ValueError(f"The logs need one row for each of at least one round, but their shapes are {shapes}.")
+    arrays = {name: _on_host(name, column) for name, column in columns.items()}
+    shapes = {name: [np.shape(leaf) for leaf in jax.tree.leaves(tree)] for name, tree in arrays.items()}
+    scalars = [shapes[name][0] for name in shapes if name in ("actions", "rewards", "propensities")]
+    lengths = {shape[:1] for each in shapes.values() for shape in each or [()]}
+    if len(lengths) > 1 or any(len(shape) != 1 or not shape[0] for shape in scalars):
+        shown = {name: each[0] if len(each) == 1 else each for name, each in shapes.items()}
+        raise ValueError(f"The logs need one row for each of at least one round, but their shapes are {shown}.")
     return list(arrays.values())
 
 
-def chunks(*columns: Any, interleaved: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+def _on_host(name: str, column: Any) -> Any:
+    convert = functools.partial(as_numbers, name)
+    tree = map_sequences(convert, column, batched=True) if name == "contexts" else convert(column)
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)  # it may be sharded
+
+
+def chunks(*columns: Any, interleaved: bool = False) -> Iterator[tuple[Any, ...]]:
     """Yields a piece of each column and then `valid`, which is False on a piece's padding.
 
     An `interleaved` piece takes its rows at even steps through the whole log, so that any piece resembles it.
     """
-    total = len(columns[0])
-    size = min(max(sizes.VALUES_IN_CHUNK * total // max(columns[0].size, 1), 1), sizes.ROWS_IN_CHUNK, total)
+    total, values = num_rows(columns), sum(leaf.size for leaf in jax.tree.leaves(columns[0]))
+    size = min(max(sizes.VALUES_IN_CHUNK * total // max(values, 1), 1), sizes.ROWS_IN_CHUNK, total)
     count = -(-total // size)
+
+    def padded(x: np.ndarray) -> np.ndarray:
+        return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge")
+
     for index in range(count):
         rows = slice(index, None, count) if interleaved else slice(index * size, (index + 1) * size)
-        pieces = [quantities(np.asarray(column[rows])) for column in columns]
-        padded = [np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge") for x in pieces]
-        yield *padded, np.arange(size) < len(pieces[0])
+        pieces = jax.tree.map(operator.itemgetter(rows), columns)
+        pieces = jax.tree.map(lambda x: quantities(np.asarray(x)), pieces)
+        yield *jax.tree.map(padded, pieces), np.arange(size) < num_rows(pieces)
 
 
-def eased_in(pieces: Iterator[tuple[np.ndarray, ...]]) -> Iterator[tuple[np.ndarray, ...]]:
+def eased_in(pieces: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
     """Splits the first piece into parts that double, so that a learner is tested on new rows from the start."""
     *columns, valid = next(pieces)
     part = np.arange(len(valid)) % (len(valid) // tuning.WARM_START_FIRST_ROWS + 1)

@@ -15,6 +15,7 @@ from neuralucb_jax._core.loops import fori_loop, scan
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import overrides
+from neuralucb_jax.contexts.structure import Field, Structure, fields_of, values_of
 from neuralucb_jax.offline.chunks import as_columns, chunks
 
 METHODS = ("doubly_robust", "ips", "snips", "replay")
@@ -37,7 +38,7 @@ class Estimate(NamedTuple):
 def evaluate(
     agent: Any,
     state: Any,
-    contexts: ArrayLike,
+    contexts: Any,
     actions: ArrayLike,
     rewards: ArrayLike,
     propensities: ArrayLike,
@@ -55,7 +56,7 @@ def evaluate(
         agent: any pytree with `select`, and with `update` for "replay". Unless `probabilities` is defined beside its
             `select`, that is called several times for each row.
         state: the agent's state. It is not changed.
-        contexts: [rows, ...], each as `select` takes it.
+        contexts: [rows, ...] in every leaf, each as `select` takes it.
         actions: [rows], what the logging policy played.
         rewards: [rows], what that paid.
         propensities: [rows], the probability that each action had.
@@ -71,7 +72,8 @@ def evaluate(
         contexts=contexts, actions=actions, rewards=rewards, propensities=propensities, **masks
     )
     key = jax.random.key(0) if key is None else key
-    num_arms = jax.eval_shape(agent.select, key, state, next(chunks(contexts))[0][0]).mean.shape[0]
+    first = jax.tree.map(lambda x: x[0], next(chunks(contexts))[0])
+    num_arms = jax.eval_shape(agent.select, key, state, first).mean.shape[0]
     actions, rewards, propensities = _checked(contexts, num_arms, *logs[:3])
     allowed = logs[3] if masks else np.broadcast_to(True, (len(actions), num_arms))
 
@@ -94,18 +96,25 @@ def evaluate(
 
 def _checked(contexts: Any, num_arms: int, actions: Any, rewards: Any, propensities: Any) -> tuple[np.ndarray, ...]:
     actions, rewards, propensities = np.asarray(actions), np.asarray(rewards, float), np.asarray(propensities, float)
-    finite = np.concatenate([np.isfinite(x).reshape(len(x), -1).all(axis=1)[valid] for x, valid in chunks(contexts)])
     for name, values, good, wanted in (
         ("propensity", propensities, (propensities > 0) & (propensities <= 1), "in (0, 1]"),
         ("reward", rewards, np.isfinite(rewards), "finite"),
         ("action", actions, np.isin(actions, np.arange(num_arms)), f"from 0 to {num_arms - 1}"),
-        ("context", contexts, finite, "finite"),
+        *map(_check_of, Structure.of(contexts).fields, fields_of(contexts)),
     ):
         if not good.all():
             row = int(np.argmin(good))
             shown = np.array2string(np.asarray(values[row]), threshold=8)
             raise ValueError(f"The {name} in row {row} is {shown}, but it must be {wanted}. Mend or drop that row.")
     return actions.astype(np.int32), rewards, propensities
+
+
+def _check_of(field: Field, node: Any) -> tuple[str, Any, np.ndarray, str]:
+    """Returns the name and the values of a field of the contexts, its good rows, and what makes them good."""
+    values, size = values_of(node), field.vocabulary
+    marks = (((x >= 0) & (x < size) if size else np.isfinite(x))[valid] for x, valid in chunks(values))
+    good = np.concatenate([mark.reshape(len(mark), -1).all(axis=1) for mark in marks])
+    return f"context {field.name}".strip(), values, good, f"from 0 to {size - 1}" if size else "finite"
 
 
 @compiled
@@ -121,7 +130,7 @@ def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks:
         else:
             policy = agent.probabilities(state, context, mask)
         mean = jnp.nan_to_num(agent.select(key, state, context, mask).mean)
-        return jnp.stack([policy[action], mean[action], policy @ mean])
+        return jnp.stack([policy[action], mean[action], jnp.sum(policy * mean)])
 
     keys = jax.random.split(jax.random.fold_in(key, index), len(actions))
     return lax.map(one, (keys, contexts, masks, actions), batch_size=min(sizes.ROWS_SCORED, len(actions))).T
@@ -144,7 +153,7 @@ def _replay_chunk(key: Array, agent: Any, state: Any, piece: tuple[Array, ...]) 
         return fori_loop(kept.astype(int), lambda _, s: agent.update(s, context, action, reward), state), kept
 
     select_key, thin_key = jax.random.split(key)
-    size = len(piece[0])
+    size = len(piece[-1])
     return scan(step, state, (jax.random.split(select_key, size), jax.random.uniform(thin_key, (size,)), *piece))
 
 

@@ -24,7 +24,7 @@ from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
 _in_place = functools.partial(compiled, donate_argnames="state")
 
 
-def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike, rewards: ArrayLike) -> State:
+def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
     A network's agent goes over them twice: to train, and to build Z at the trained θ. Unless it has a discount, it
@@ -35,7 +35,7 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
     Args:
         agent: any agent of this library.
         state: from `agent.init`, or one that has already learned.
-        contexts: [rows, ...], each as `update` takes it. It may be memory-mapped.
+        contexts: [rows, ...] in every leaf, each as `update` takes it. It may be memory-mapped.
         actions: [rows].
         rewards: [rows].
     """
@@ -55,7 +55,7 @@ def warm_start(agent: Any, state: State, contexts: ArrayLike, actions: ArrayLike
     if not is_built_in(agent) or not assemble(agent).posterior.is_trained:
         return over_logs(_observe, state)
     mixed = not may_discount(agent) and not isinstance(agent, PaperNeuralUCB)
-    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[0]), 1.0), mixed=mixed)
+    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[1]), 1.0), mixed=mixed)
     return _with_z_of(agent, trained, over_logs(_observe, trained))
 
 

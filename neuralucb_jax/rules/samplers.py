@@ -121,7 +121,7 @@ class NormalSampler(ExactSampler):
         hazards = jnp.where(allowed, jnp.maximum(jnp.diff(log_below, axis=0), 0), 0)
         total = jnp.sum(hazards, axis=1)
         mass = jnp.exp(jnp.sum(log_below[1:], axis=1)) * -jnp.expm1(-total)
-        wins = (mass / jnp.maximum(total, sizes.LEAST_SCALE)) @ hazards
+        wins = jnp.sum((mass / jnp.maximum(total, sizes.LEAST_SCALE))[:, None] * hazards, axis=0)
         return jnp.where(jnp.any(allowed), wins / jnp.sum(wins), 0)
 
 

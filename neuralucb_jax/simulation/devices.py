@@ -76,9 +76,9 @@ def _over_runs(mesh: Mesh, function: Any, by_run: tuple[Any, ...], shared: tuple
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any) -> Any:
+def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any, variables: Any) -> Any:
     """Starts each run."""
-    return _over_runs(mesh, lambda run, shared: first_state(*run, *shared), (keys, agents), (env,))
+    return _over_runs(mesh, lambda run, shared: first_state(*run, *shared), (keys, agents), (env, variables))
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "discounts"), donate_argnames="states")

@@ -47,7 +47,7 @@ class _Keys(NamedTuple):
 
 
 def rollout(
-    key: Array, agent: Any, env: Any, num_rounds: int, *, state: Any = None, start: ArrayLike = 0
+    key: Array, agent: Any, env: Any, num_rounds: int, *, state: Any = None, start: ArrayLike = 0, variables: Any = None
 ) -> tuple[Any, Trace]:
     """Plays `num_rounds` rounds, and returns the final state and the trace. It can be jitted and vmapped.
 
@@ -61,12 +61,16 @@ def rollout(
         num_rounds: how many rounds to play.
         state: a state to go on from, in place of a new one.
         start: the first round's number. To go on with a run, pass its key, its state and the rounds played.
+        variables: a pretrained network's, for `agent.init`.
     """
     check_key(key)
+    if state is not None and variables is not None:
+        raise ValueError("variables go into a new state, and this run has one already. Pass state or variables.")
     check_players(agent, env)
     if not isinstance(start, jax.core.Tracer):
         start = np.int32(check_count("start", np.asarray(start)[()], least=0, most=2**31 - 1))
-    return _rollout(key, agent, env, state, start, check_count("num_rounds", num_rounds, least=0), may_discount(agent))
+    num_rounds = check_count("num_rounds", num_rounds, least=0)
+    return _rollout(key, agent, env, state, variables, start, num_rounds, may_discount(agent))
 
 
 def check_players(agent: Any, env: Any) -> None:
@@ -84,9 +88,10 @@ def check_players(agent: Any, env: Any) -> None:
 
 
 @numerics
-def first_state(key: Array, agent: Any, env: Any) -> Any:
+def first_state(key: Array, agent: Any, env: Any, variables: Any) -> Any:
     """Returns the state that a run under `key` starts from."""
-    return agent.init(_Keys(*jax.random.split(key, 4)).agent, _first_round(key, env).context)
+    given = {} if variables is None else {"variables": variables}  # a user's own `init` need not take them
+    return agent.init(_Keys(*jax.random.split(key, 4)).agent, _first_round(key, env).context, **given)
 
 
 @numerics
@@ -125,9 +130,9 @@ def advance(
 
 @functools.partial(compiled, static_argnames=("num_rounds", "discounts"))
 def _rollout(
-    key: Array, agent: Any, env: Any, state: Any, start: Any, num_rounds: int, discounts: bool
+    key: Array, agent: Any, env: Any, state: Any, variables: Any, start: Any, num_rounds: int, discounts: bool
 ) -> tuple[Any, Trace]:
-    state = first_state(key, agent, env) if state is None else state
+    state = first_state(key, agent, env, variables) if state is None else state
     return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds, discounts)
 
 

@@ -31,6 +31,7 @@ def simulate(
     sweep: Mapping[str, Any] | None = None,
     progress: bool | Callable[[float], None] = False,
     checkpoint: str | os.PathLike[str] | None = None,
+    variables: Any = None,
 ) -> Trace:
     """Runs `rollout` for each of `jax.random.split(key, num_seeds)` and each point of a grid, on all devices.
 
@@ -44,6 +45,7 @@ def simulate(
         progress: True for a bar on stderr, which needs the "cli" extra,
             or a function to call with the share done, between chunks.
         checkpoint: a folder for the progress so far. The same call then goes on where it stopped.
+        variables: a pretrained network's, for each run's `agent.init`.
 
     Returns:
         A trace of NumPy arrays [*sweep, seeds, rounds].
@@ -52,13 +54,13 @@ def simulate(
     check_players(agent, env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
     with jax.set_mesh(None), _reporter(progress) as report:  # it has a mesh of its own, over all devices
-        key, agent, env = devices.off_mesh((key, agent, env))
+        key, agent, env, variables = devices.off_mesh((key, agent, env, variables))
         seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
         agents, grid = stack_agents(agent, sweep or {})
         shape, blank = (math.prod(grid) * num_seeds, num_rounds), jax.eval_shape(blank_trace, key, env)
         trace = jax.tree.map(lambda x: np.zeros(shape, x.dtype), blank)
-        state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env))
-        trace = _play_all(seeds, agents, env, trace, state_bytes, checkpoint, report)
+        state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env, variables))
+        trace = _play_all(seeds, agents, env, variables, trace, state_bytes, checkpoint, report)
     return jax.tree.map(lambda x: x.reshape(*grid, num_seeds, num_rounds), trace)
 
 
@@ -66,6 +68,7 @@ def _play_all(
     seeds: Array,
     agents: Any,
     env: Any,
+    variables: Any,
     trace: Trace,
     state_bytes: int,
     folder: str | os.PathLike[str] | None,
@@ -73,7 +76,8 @@ def _play_all(
 ) -> Trace:
     """Fills `trace` [runs, rounds], a batch of runs at a time and a chunk of rounds at a time."""
     (num_runs, num_rounds), mesh = trace.actions.shape, devices.all_devices()
-    width, env = devices.batch_width(mesh, num_runs, state_bytes), devices.place(mesh, env, by_run=False)
+    width = devices.batch_width(mesh, num_runs, state_bytes)
+    env, variables = devices.place(mesh, (env, variables), by_run=False)
 
     def batch(first: int) -> tuple[Array, Any]:
         runs = np.minimum(first + np.arange(width), num_runs - 1)  # a short batch repeats its last run
@@ -83,16 +87,17 @@ def _play_all(
     first, start, states, journal, discounts = 0, 0, None, None, may_discount(agents)
     if folder is not None:
         runs = batch(0)
-        states, starting = devices.first_states(mesh, *runs, env), devices.first_states.lower(mesh, *runs, env)
+        states = devices.first_states(mesh, *runs, env, variables)
+        starting = devices.first_states.lower(mesh, *runs, env, variables)
         playing = devices.play_chunk.lower(mesh, *runs, states, env, np.int32(0), np.int32(0), discounts)
-        journal = Journal(folder, [starting, playing], (seeds, agents, env, np.int64(num_rounds)))
+        journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, np.int64(num_rounds)))
         if finished := journal.read("done", trace):
             return finished
         if saved := journal.read("partial", (np.zeros(2, np.int64), states, trace)):
             (first, start), states, trace = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
     while first < num_runs:
         runs, real = batch(first), min(width, num_runs - first)
-        states = devices.first_states(mesh, *runs, env) if states is None else states
+        states = devices.first_states(mesh, *runs, env, variables) if states is None else states
         while start < num_rounds:
             count = min(sizes.ROUNDS_IN_CHUNK, num_rounds - start)
             states, chunk = devices.play_chunk(mesh, *runs, states, env, np.int32(start), np.int32(count), discounts)

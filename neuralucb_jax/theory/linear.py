@@ -8,18 +8,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core.settings import check_number
-from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax._core.tracing import exact, numerics
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.rules.radius import ConfidenceRadius
 
 
 @numerics
+@exact
 def suggested_regularization(radius: ConfidenceRadius) -> Array:
     """Returns λ = σ²/W²."""
     return jnp.square(radius.noise / check_number("radius.norm", radius.norm, "(0, inf)"))
 
 
 @numerics
+@exact
 def log_det_bound(
     num_rounds: ArrayLike, num_features: int, regularization: ArrayLike, context_norm: ArrayLike = 1.0
 ) -> Array:
@@ -31,6 +33,7 @@ def log_det_bound(
 
 
 @numerics
+@exact
 def beta(
     num_rounds: ArrayLike,
     num_features: int,
@@ -43,6 +46,7 @@ def beta(
 
 
 @numerics
+@exact
 def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
     """Says whether (μ̂ − μ)ᵀ Z (μ̂ − μ) ≤ γ², for a state of `LinUCB` and `weights` μ in the shape of its `params`."""
     if dict(signature_of(state).settings)["agent"] != "LinUCB" or jnp.shape(weights) != state.params.shape:
@@ -51,6 +55,7 @@ def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
 
 
 @numerics
+@exact
 def linucb_regret_bound(
     num_rounds: ArrayLike,
     num_features: int,

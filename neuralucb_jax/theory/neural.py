@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.host import quantities
 from neuralucb_jax._core.settings import check_count, check_number
-from neuralucb_jax._core.tracing import compiled, numerics
+from neuralucb_jax._core.tracing import compiled, exact, numerics
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.networks import kernels
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.model import fit_model, row_of
+from neuralucb_jax.networks.model import fit_model
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
 
 
@@ -30,16 +31,18 @@ def ntk(contexts: ArrayLike, depth: int, *, mirrored: bool = False) -> Array:
 
 
 @numerics
+@exact
 def empirical_ntk(network: Any, params: Any, contexts: ArrayLike) -> Array:
     """Returns g·g′ [n, n] for a network with one output, where g is the gradient as it enters Z."""
     check_network(network)
     rows = _as_rows(contexts)
-    model = fit_model(network, 1, row_of(rows))
+    model = fit_model(network, 1, Structure.of(rows, rows.dtype))
     features = model.gradients(params, rows, jnp.zeros((len(rows), 1), jnp.int32))
     return features.gram(features)[:, 0, :, 0]
 
 
 @numerics
+@exact
 def effective_dimension(gram: ArrayLike, regularization: ArrayLike) -> Array:
     """Returns d̃ = log det(I + H/λ) / log(1 + n/λ), for `gram` H [n, n] over all n = TK contexts."""
     ridge = check_number("regularization", regularization, "(0, inf)")
@@ -48,12 +51,14 @@ def effective_dimension(gram: ArrayLike, regularization: ArrayLike) -> Array:
 
 
 @numerics
+@exact
 def smallest_eigenvalue(gram: ArrayLike) -> Array:
     """Returns λ₀. The theorem needs it above 0, which holds when no two contexts are parallel."""
     return jnp.linalg.eigvalsh(_as_square(gram))[0]
 
 
 @numerics
+@exact
 def reward_norm(gram: ArrayLike, expected_rewards: ArrayLike) -> Array:
     """Returns S = √(2 hᵀH⁻¹h), for `expected_rewards` h [n]."""
     h = jnp.asarray(quantities(expected_rewards))
@@ -61,6 +66,7 @@ def reward_norm(gram: ArrayLike, expected_rewards: ArrayLike) -> Array:
 
 
 @numerics
+@exact
 def prescribed_learning_rate(num_rounds: ArrayLike, width: int, depth: int, regularization: ArrayLike) -> Array:
     """Returns η = 1/(mTL + mλ), taking the theorem's open constant as 1."""
     ridge = check_number("regularization", regularization, "(0, inf)")
@@ -68,6 +74,7 @@ def prescribed_learning_rate(num_rounds: ArrayLike, width: int, depth: int, regu
 
 
 @numerics
+@exact
 def prescribed_train_steps(
     num_rounds: ArrayLike,
     depth: int,
@@ -82,6 +89,7 @@ def prescribed_train_steps(
 
 
 @numerics
+@exact
 def neuralucb_regret_bound(
     num_rounds: ArrayLike,
     num_arms: int,

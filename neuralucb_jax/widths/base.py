@@ -4,6 +4,7 @@ from typing import Protocol, Self
 
 from jax import Array
 
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 
 
@@ -42,3 +43,6 @@ class Covariance(Protocol):
 
     def headroom(self) -> Array | None:
         """Returns how many rows can be added before some are forgotten, or None if none ever is."""
+
+    def with_arms(self, change: ArmChange, like: Self) -> Self:
+        """Returns Z in the shapes of `like`. The widths of the arms that stay do not move, and a new one's is λI's."""

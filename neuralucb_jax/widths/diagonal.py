@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
+from neuralucb_jax._core.tracing import exact
 
 
+@exact
 @saved_as(sums="sums", residues="residues", regularization="regularization")
 class DiagonalCovariance(struct.PyTreeNode):
     """Σ g², in the shape of each factor's outer product. λ stays apart, so a discount cannot fade it."""
@@ -55,12 +58,16 @@ class DiagonalCovariance(struct.PyTreeNode):
     def headroom(self) -> None:
         return None
 
+    def with_arms(self, change: ArmChange, like: Self) -> Self:
+        return change.resized(self, like, 0)
+
 
 def _squares(features: Features) -> tuple[Array, ...]:
     """Returns Σ g² over `features` [rows, 1], for each factor."""
     return tuple((left[:, 0] ** 2).T @ right[:, 0] ** 2 for left, right in features.factors)
 
 
+@exact
 class _Scratch(struct.PyTreeNode):
     covariance: DiagonalCovariance
     features: Features

@@ -14,10 +14,12 @@ from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Factor, Features
 from neuralucb_jax._core.loops import batch_max, fori_loop, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import put
 
 
@@ -31,6 +33,7 @@ class Extension(NamedTuple):
     num_forgotten: Array
 
 
+@exact
 @saved_as(
     past="past", tiles="tiles", inverses="inverses", count="count", regularization="regularization", log_det="log_det"
 )
@@ -85,6 +88,9 @@ class DualCovariance(struct.PyTreeNode):
 
     def headroom(self) -> Array:
         return self.capacity - self.count
+
+    def with_arms(self, change: ArmChange, like: Self) -> Self:
+        return change.resized(self, like, 0)
 
     def extend(self, features: Features, valid: Array, kept: Array | float) -> tuple[Self, Extension]:
         """Does `add`, and says how L changed."""
@@ -228,6 +234,7 @@ def _cholesky(schur: Array, prior: Array, regularization: Array) -> tuple[Array,
     return upper.T, variances
 
 
+@exact
 class _Scratch(struct.PyTreeNode):
     """Extends L⁻¹k by one entry for each pick."""
 

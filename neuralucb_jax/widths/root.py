@@ -9,11 +9,13 @@ from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import batch_max, fori_loop, repeat, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
+from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import in_pieces, put, take
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class Gain(NamedTuple):
     gain: Array  # [n], Z⁻¹g just after g was added
 
 
+@exact
 @saved_as(root="root", residue="residue", regularization="regularization", log_det_sum="log_det")
 class RootCovariance(struct.PyTreeNode):
     """Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative.
@@ -88,6 +91,17 @@ class RootCovariance(struct.PyTreeNode):
 
     def headroom(self) -> None:
         return None
+
+    def with_arms(self, change: ArmChange, like: Self) -> Self:
+        (blocks, n, _), width = like.root.shape, lax.rsqrt(self.regularization)
+        if blocks != len(self.root):
+            prior = width * jnp.eye(n, dtype=width.dtype)[..., None, None]
+            root, residue = change.along(self.root, 0, blocks, prior), change.along(self.residue, 0, blocks, 0)
+            return self.replace(root=root, residue=residue)
+        # The columns that stay give the same Z⁻¹ among themselves, and a QR factorisation makes them square again.
+        is_new = change.along(jnp.zeros_like(self.root[0, 0]), 0, n, 1)
+        rows = jnp.concatenate([change.along(self.root[0], 1, n, 0), jnp.diag(width * is_new)])
+        return self.with_root(jnp.linalg.qr(rows, mode="r")[None], self.log_det)
 
     def with_root(self, root: Array, log_det: Array) -> Self:
         """Returns a Z that was factored afresh."""
@@ -196,6 +210,7 @@ def _contraction(variance: Array) -> Array:
     return 1 / (1 + lax.rsqrt(1 + variance))
 
 
+@exact
 class _Scratch(struct.PyTreeNode):
     """The picks' contractions, multiplied out: the scratch root is (I − leftᵀ right) R, block by block."""
 
