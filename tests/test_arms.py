@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import neuralucb_jax as nj
@@ -46,6 +47,17 @@ def test_the_other_arms_do_not_move_and_a_new_one_starts_at_their_average(name, 
 def test_a_new_arm_of_linucb_has_the_width_of_the_prior():
     agent, state = nj.LinUCB(ARMS, regularization=4).add_arms(trained(nj.LinUCB(ARMS, regularization=4)), 1)
     assert agent.select(KEY, state, X).bonus[-1] == pytest.approx(np.linalg.norm(X) / 2)
+
+
+def test_an_optimiser_whose_state_is_laid_out_anew_can_gain_arms():
+    agent = nj.NeuralUCB(100, optimizer=optax.adafactor, network=nj.networks.MLP((128,)), buffer_size=8)
+    grown = jax.eval_shape(lambda key: agent.add_arms(agent.init(key, X), 50)[1], KEY)
+    assert grown == jax.eval_shape(agent.replace(num_arms=150).init, KEY, X)
+
+
+def test_dropping_the_only_arm_with_data_is_no_divergence():
+    agent, state = AGENTS["neural"].drop_arms(AGENTS["neural"].observe(trained(AGENTS["neural"], 0), X, 0, 1.0), [0])
+    assert agent.train(state).num_diverged == 0
 
 
 def test_a_kernel_agent_can_drop_arms():

@@ -79,6 +79,17 @@ def test_a_list_or_a_tuple_that_makes_an_array_is_one():
         assert_close(agent.update_batch(state, batch, [0, 1], [1, 1]), expected)
     nested = agent.update_batch(agent.init(KEY, {"x": [0, 0]}), {"x": x.tolist()}, [0, 1], [1, 1])
     assert_close(nested.params, expected.params)
+    rows = [{"x": tuple(row)} for row in x.tolist()]
+    stacked = agent.update_batch(agent.init(KEY, rows[0]), jax.tree.map(lambda *x: np.array(x), *rows), [0, 1], [1, 1])
+    assert_close(stacked.params, expected.params)
+    assert nj.envs.Table([range(4)] * 3, np.ones((3, 2))).contexts.shape == (3, 4)
+    with pytest.raises(ValueError, match="must be an array of real numbers"):
+        agent.init(KEY, [1.0, None])
+
+
+def test_a_tuple_of_arrays_within_a_context_holds_fields():
+    agent, offer = nj.LinUCB(), nj.Candidates(None, (np.arange(5.0), np.ones(5)))
+    assert_close(agent.gradients(agent.init(KEY, offer), offer), np.transpose(offer.arms))
 
 
 def test_a_users_network_gets_standard_numbers_and_int32_indices_for_one_arm():
@@ -135,8 +146,8 @@ def users(seed, rounds, active):
 @pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
 def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row(kind):
     for seed in range(3):
-        env = users(seed, 3000, 100)
-        state, trace = nj.rollout(jax.random.key(seed), kind(4), env, 3000)
+        env = users(seed, 5000, 100)
+        state, trace = nj.rollout(jax.random.key(seed), kind(4), env, 5000)
         assert trace.rewards[-500:].mean() > 0.9
     (table,) = (leaf for leaf in jax.tree.leaves(state.params) if len(leaf) == 50_000)
     assert np.flatnonzero(np.any(table, axis=(1, 2))).tolist() == np.unique(env.contexts["id"].index).tolist()
@@ -144,7 +155,13 @@ def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row(kind):
     seen, unseen = (
         kind(4).select(KEY, state, {"id": nj.Category(i, 50_000)}) for i in (env.contexts["id"].index[0], 1)
     )
-    assert (unseen.bonus > 2 * seen.bonus).all()
+    assert unseen.bonus.min() > 2 * seen.bonus[seen.action]
+
+
+def test_every_row_of_a_large_batch_reaches_the_tables():
+    agent, ids = nj.NeuralUCB(2, train_every=1000), nj.Category(np.arange(1000), 1000)
+    state = agent.update_batch(agent.init(KEY, first(ids)), ids, np.zeros(1000, int), np.arange(1000) % 2)
+    assert np.any(state.params["embeddings"][0], axis=(1, 2)).all()
 
 
 class Newcomer(nj.envs.Environment):

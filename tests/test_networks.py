@@ -56,6 +56,14 @@ def test_frozen_layers_have_no_place_in_z_the_optimiser_or_a_backward_pass(covar
     assert (ARMS, WIDTH) in results and (FEATURES, WIDTH) not in results
 
 
+def test_frozen_weights_keep_the_dtype_that_the_network_insists_on():
+    def init(key, x):
+        return {"scale": jnp.ones(FEATURES, jnp.bfloat16), "head": jnp.zeros((FEATURES, ARMS))}
+
+    agent = nj.NeuralUCB(ARMS, network=(init, lambda p, x: jax.lax.mul(x.astype(jnp.bfloat16), p["scale"]) @ p["head"]))
+    assert jax.eval_shape(agent.replace(trainable="head").init, KEY, X).params["scale"].dtype == jnp.bfloat16
+
+
 def test_simulate_passes_the_variables_on():
     agent = nj.NeuralUCB(ARMS, network=nn.Dense(ARMS), train_steps=0, normalize=False, exploration=0)
     variables = {"params": {"kernel": np.eye(FEATURES, ARMS), "bias": np.zeros(ARMS)}}
@@ -74,10 +82,8 @@ def test_the_penalty_pulls_toward_the_pretrained_weights():
 @pytest.mark.quick("Dense_1")
 @pytest.mark.parametrize("frozen", ["Dense_0", "Dense_1"])
 def test_what_an_optax_mask_freezes_stays_the_same_bit_for_bit(frozen):
-    def labels(params):
-        return jax.tree.map_with_path(lambda path, _: frozen in jax.tree_util.keystr(path), params)
-
     def optimizer(rate):
+        labels = {"params": {name: name == frozen for name in ("Dense_0", "Dense_1")}}
         return optax.multi_transform({False: optax.adam(rate), True: optax.set_to_zero()}, labels)
 
     agent, env = nj.NeuralUCB(ARMS, optimizer=optimizer), blobs()
@@ -132,9 +138,11 @@ def test_an_nnx_module_with_batch_statistics_random_streams_and_an_rnn_runs_in_i
     agent = nj.NeuralUCB(ARMS, network=Reader, normalize=False)
     start = agent.init(KEY, X, variables=nnx.state(module))
     module.eval()
+    wrapping = agent.replace(network=lambda rngs: module)
+    assert_close(wrapping.select(KEY, wrapping.init(KEY, X), X).mean, module(X)[0])
     assert_close(agent.select(KEY, start, X).mean, module(X)[0])
-    state, right = play(agent, state=start)
-    assert right > 0.75 and state.params["norm"]["mean"].tolist() == [0.25] * 8
+    state, right = play(agent, 1000, state=start)
+    assert right > 0.8 and state.params["norm"]["mean"].tolist() == [0.25] * 8
 
 
 @pytest.mark.parametrize("precision", [None, "high"])

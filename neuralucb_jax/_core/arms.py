@@ -46,6 +46,9 @@ class ArmChange(NamedTuple):
 
         def resize(x: Array, like: Array) -> Array:
             for axis in np.flatnonzero(np.not_equal(x.shape, like.shape)):
+                groups, rest = divmod(like.shape[axis] - x.shape[axis], self.after - self.before)
+                if rest or not 0 < groups * self.before <= x.shape[axis]:
+                    return like  # an optimiser such as Adafactor lays out its state anew at some sizes
                 x = self.along(x, int(axis), like.shape[axis], fill)
             return x
 

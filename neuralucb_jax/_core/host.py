@@ -3,6 +3,7 @@
 Unless x64 is on, JAX keeps only the low 32 bits of a 64-bit integer, and says nothing.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +54,10 @@ def warn_of_wrapping(name: str, tree: Any) -> None:
 
 def _fitted(tree: Any, convert: Callable[[Any], np.ndarray]) -> Any:
     if isinstance(tree, str) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "OUS"):
-        raise ValueError(f"An agent takes numbers, but it was given {tree!r}. Number the values, and use a Category.")
+        remedy = "Cast numbers to floats. For text, number its values and use a Category."
+        raise ValueError(f"An agent takes arrays of numbers, but it was given {tree!r}. {remedy}")
+    if dataclasses.is_dataclass(tree) and jax.tree_util.all_leaves([tree]):
+        raise ValueError(f"{type(tree).__name__} is not a pytree. Use a dict, or flax.struct.dataclass.")
     if isinstance(tree, _PLAIN):
         return convert(tree) if _would_wrap(tree) else tree
     if _is_frame(tree):

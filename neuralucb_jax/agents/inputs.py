@@ -108,12 +108,13 @@ def _check_fields(name: str, given: Structure, row: Structure, axes: tuple[str, 
         own = [axis for axis in axes if axis == "batch" or not field.is_shared]
         shape = [*(lengths.get(axis, axis) for axis in own), *wanted_field.shape]
         lengths = dict(zip(own, field.shape, strict=False)) | lengths
-        if field.shape != (*(lengths.get(axis) for axis in own), *wanted_field.shape) or 0 in field.shape:
+        label = f"{name} {field.name}".strip()
+        if 0 in field.shape:
+            raise ValueError(f"{label} has shape {field.shape}, but none of it may be empty.")
+        if field.shape != (*(lengths.get(axis) for axis in own), *wanted_field.shape):
             remedy = " Put what the arms share in Candidates, or pass num_arms." * ("arms" in own and not row.is_array)
-            raise ValueError(
-                f"{f'{name} {field.name}'.strip()} has shape {field.shape}, but this state needs "
-                f"[{', '.join(map(str, shape))}], and none of it empty.{remedy}"
-            )
+            needed = ", ".join(map(str, shape))
+            raise ValueError(f"{label} has shape {field.shape}, but this state needs [{needed}].{remedy}")
 
 
 def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Array:

@@ -58,7 +58,7 @@ def load(path: str | os.PathLike[str], like: T) -> T:
         if not is_outdated(name):
             raise ValueError(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
-                "Build `like` with the same agent, and a context of the same shape and dtype."
+                "Build `like` with the same agent and `variables`, and a context of the same shape and dtype."
             )
     found = [
         leaf if is_outdated(name) else _from_plain(contents.arrays[name].array, leaf) for name, leaf in leaves.items()

@@ -78,21 +78,33 @@ class Structure:
 def map_sequences(convert: Callable[[Any], Any], context: Any, batched: bool) -> Any:
     """Calls `convert` on each leaf of a user's context, where a list or a tuple that makes an array counts as one.
 
-    A named tuple does so only if it is the whole context. In a batch, its members are then the columns.
+    Within a context, a named tuple and a tuple of arrays stay apart as fields. In a batch, each member of those has
+    the batch axis, so members that are numbers in a row come as columns.
     """
 
-    def is_whole(node: Any) -> bool:
-        is_sequence = isinstance(node, list | tuple) and (node is context or not hasattr(node, "_fields"))
-        return is_category(node) or (is_sequence and _shape_as_array(node) is not None)
+    def has_fields(node: Any) -> bool:
+        holds_arrays = isinstance(node, tuple) and any(getattr(member, "shape", ()) for member in node)
+        return hasattr(node, "_fields") or (holds_arrays and node is not context)
 
-    if batched and hasattr(context, "_fields") and is_whole(context) and len(_shape_as_array(context) or ()) > 1:
-        return convert(context).swapaxes(0, 1)
-    return jax.tree.map(lambda node: node if is_category(node) else convert(node), context, is_leaf=is_whole)
+    def is_whole(node: Any) -> bool:
+        shape = _shape_as_array(node) if isinstance(node, list | tuple) else None
+        if shape is None or node is context or not has_fields(node):
+            return shape is not None or is_category(node)
+        return batched and len(shape) == 2 and not hasattr(node, "_fields")
+
+    def converted(node: Any) -> Any:
+        if is_category(node):
+            return node
+        array = convert(node)
+        return array.swapaxes(0, 1) if batched and has_fields(node) and array.ndim > 1 else array
+
+    return jax.tree.map(converted, context, is_leaf=is_whole)
 
 
 def _shape_as_array(node: Any) -> tuple[int, ...] | None:
     if not isinstance(node, list | tuple):
-        return np.shape(node) if np.isscalar(node) or hasattr(node, "shape") else None
+        is_leaf = np.isscalar(node) or node is None or jax.tree_util.all_leaves([node])
+        return np.shape(node) if is_leaf else None
     shape, *others = set(map(_shape_as_array, node)) or {()}
     return None if others or shape is None else (len(node), *shape)
 

@@ -3,12 +3,13 @@
 An embedding can memorise the few rewards of a rare value, and a network that was trained on those same rewards would
 trust it blindly. So the tables are cross-fitted. Each observation falls at random into one of two folds, and each value
 has an embedding for each fold, which is fitted to that fold's rows. The dense layers are trained on a row with the
-other fold's embeddings, and so learn how far to trust them. A prediction uses the mean of the two.
+other fold's embeddings, and so learn how far to trust them. A prediction is the mean of those with each.
 
 A small category needs no table. It is one-hot, so its embeddings are rows of the first layer's kernel.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,10 @@ from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax.contexts.nodes import Candidates, Category
+from neuralucb_jax.contexts.nodes import Category
 from neuralucb_jax.contexts.structure import categories_of, num_rows
 from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.replay import uniform_hash
@@ -34,7 +37,7 @@ from neuralucb_jax.widths.ids import Ids
 class EmbeddingState(struct.PyTreeNode):
     """What is known of the categories, beside their tables."""
 
-    counts: tuple[Array, ...]  # [values, 2] for each, the rows in each fold
+    counts: tuple[Array, ...]  # [values, heads] for each, the rows so far
     effects: Array  # [categories], the root mean square of what each one's embeddings add to a prediction
     new: Array  # the rows since the last step
     newest: Array  # how many came in the last time that any did
@@ -47,37 +50,41 @@ class Embeddings:
     model: Model
     discount: AnyDiscount
     has_arm_rows: bool  # each arm has a row of its own, so a category may tell the arms apart
+    exploration: float  # the loss's default, which suits the widths of Z and is too small for an item's
 
     def init(self) -> EmbeddingState:
         """Returns the state before any data."""
         dtype, categories = self.model.context.dtype, self.model.context.categories
-        counts = tuple(jnp.zeros((table_length(field.vocabulary), 2), dtype) for field in categories)
+        shapes = [(table_length(field.vocabulary), self.model.num_outputs) for field in categories]
+        problem = "Counting each category's values for each arm needs {size}"
+        check_fits(sum(map(math.prod, shapes)) * dtype.itemsize, problem, "Use smaller sizes, or Candidates.")
+        counts = tuple(jnp.zeros(shape, dtype) for shape in shapes)
         return EmbeddingState(counts, jnp.zeros(len(counts), dtype), jnp.int32(0), jnp.int32(0))
 
     def add(self, state: EmbeddingState, batch: Batch) -> EmbeddingState:
         """Counts the values in a batch."""
-        folds, weights = batch.rows.folds[:, None], (batch.valid * batch.factors**2)[:, None]
+        heads, weights = batch.rows.heads(self.model.num_outputs), (batch.valid * batch.factors**2)[:, None]
         counts = tuple(
-            (batch.kept * counts).at[places_of(category), folds].add(weights.astype(counts.dtype))
+            (batch.kept * counts).at[places_of(category), heads].add(weights.astype(counts.dtype))
             for counts, category in zip(state.counts, categories_of(batch.rows.contexts), strict=True)
         )
         return state.replace(counts=counts, new=state.new + jnp.sum(batch.valid, dtype=jnp.int32))
 
-    def ids(self, state: EmbeddingState, contexts: Any, unit: Array, exploration: float) -> tuple[Ids, ...]:
-        """Returns what sets each category's width, given the `unit` [rows, arms or 1] of √(gᵀZ⁻¹g) in a prediction.
-
-        `exploration` is the loss's default, which suits widths that are far larger than a count's.
-        """
+    def ids(
+        self, state: EmbeddingState, contexts: Any, heads: Array, gamma: Any, weights: Array, usual_weight: Any
+    ) -> tuple[Ids, ...]:
+        """Returns what sets each category's width, given the `weights` [rows, arms or 1] that rows would have in Z."""
         found = []
         each = zip(self.model.context.categories, categories_of(contexts), state.counts, state.effects, strict=True)
         for field, category, counts, effect in each:
-            # Only a category of the arms can be explored. A shared one just says how little is known.
-            is_explored = self.has_arm_rows and not (isinstance(contexts, Candidates) and field.is_shared)
-            signal = jnp.minimum(effect / jnp.maximum(unit, sizes.LEAST_SCALE), sizes.LARGEST_ERROR) ** 2
-            variance = signal + (tuning.ARM_ID_PRIOR if is_explored else tuning.SHARED_ID_PRIOR)
-            prior = jnp.sqrt(variance) * (tuning.ARM_ID_OPTIMISM / exploration if is_explored else 1)
-            at = places_of(category)[:, None]
-            found.append(Ids(at, jnp.sum(counts[at], axis=-1), prior, variance / (1 + tuning.ID_MISFIT * signal)))
+            # An item is worth trying even if ids have said nothing so far. Trying each arm on each user is not.
+            is_item = self.has_arm_rows and not field.is_shared
+            least = tuning.ITEM_PRIOR if is_item else tuning.SHARED_ID_PRIOR
+            signal = weights * jnp.minimum(effect / jnp.maximum(gamma, sizes.LEAST_SCALE), sizes.LARGEST_ERROR) ** 2
+            variance = signal + least * weights / usual_weight
+            prior = jnp.sqrt(variance) * (tuning.ITEM_OPTIMISM / self.exploration if is_item else 1)
+            at = places_of(category)[:, None] * counts.shape[1] + heads[..., None]
+            found.append(Ids(at, counts.reshape(-1)[at], prior, variance / (1 + tuning.ID_MISFIT * signal)))
         return tuple(found)
 
     def out_of_fold(self, objective: Objective) -> Objective:
@@ -90,18 +97,29 @@ class Embeddings:
 
         return objective._replace(standardise=standardise)
 
-    def step(self, key: Array, state: EmbeddingState, params: Any, objective: Objective) -> tuple[EmbeddingState, Any]:
-        """Takes a Gauss–Newton step on the newest rows and on a few others, given the `params` just trained.
+    def fit(self, key: Array, state: EmbeddingState, params: Any, objective: Objective) -> tuple[EmbeddingState, Any]:
+        """Takes enough steps to see each new row, and at least one, given the `params` that were just trained.
 
-        A value with k rows in a fold has the summed loss + c|e|²/2. A row with the gradient J = ∂f/∂e moves e by its
-        share of that objective's slope, over k|J|² + c. For a new row, that is nearly a Kalman filter's update.
         The tables count as part of the first layer, so they stand still if its training was frozen or undone.
         """
+        count = jnp.maximum(-(-jnp.minimum(state.new, objective.replay.recent) // tuning.ID_NEW_ROWS), 1)
         state = state.replace(new=jnp.zeros_like(state.new), newest=jnp.where(state.new > 0, state.new, state.newest))
         if not jax.tree.leaves(params[TABLES]):
             return state, params
-        ages, weights = self._sample(key, state, objective)
-        weights *= jnp.any(params["params"]["Dense_0"]["kernel"] != objective.params["params"]["Dense_0"]["kernel"])
+
+        def step(index: Array, tables: Any) -> Any:
+            sample = self._sample(state, objective, (index + uniform_hash(key[0])) / count)
+            return self._step(state, {**params, TABLES: tables}, objective, *sample)
+
+        has_moved = jnp.any(params["params"]["Dense_0"]["kernel"] != objective.params["params"]["Dense_0"]["kernel"])
+        return state, {**params, TABLES: repeat(has_moved * count, step, params[TABLES])}
+
+    def _step(self, state: EmbeddingState, params: Any, objective: Objective, ages: Array, weights: Array) -> Any:
+        """Returns the tables after a Gauss–Newton step on the rows of these `ages`.
+
+        A value with about k rows in a fold has the summed loss + c|e|²/2. A row with the gradient J = ∂f/∂e moves e by
+        its share of that objective's slope, over k|J|² + c. For a new row, that is nearly a Kalman filter's update.
+        """
         rows, tables = objective.standardise(objective.replay.take(ages)), params[TABLES]
         categories, heads = categories_of(rows.contexts), rows.heads(self.model.num_outputs)
 
@@ -119,14 +137,14 @@ class Embeddings:
 
         def moved(table: Array, counts: Array, category: Category, e: Array, j: Array) -> Array:
             at = places_of(category), rows.folds[:, None]
-            k = jnp.clip(counts[at], 1, tuning.LONGEST_ID_RECORD)[..., None]
+            k = jnp.clip((jnp.sum(counts[at[0]], axis=-1) + 1) / 2, 1, tuning.LONGEST_ID_RECORD)[..., None]
             # In proportion to |J|, so that the embeddings keep their size while the layer above has no use for them.
             c = tuning.ID_RIDGE * objective.regularization * jnp.sqrt(jnp.mean(jnp.sum(j**2, axis=(1, 2))))
             change = -(j * errors + c / k * e) / (k * curvature + c) * weights[:, None, None]
             return table.at[at].add(jnp.where(jnp.isfinite(change), change, 0))
 
-        each = zip(tables, state.counts, categories, embeddings, gradients, strict=True)
-        return state, {**params, TABLES: tuple(None if table is None else moved(table, *rest) for table, *rest in each)}
+        each: Any = zip(tables, state.counts, categories, embeddings, gradients, strict=True)
+        return tuple(None if table is None else moved(table, *rest) for table, *rest in each)
 
     def measured(self, state: EmbeddingState, params: Any, inputs: Any, means: Callable[[Array], Array]) -> Any:
         """Measures the effects on the rows `inputs`, given the `means` that the network's outputs stand for."""
@@ -140,9 +158,9 @@ class Embeddings:
         effects = jnp.sqrt(jnp.mean((predictions[:-1] - predictions[-1]) ** 2, axis=(1, 2)))
         return state.replace(effects=jnp.nan_to_num(effects))
 
-    def _sample(self, key: Array, state: EmbeddingState, objective: Objective) -> tuple[Array, Array]:
-        """Returns the ages of distinct recent rows, and their weights."""
-        replay, dtype, phase = objective.replay, self.model.context.dtype, uniform_hash(key[0])
+    def _sample(self, state: EmbeddingState, objective: Objective, phase: Array) -> tuple[Array, Array]:
+        """Returns the ages of evenly spaced recent rows, and their weights. A `phase` from 0 to 1 shifts them."""
+        replay, dtype = objective.replay, self.model.context.dtype
         recent = jnp.minimum(replay.stored, replay.recent)
         newest = jnp.minimum(jnp.maximum(state.newest, tuning.NEWEST_ROWS), recent)
 

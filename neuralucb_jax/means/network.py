@@ -96,14 +96,15 @@ class NetworkMean:
     def predict(self, state: NetworkState, covariance: Covariance, contexts: Any, heads: Array) -> Prediction:
         mean, features = self._evaluate(state, contexts, heads)
         features = covariance.prepare(features).scaled(self.normalizer.lengths(state.normalizer, contexts))
-        stretch = jnp.ones_like(mean[:, :1])
+        weights, usual_weight = jnp.ones_like(mean[:, :1]), jnp.ones((), mean.dtype)
+        if (curvature := self.loss.curvature) is not None:
+            weights, usual_weight = curvature(mean), curvature(usual_weight * self.normalizer.offset(state.normalizer))
+            features = features.scaled(jnp.sqrt(weights))
+        stretch = jax.lax.rsqrt(weights)
         ids: tuple[Ids, ...] = ()
-        if self.loss.curvature is not None:
-            root = jnp.sqrt(self.loss.curvature(mean))
-            features, stretch = features.scaled(root), 1 / root
         if state.embeddings is not None:
-            unit, exploration = self.gamma(state, None) * stretch, self.loss.defaults.exploration
-            ids = self._embeddings(self._model(state)).ids(state.embeddings, contexts, unit, exploration)
+            tables, gamma = self._embeddings(self._model(state)), self.gamma(state, None)
+            ids = tables.ids(state.embeddings, contexts, heads, gamma, weights, usual_weight)
         if state.newness is not None:
             stretch *= 1 + tuning.NEWCOMER_OPTIMISM * state.newness[heads]
         return Prediction(mean, features, stretch, ids)
@@ -125,7 +126,8 @@ class NetworkMean:
 
     def with_arms(self, state: NetworkState, like: NetworkState, change: ArmChange) -> NetworkState:
         newness = change.resized(state.newness, like.newness, 1)
-        return change.resized(state, like).replace(replay=state.replay.with_arms(change), newness=newness)
+        embeddings, replay = change.resized(state.embeddings, like.embeddings, 0), state.replay.with_arms(change)
+        return change.resized(state, like).replace(replay=replay, embeddings=embeddings, newness=newness)
 
     def hidden_share(self, state: NetworkState, count: Array) -> Array | float:
         return self.normalizer.hidden_share(state.normalizer, count)
@@ -181,12 +183,13 @@ class NetworkMean:
         before, after = objective.sample_loss(start), objective.sample_loss(fit.last_iterate)
         diverged = ~all_finite((fit.params, fit.state, after)) | (after > tuning.DIVERGENCE * (1 + before))
         # Not even a change of the rewards' unit may move what the optimiser holds still.
-        new = jax.tree.map(lambda a, b, old: jnp.where(jnp.all(a == b), old, a), fit.params, start, old), fit.state, normalizer
-        theta, trainer, normalizer = tree_where(diverged, (old, state.trainer, state.normalizer), new)
+        theta = jax.tree.map(lambda a, b, old: jnp.where(a == b, old, a), fit.params, start, old)
+        trained = theta, fit.state, normalizer
+        theta, trainer, normalizer = tree_where(diverged, (old, state.trainer, state.normalizer), trained)
         state = state.replace(params=model.with_theta(state.params, theta), trainer=trainer, normalizer=normalizer)
         if model.has_tables:
             tables, means = self._embeddings(model), functools.partial(self.normalizer.predictions, normalizer)
-            embeddings, params = tables.step(state.key, state.embeddings, state.params, plain)
+            embeddings, params = tables.fit(state.key, state.embeddings, state.params, plain)
             state = state.replace(params=params, embeddings=tables.measured(embeddings, params, inputs, means))
         newness = jax.tree.map(lambda x: x * jnp.exp(-self.train_every / tuning.NEWCOMER_ROWS), state.newness)
         return state.replace(key=state.key + jnp.uint32([1, 0]), newness=newness), covariance, diverged
@@ -248,7 +251,7 @@ class NetworkMean:
         return self._fitted(Structure.of(state.replay.rows.contexts, state.replay.rows.rewards.dtype))
 
     def _embeddings(self, model: Model) -> Embeddings:
-        return Embeddings(model, self.discount, self.has_arm_rows)
+        return Embeddings(model, self.discount, self.has_arm_rows, self.loss.defaults.exploration)
 
     def _evaluate(self, state: NetworkState, contexts: Any, heads: Array) -> tuple[Array, Features]:
         model, contexts = self._model(state), self.normalizer.contexts(state.normalizer, contexts)

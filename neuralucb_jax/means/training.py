@@ -107,7 +107,7 @@ def on_minibatches(
         own_key = jax.random.wrap_key_data(key + jnp.uint32([0, 1]) * jnp.uint32(index), impl="threefry2x32")
         ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))
-        batches = batches._replace(weights=batches.weights / jnp.mean(batches.weights))
+        batches = batches._replace(weights=batches.weights / jnp.maximum(jnp.mean(batches.weights), sizes.LEAST_SCALE))
         steps = jnp.minimum(num_steps - index * burst, burst)
         return fori_loop(steps, lambda i, carry: step(carry, take(batches, i)), carry)
 

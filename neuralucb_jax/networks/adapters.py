@@ -74,7 +74,8 @@ def _from_nnx(factory: Callable[..., Any]) -> Functions:
         return nnx.to_pure_dict(nnx.state(build(key), nnx.Not(kind)))
 
     def apply(variables: Any, context: Any) -> Array:
-        module = build(jax.random.key(0))  # only its structure is used, so the compiler drops its initialisation
+        # Only its structure is used, so the compiler drops its initialisation. The factory may share its layers.
+        module = nnx.clone(build(jax.random.key(0)))
         nnx.update(module, variables)
         module.eval()
         return module(context)

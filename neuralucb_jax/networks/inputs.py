@@ -47,14 +47,14 @@ def places_of(category: Category) -> Array:
     return category.index.reshape(len(category.index), -1) % table_length(category.size)
 
 
-def looked_up(tables: tuple[Array | None, ...], rows: Any, dtype: Any, folds: Array | None = None) -> list[Array]:
-    """Returns the embeddings [rows, draws, width] of each category: those of `folds` [rows], or else their mean."""
+def looked_up(tables: tuple[Array | None, ...], rows: Any, dtype: Any, folds: Any = None) -> list[Array]:
+    """Returns the embeddings [rows, draws, width] of each category: those of `folds` [rows or 1], or their mean."""
 
     def one(table: Array | None, category: Category) -> Array:
         at = places_of(category)
         if table is None:
             return tuning.ONE_HOT_SCALE * jax.nn.one_hot(at, category.size, dtype=dtype)
-        return jnp.mean(table[at], axis=2) if folds is None else table[at, folds[:, None]]
+        return jnp.mean(table[at], axis=2) if folds is None else table[at, jnp.reshape(folds, (-1, 1))]
 
     return [one(*pair) for pair in zip(tables, categories_of(rows), strict=True)]
 

@@ -57,7 +57,8 @@ class Model:
     def theta(self, params: Any) -> Any:
         """Returns θ."""
         is_learned = iter(self.is_learned)
-        return jax.tree.map(lambda leaf: leaf if next(is_learned) else None, params)
+        theta = jax.tree.map(lambda leaf: leaf if next(is_learned) else None, params)
+        return {"params": theta["params"]} if self.has_tables else theta
 
     def with_theta(self, params: Any, theta: Any) -> Any:
         """Puts a θ back among the other variables."""
@@ -66,7 +67,13 @@ class Model:
 
     def outputs(self, params: Any, contexts: Any) -> Array:
         """Returns f for every head: [rows, heads]."""
-        return jax.vmap(self._apply, (None, 0))(params, self._embedded(params, contexts))
+
+        def outputs(fold: int | None) -> Array:
+            return jax.vmap(self._apply, (None, 0))(params, self._embedded(params, contexts, fold))
+
+        # The mean of two embeddings may lie where the network was never trained, so the outputs are averaged.
+        has_folds = self.has_tables and jax.tree.leaves(params[TABLES]) and categories_of(contexts)
+        return (outputs(0) + outputs(1)) / 2 if has_folds else outputs(None)
 
     def rescaled(self, theta: Any, slope: Array, shift: Array | float) -> Any:
         """Returns the θ that gives slope · f + shift, as far as the last dense layers allow."""
@@ -126,11 +133,11 @@ class Model:
 
         return find_last_layer(apply, theta, (self.shapes, context), self.num_outputs)
 
-    def _embedded(self, params: Any, contexts: Any) -> Any:
+    def _embedded(self, params: Any, contexts: Any, fold: int | None = None) -> Any:
         """Looks up any categories that are left in the tables, if there are some."""
         if not self.has_tables or not categories_of(contexts):
             return contexts
-        return with_embeddings(contexts, looked_up(params[TABLES], contexts, self.context.dtype))
+        return with_embeddings(contexts, looked_up(params[TABLES], contexts, self.context.dtype, fold))
 
     def _apply(self, params: Any, context: Any) -> Array:
         return self.functions.apply(params, context).reshape(self.num_outputs).astype(self.context.dtype)
@@ -189,13 +196,19 @@ def fit_model(
 
     A built-in network takes categories as one-hot columns, unless it is an `MLP` that `embeds` them.
     """
-    if isinstance(network, MLP | NTKMLP):
-        network = network.clone(num_outputs=num_outputs)
-        functions = _built_in(network, context, embeds and isinstance(network, MLP) and bool(context.categories))
-    else:
-        functions = _users(as_functions(network), num_outputs, context)
-    shapes = jax.eval_shape(lambda: functions.init(jax.random.key(0), context.zeros()))
-    return Model(network, functions, num_outputs, shapes, learned_leaves(functions, shapes, trainable), context)
+
+    def model_of(functions: Functions, shapes: Any) -> Model:
+        return Model(network, functions, num_outputs, shapes, learned_leaves(functions, shapes, trainable), context)
+
+    if not isinstance(network, MLP | NTKMLP):
+        return _users(as_functions(network), context, model_of)
+    network = network.clone(num_outputs=num_outputs)
+    functions = _built_in(network, context, embeds and isinstance(network, MLP) and bool(context.categories))
+    return model_of(functions, _shapes(functions, context))
+
+
+def _shapes(functions: Functions, row: Structure) -> Any:
+    return jax.eval_shape(lambda: functions.init(jax.random.key(0), row.zeros()))
 
 
 def _built_in(network: Any, row: Structure, has_tables: bool) -> Functions:
@@ -217,26 +230,36 @@ def _built_in(network: Any, row: Structure, has_tables: bool) -> Functions:
     return plain._replace(init=init, apply=apply)
 
 
-def _users(plain: Functions, num_outputs: int, row: Structure) -> Functions:
+def _users(plain: Functions, row: Structure, model_of: Callable[[Functions, Any], Model]) -> Model:
     def taking(inputs: Callable[[Any], Any]) -> Functions:
         return plain._replace(
             init=lambda key, context: plain.init(key, inputs(with_indices(context))),
             apply=lambda params, context: plain.apply(params, inputs(with_indices(context))),
         )
 
-    def output(functions: Functions) -> Any:
-        return functions.apply(cast_floats(functions.init(jax.random.key(0), row.zeros()), row.dtype), row.zeros())
-
     problems: list[Exception] = []
-    for functions in (taking(lambda x: x), taking(functools.partial(jax.tree.map, lambda x: x[None]))):
+
+    def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            found = jax.eval_shape(functools.partial(output, functions))
+            return function(*arguments)
         except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
             problems.append(error)
+
+    def output(model: Model) -> Any:
+        return jax.eval_shape(lambda: model.functions.apply(model.init(jax.random.key(0)), row.zeros()))
+
+    for functions in (taking(lambda x: x), taking(functools.partial(jax.tree.map, lambda x: x[None]))):
+        if (shapes := attempt(_shapes, functions, row)) is None:
             continue
-        if getattr(found, "size", None) == num_outputs:
-            return functions
-        wanted = "one number, as num_arms is None" if num_outputs == 1 else f"one number for each of {num_outputs} arms"
+        model = model_of(functions, shapes)
+        if (found := attempt(output, model)) is None:
+            continue
+        if getattr(found, "size", None) == (size := model.num_outputs):
+            return model
+        wanted = "one number, as num_arms is None" if size == 1 else f"one number for each of {size} arms"
         problems.insert(0, ValueError(f"It gives {jax.tree.map(jnp.shape, found)}, but it must give {wanted}."))
-    kind = "of shape" if row.is_array else "with the fields"
-    raise ValueError(f"The network does not work on a context {kind} {row}. {problems[0]}") from problems[0]
+    problem = problems[0] if problems else ValueError("It returns None.")
+    raise ValueError(
+        f"The network does not work on a context {'of shape' if row.is_array else 'with the fields'} {row}, in which "
+        f"all but a Category holds floats. {problem}"
+    ) from problem

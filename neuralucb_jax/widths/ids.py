@@ -15,7 +15,7 @@ from neuralucb_jax._core.trees import put
 class Ids(NamedTuple):
     """One category of some predicted arms. A value that was seen n times adds the width prior/√(1 + rate·n)."""
 
-    values: Array  # [rows, arms or 1, draws]
+    values: Array  # [rows, arms or 1, draws], which differ between heads
     counts: Array  # [rows, arms or 1, draws], n
     prior: Array  # [rows, arms or 1], in the units of √(gᵀZ⁻¹g)
     rate: Array  # [rows, arms or 1]
