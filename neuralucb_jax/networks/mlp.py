@@ -100,12 +100,13 @@ class NTKMLP(nn.Module):
 
 
 def _by_parts(parts: list[Array]) -> Callable[..., Array]:
-    """Returns a first layer's product that takes each part apart, so that one which the arms share is taken once."""
+    """Returns a first layer's product that keeps the first part apart, so that it is taken once if the arms share it."""
 
     def product(whole: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-        blocks = jax.lax.split(kernel, [len(part) for part in parts])
-        terms = [part.astype(whole.dtype) @ block for part, block in zip(parts, blocks, strict=True)]
-        return sum(terms[1:], terms[0])
+        shared, rest = parts[0], jnp.concatenate(parts[1:])
+        # Padding one vector costs less than copying its rows out of the kernel.
+        padded = jnp.pad(shared, (0, len(rest))).astype(whole.dtype)
+        return padded @ kernel + rest.astype(whole.dtype) @ kernel[len(shared) :]
 
     return product
 

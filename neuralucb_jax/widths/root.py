@@ -70,6 +70,8 @@ class RootCovariance(struct.PyTreeNode):
         vectors = self.vectors(features)
         if vectors.shape[1] > 1 and len(self.root) > 1:
             return features.replace(whitened=jnp.einsum("ran,amn->ram", vectors, self.root))
+        if len(self.root) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:  # transposing many vectors would cost more
+            return features.replace(whitened=vectors @ self.root[0].T)
         n = vectors.shape[-1]
         whitened = (self.root.reshape(-1, n) @ vectors.reshape(-1, n).T).T.reshape(len(vectors), -1, n)
         if features.shape[1] < len(self.root):
