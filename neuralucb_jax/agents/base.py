@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +13,26 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.arms import ArmChange
-from neuralucb_jax._core.discount import AnyDiscount, Discount, NoDiscount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.meshes import varying
-from neuralucb_jax._core.settings import Settings, check_count, check_key, describe, is_static, static
+from neuralucb_jax._core.settings import Settings, check_count, check_key, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.agents import inputs, rounds
-from neuralucb_jax.agents.blending import Mixture
-from neuralucb_jax.agents.posterior import Posterior
-from neuralucb_jax.agents.single import MeanAndWidth
-from neuralucb_jax.agents.state import Decision, Signature, State, signature_of, with_signature
-from neuralucb_jax.contexts.layouts import Layout, PerArm, Shared
-from neuralucb_jax.contexts.structure import Structure, num_rows
-from neuralucb_jax.networks import MLP
-from neuralucb_jax.networks.model import check_has_own_heads
+from neuralucb_jax.agents.changing import fixed_arms, with_arms
+from neuralucb_jax.agents.designs import (
+    checked,
+    in_dtype,
+    is_built_in,
+    layout_of,
+    placeholder,
+    posterior_of,
+    signature_for,
+)
+from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.contexts.structure import num_rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.rules.rules import sampler_for
-
-A = TypeVar("A", bound="Agent")
 
 
 class Agent(Settings):
@@ -82,10 +81,10 @@ class Agent(Settings):
         """
         check_key(key)
         row = inputs.example_context(context, layout_of(self))
-        posterior = assemble(_in_dtype(self, row.dtype)).posterior
+        posterior = assemble(in_dtype(self, row.dtype)).posterior
         if variables is not None and not posterior.has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
-        return posterior.init(key, _signature(self, row), row.dtype, variables)
+        return posterior.init(key, signature_for(self, row), row.dtype, variables)
 
     @compiled
     def select(self, key: Array, state: State, context: Any, mask: ArrayLike | None = None) -> Decision:
@@ -180,19 +179,19 @@ class Agent(Settings):
         The other arms' means and bonuses do not move. A new arm starts at their average, with the prior's width. This
         changes shapes, so call it outside `jit`, and give `load` a `like` with the new number of arms.
         """
-        arms = _fixed_arms(self)
-        return _with_arms(self, state, ArmChange(arms, tuple(range(arms)), check_count("count", count, least=0)))
+        arms = fixed_arms(self)
+        return with_arms(self, state, ArmChange(arms, tuple(range(arms)), check_count("count", count, least=0)))
 
     def drop_arms(self, state: State, arms: Sequence[int]) -> tuple[Self, State]:
         """Returns an agent and a state without these `arms`, as `add_arms` does. The others keep their order.
 
         That renumbers them, so while rewards are still on their way, use a mask instead.
         """
-        before = _fixed_arms(self)
+        before = fixed_arms(self)
         dropped = {check_count("An arm", arm, least=0, most=before - 1) for arm in np.ravel(arms).tolist()}
         if len(dropped) == before:
             raise ValueError(f"That would drop all {before} arms. Add the new ones first.")
-        return _with_arms(self, state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
+        return with_arms(self, state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
 
     def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[rounds.Parts, Any]:
         parts = assemble(checked(self, state))
@@ -211,47 +210,12 @@ class Agent(Settings):
         return rounds.train_if_due(assemble(checked(self, state)), before, state, most) if self._is_trained() else state
 
 
-class Design(NamedTuple):
-    """What sets one kind of agent apart."""
-
-    name: str  # which its states carry. A preset or a user's subclass has its parent's, and so shares its states
-    mean: Any = None
-    optimization_error: Any = None
-    members: Sequence[Agent] = ()  # of a blend, which has no mean of its own
-
-
-@functools.singledispatch
-def design(agent: Agent, discount: AnyDiscount) -> Design:
-    """Builds the mean or the members that an agent's settings describe. Each kind of agent registers a function."""
-    raise NotImplementedError("Agent is only a base. Use one of its subclasses, such as NeuralUCB.")
-
-
 def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
     """Returns an agent's parts. Unless it `discounts`, its discount must be 1."""
-    posterior = _posterior(agent, discounts, agent.regularization, agent.discount, agent.radius)
+    posterior = posterior_of(agent, discounts, agent.regularization, agent.discount, agent.radius)
     # Past the jitted `train`, a loop could not see that the replay buffer and Z stay as they are, and would copy them.
     train = agent.train if overrides(agent, "train") else posterior.train
     return rounds.Parts(layout_of(agent), posterior, sampler_for(agent.rule), lambda state: train(state, None))
-
-
-def _posterior(agent: Agent, discounts: bool, regularization: Any, rate: Any, radius: Any) -> Posterior:
-    """Takes the settings that a blend passes on to its members apart from the agent."""
-    discount = Discount(jnp.asarray(rate)) if discounts else NoDiscount()
-    _, mean, error, members = design(agent, discount)
-    if not members:
-        return MeanAndWidth(mean, agent.exploration, regularization, radius, discount, error)
-    own = ((m, discounts, regularization * m.regularization, rate * m.discount, radius or m.radius) for m in members)
-    return Mixture(tuple(itertools.starmap(_posterior, own)), layout_of(agent).num_heads, agent.exploration, discount)
-
-
-def layout_of(agent: Agent) -> Layout:
-    """Returns how the agent's contexts are laid out."""
-    return Shared(agent.num_arms) if agent.num_arms else PerArm()
-
-
-def is_built_in(agent: Any) -> bool:
-    """Says whether this is one of the library's agents, or a subclass of one."""
-    return design.dispatch(type(agent)) is not design.dispatch(object)
 
 
 def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
@@ -266,71 +230,6 @@ def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
         if not vars(kind).keys().isdisjoint(methods):
             return True
     return False
-
-
-def placeholder(structure: Any) -> Any:
-    """Returns an agent of this pytree structure, with 1 for each of its numbers."""
-    return jax.tree.unflatten(structure, [1.0] * structure.num_leaves)
-
-
-def checked(agent: A, state: State) -> A:
-    """Checks that the state is this agent's, and returns the agent in the state's dtype."""
-    inputs.check_state(state, _static_settings(agent))
-    return _in_dtype(agent, state.gamma.dtype)
-
-
-def _in_dtype(agent: A, dtype: Any) -> A:
-    inputs.check_scalars(agent)
-    for member in _given_members(agent):
-        _in_dtype(member, dtype)
-    return cast_floats(agent, dtype)
-
-
-def _signature(agent: Agent, row: Structure) -> Signature:
-    settings = tuple(_static_settings(agent).items())
-    return Signature(dataclasses.replace(row, dtype=None), settings, jax.tree.structure(agent))
-
-
-def _static_settings(agent: Agent) -> dict[str, str]:
-    settings = {"agent": design(agent, NoDiscount()).name}
-    for field in filter(is_static, dataclasses.fields(agent)):
-        settings |= describe(field.name, getattr(agent, field.name))
-    for index, member in enumerate(_given_members(agent)):
-        settings |= {"members": "sequence"} | {f"members.{index}.{k}": v for k, v in _static_settings(member).items()}
-    return settings
-
-
-def _given_members(agent: Agent) -> Sequence[Agent]:
-    """Returns the members that a user chose. Those that the library chooses are no settings, and may change."""
-    members = design(agent, NoDiscount()).members
-    return members if members is getattr(agent, "members", None) else ()
-
-
-def _fixed_arms(agent: Agent) -> int:
-    if agent.num_arms is None:
-        raise ValueError("This agent has no num_arms, so its arms are those of each context. Just pass others.")
-    return agent.num_arms
-
-
-def _with_arms(agent: A, state: State, change: ArmChange) -> tuple[A, State]:
-    def changed(agent: A) -> A:
-        check_has_own_heads(getattr(agent, "network", MLP()))
-        members = tuple(map(changed, _given_members(agent)))  # type: ignore[arg-type]
-        return agent.replace(members=members) if members else agent.replace(num_arms=change.after)
-
-    checked(agent, state)
-    if change.after == change.before:
-        return agent, state
-    new = changed(agent)
-    return new, _changed_state(agent, new, state, change)
-
-
-@functools.partial(compiled, static_argnames="change")
-def _changed_state(agent: Agent, new: Agent, state: State, change: ArmChange) -> State:
-    dtype, signature = state.gamma.dtype, _signature(new, signature_of(state).context)
-    old, posterior = (assemble(_in_dtype(one, dtype)).posterior for one in (agent, new))
-    like = posterior.init(jax.random.key(0), signature, dtype, None)
-    return with_signature(old.with_arms(state, posterior, like, change), signature)
 
 
 @functools.lru_cache

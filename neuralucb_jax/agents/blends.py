@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
 from neuralucb_jax._core.settings import check_choice, static
-from neuralucb_jax.agents.base import Agent, Design, design, is_built_in, layout_of, overrides
+from neuralucb_jax.agents.base import Agent, overrides
+from neuralucb_jax.agents.designs import Design, design, is_built_in, layout_of
 from neuralucb_jax.agents.neural import NeuralUCB
 from neuralucb_jax.means.base import TrainedMean
 from neuralucb_jax.means.evidence import EvidenceRidge

@@ -12,7 +12,8 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.trees import put, take
 from neuralucb_jax.agents import rounds
-from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
+from neuralucb_jax.agents.base import assemble, overrides
+from neuralucb_jax.agents.designs import checked, is_built_in
 from neuralucb_jax.agents.inputs import as_arrays, as_contexts
 
 

@@ -10,7 +10,8 @@ import optax
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, check_count, static
-from neuralucb_jax.agents.base import Agent, Design, design, layout_of
+from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.designs import Design, design, layout_of
 from neuralucb_jax.means.calibrator import Calibrator
 from neuralucb_jax.means.losses import LOSSES
 from neuralucb_jax.means.network import NetworkMean

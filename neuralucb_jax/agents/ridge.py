@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax._core.tracing import compiled, exact
-from neuralucb_jax.agents.base import Agent, Design, checked, design, layout_of
+from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.designs import Design, checked, design, layout_of
 from neuralucb_jax.agents.ellipsoid import most_optimistic
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.means.feature_maps import KERNELS, KernelMap, LinearMap, TangentMap

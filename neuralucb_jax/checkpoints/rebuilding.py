@@ -14,7 +14,7 @@ from jax import Array
 from neuralucb_jax._core.discount import Discount
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.agents.base import design, placeholder
+from neuralucb_jax.agents.designs import design, placeholder
 from neuralucb_jax.agents.state import State, mean_state, signature_of
 from neuralucb_jax.checkpoints.migrations import Contents
 

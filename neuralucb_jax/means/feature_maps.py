@@ -13,7 +13,7 @@ from neuralucb_jax._core.features import Features
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.contexts.vectors import crossed, joined
 from neuralucb_jax.networks import kernels
-from neuralucb_jax.networks.model import fit_model
+from neuralucb_jax.networks.fitting import fit_model
 
 
 class FeatureMap(Protocol):

@@ -25,7 +25,8 @@ from neuralucb_jax.means.normalizer import Normalizer
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.statistics import spread_over
 from neuralucb_jax.means.training import Objective, Trainer
-from neuralucb_jax.networks.model import Model, fit_model
+from neuralucb_jax.networks.fitting import fit_model
+from neuralucb_jax.networks.model import Model
 from neuralucb_jax.widths.base import Covariance
 from neuralucb_jax.widths.forms import Form
 from neuralucb_jax.widths.ids import Ids

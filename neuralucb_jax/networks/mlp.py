@@ -100,7 +100,7 @@ class NTKMLP(nn.Module):
 
 
 def _by_parts(parts: list[Array]) -> Callable[..., Array]:
-    """Returns a first layer's product that keeps the first part apart, so that it is taken once if the arms share it."""
+    """Returns a first layer's product in which the first part is taken only once if the arms share it."""
 
     def product(whole: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
         shared, rest = parts[0], jnp.concatenate(parts[1:])

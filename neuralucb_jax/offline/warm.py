@@ -13,8 +13,9 @@ from neuralucb_jax._core import host, tuning
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import assemble, checked, is_built_in, overrides
+from neuralucb_jax.agents.base import assemble, overrides
 from neuralucb_jax.agents.blocks import may_discount
+from neuralucb_jax.agents.designs import checked, is_built_in
 from neuralucb_jax.agents.neural import PaperNeuralUCB
 from neuralucb_jax.agents.single import MeanAndWidth
 from neuralucb_jax.agents.state import State

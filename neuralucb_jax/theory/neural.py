@@ -14,7 +14,7 @@ from neuralucb_jax._core.tracing import compiled, exact, numerics
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.networks import kernels
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.model import fit_model
+from neuralucb_jax.networks.fitting import fit_model
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
 
 
