@@ -54,8 +54,8 @@ ID_RIDGE = 1.0  # times λ and the typical |∂f/∂e|, the penalty on an embedd
 ID_NEW_ROWS, ID_OLD_ROWS = 32, 128  # in a step of the tables: the most of the newest rows, and of the other recent ones
 ID_STEP_EVERY = 10  # gradient steps of the dense layers, within a long training
 LONGEST_ID_RECORD = 1_000  # a value's rows from which its steps stop shrinking, so that it can follow the dense layers
-ITEM_OPTIMISM = 1.5  # a new item's bonus, in typical effects of an item's id, so that it is tried against the best
-ITEM_PRIOR = 1 / 16  # the least variance of that effect, over γ², for when the items so far were all alike
+ITEM_OPTIMISM = 1.25  # a new item's bonus, in typical effects of an item's id, so that it is tried against the best
+ITEM_PRIOR = 1 / 8  # the least variance of that effect, over γ², for when the items so far were all alike
 SHARED_ID_PRIOR = 1 / 400  # the same for a shared category, whose every value would otherwise have to try every arm
 ID_MISFIT = 0.25  # this share of the effect's variance counts as noise, since an embedding takes a few rows to settle
 
