@@ -52,7 +52,7 @@ def test_the_shared_part_goes_through_the_first_layer_once():
     agent, offer = nj.NeuralUCB(), nj.Candidates(np.ones(384, "f"), np.ones((500, 16), "f"))
     program = jax.make_jaxpr(agent.select)(KEY, jax.eval_shape(agent.init, KEY, offer), offer)
     operands = [v.aval.shape for e in equations(program) if e.primitive.name == "dot_general" for v in e.invars]
-    assert operands.count((400, 100)) == 1 and (16, 100) in operands
+    assert operands.count((1, 400)) == operands.count((400, 100)) > 0 and (16, 100) in operands
     assert not [shape for shape in operands if 500 in shape and {384, 400} & set(shape)]
 
 
