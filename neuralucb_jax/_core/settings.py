@@ -72,6 +72,11 @@ class Settings:
     def _count(self, name: str, least: int = 1) -> None:
         self._set(name, check_count(name, getattr(self, name), least))
 
+    def _function(self, name: str) -> None:
+        """Makes a plain function a pytree without leaves, so that it can stand where numbers do."""
+        if jax.tree_util.all_leaves([getattr(self, name)]):
+            self._set(name, jax.tree_util.Partial(getattr(self, name)))
+
     def _flag(self, name: str) -> None:
         if getattr(self, name) not in (True, False):
             raise ValueError(f"{name} must be True or False, but it is {getattr(self, name)!r}.")

@@ -69,8 +69,7 @@ class Agent(Settings):
             raise ValueError(f"radius must be None or a ConfidenceRadius, but it is {self.radius!r}.")
         if isinstance(self.rule, type) or not callable(self.rule):
             raise ValueError(f"rule must be an instance such as rules.Thompson(), but it is {self.rule!r}.")
-        if jax.tree_util.all_leaves([self.rule]):
-            self._set("rule", jax.tree_util.Partial(self.rule))
+        self._function("rule")
 
     @functools.partial(compiled, keep_unused=True)  # an unused argument may still say which mesh the state is on
     def init(self, key: Array, context: Any, *, variables: Any = None) -> State:

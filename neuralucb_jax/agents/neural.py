@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import optax
 
 from neuralucb_jax._core import tuning
@@ -98,10 +97,10 @@ class NeuralUCB(Agent, kw_only=True):
         return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
 
     def _check_steps(self) -> None:
-        if not callable(self.learning_rate):
+        if callable(self.learning_rate):
+            self._function("learning_rate")
+        else:
             self._number("learning_rate", "[0, inf)")
-        elif jax.tree_util.all_leaves([self.learning_rate]):
-            self._set("learning_rate", jax.tree_util.Partial(self.learning_rate))
         self._count("train_steps", least=0)
         self._count("batch_size")
 
