@@ -134,8 +134,8 @@ def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, content, message):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
-        file.truncate(2**30)
-    with pytest.raises(ValueError, match="over the limit of 256 MiB"):
+        file.truncate(2**31)
+    with pytest.raises(ValueError, match="over the limit of 1,024 MiB"):
         from_file(tmp_path / "huge.csv")
 
 

@@ -14,7 +14,8 @@ import typer
 import neuralucb_jax as nj
 from neuralucb_jax.cli import catalog, report
 from neuralucb_jax.offline.evaluation import METHODS
-from neuralucb_jax.tables.datasets import LOG_COLUMNS, read_logs
+from neuralucb_jax.tables.datasets import read_logs
+from neuralucb_jax.tables.words import LOG_COLUMNS
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}

@@ -17,7 +17,7 @@ from rich.table import Table
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.settings import describe
 from neuralucb_jax.offline import Estimate
-from neuralucb_jax.tables.formats import counted
+from neuralucb_jax.tables.words import counted
 
 
 class Curve(NamedTuple):

@@ -17,7 +17,6 @@ from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.envs.base import Environment, Round, as_array, in_blocks
 from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
-from neuralucb_jax.tables.datasets import read_labelled
 
 
 class Classification(Environment):
@@ -90,6 +89,7 @@ def from_file(
     *,
     drop: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    missing: Sequence[str] | None = None,
     quiet: bool = False,
 ) -> Classification:
     """Reads CSV or TSV (gzipped too), Parquet, xlsx or npz. Numbers stay unscaled, and text becomes one-hot.
@@ -99,9 +99,12 @@ def from_file(
         label: the column of classes. By default the one named "label", or else the last.
         drop: columns to leave out.
         categorical: columns to read as text, even if they hold numbers.
+        missing: the cells that stand for a missing value, besides empty ones. By default "?", "NA", "null" and the like.
         quiet: leaves out the line on stderr that says what was read.
     """
-    data = read_labelled(path, label, drop, categorical)
+    from neuralucb_jax.tables.datasets import read_labelled  # it imports Arrow
+
+    data = read_labelled(path, label, drop, categorical, missing)
     if not quiet:
         print(data.summary, file=sys.stderr)
     return Classification(data.features, data.labels, classes=data.classes)

@@ -1,22 +1,19 @@
-"""The two kinds of file that users bring: labelled rows, and a policy's logs."""
+"""Reads a whole file into one matrix of features: labelled rows, or a policy's logs."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.cells import read_whole
 from neuralucb_jax.tables.columns import Columns, hardly_repeats
-from neuralucb_jax.tables.formats import counted, fold, read_table
-
-LOG_COLUMNS = {
-    "action": ("action", "arm", "item_id"),
-    "reward": ("reward", "click", "label"),
-    "propensity": ("propensity", "propensity_score", "pscore"),
-}
+from neuralucb_jax.tables.formats import open_table
+from neuralucb_jax.tables.logs import expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
+from neuralucb_jax.tables.source import Source
+from neuralucb_jax.tables.words import counted, find, find_each, fold, listed, missing_words
 
 
 class Labelled(NamedTuple):
@@ -34,70 +31,89 @@ class Logs(NamedTuple):
     contexts: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
-    propensities: np.ndarray
+    propensities: np.ndarray | None
     summary: str
 
 
+class _Feature(NamedTuple):
+    values: np.ndarray  # [rows] or [rows, width] numbers, or [rows] codes
+    size: int  # of a category, and otherwise 0
+
+
 def read_labelled(
-    path: str | os.PathLike[str], label: str | None, drop: Sequence[str], categorical: Sequence[str]
+    path: str | os.PathLike[str],
+    label: str | None,
+    drop: Sequence[str],
+    categorical: Sequence[str],
+    missing: Sequence[str] | None = None,
 ) -> Labelled:
     """Reads features and classes. Rows without a label are dropped and counted."""
-    with _naming(path):
-        columns = Columns(read_table(path, [label or "label"]))
+    with open_table(path, [label] if label else ["label"]) as source:
         if label is None:
-            names = list(columns.table.columns)
-            names = [name for name in names if not name.startswith("__index_level_")] or names  # pandas puts these last
-            label = next((name for name in names if fold(name) == "label"), names[-1])
-        label = columns.find([label], "label")
-        rows = ~columns.gaps(label)
-        labels, num_arms = _arms(columns, label, rows)
+            names = [name for name in source.names if not name.startswith("__index_level_")]  # pandas puts these last
+            label = next((name for name in names if fold(name) == "label"), (names or source.names)[-1])
+        label = find([label], source.names, "label")
+        columns, names, texts = _read(source, label, [label], drop, categorical, missing)
+        columns, unlabelled = _labelled_rows(columns, label)
+        labels, num_arms = _arms(columns, label)
         if hardly_repeats(num_arms, len(labels)):
             raise ValueError(
                 f"column {label!r} has {num_arms:,} distinct values in {len(labels):,} rows, so there is nothing to "
                 "learn. Name the column that holds the classes."
             )
-        firsts = columns.table.columns[label][rows][np.unique(labels, return_index=True)[1]]
-        features = _features(columns, [label], drop, categorical, rows)
-    if not rows.all():
-        columns.notes.append(f"dropped {counted(int((~rows).sum()), 'row')} without a label")
-    summary = _summary(path, columns, features, f"{num_arms} arms in {label!r}")
-    return Labelled(features, labels, tuple(str(cell).strip() for cell in firsts), summary)
+        features, notes = _features(columns, names, texts)
+        if not features:
+            raise ValueError(f"no column is left to use as a feature{''.join(f' ({note})' for note in notes[1:])}.")
+        matrix = _matrix(features, len(labels))
+    classes = tuple(columns.cell(label, int(np.argmax(labels == arm))).strip() for arm in range(num_arms))
+    summary = _summary(path, source, notes + unlabelled, matrix, f"{num_arms} arms in {label!r}")
+    return Labelled(matrix, labels, classes, summary)
+
+
+def _labelled_rows(columns: Columns, label: str) -> tuple[Columns, list[str]]:
+    """Returns the rows that have a label, and a note on the others."""
+    if not (gaps := columns.gaps(label)).any():
+        return columns, []
+    words = sorted({columns.cell(label, row).strip() for row in np.flatnonzero(gaps)[: limits.JUDGED_ROWS]} - {""})
+    advice = f" (if {listed(words, 3)} is a class, use `missing` to say which cells are not)" * bool(words)
+    if gaps.all():
+        raise ValueError(f"column {label!r} is empty{advice}. Name the column that holds the classes.")
+    return columns.take(np.flatnonzero(~gaps)), [f"dropped {counted(int(gaps.sum()), 'row')} without a label{advice}"]
 
 
 def read_logs(
-    path: str | os.PathLike[str], named: dict[str, str | None], drop: Sequence[str], categorical: Sequence[str]
+    path: str | os.PathLike[str],
+    named: Mapping[str, str | None],
+    drop: Sequence[str],
+    categorical: Sequence[str],
+    missing: Sequence[str] | None = None,
 ) -> Logs:
-    """Reads logs. `named` gives the column for each role in `LOG_COLUMNS`, or None for the usual names."""
-    wanted = {role: [name] if (name := named[role]) else usual for role, usual in LOG_COLUMNS.items()}
-    with _naming(path):
-        columns = Columns(read_table(path, [name for names in wanted.values() for name in names]))
-        action, reward, propensity = roles = [columns.find(names, role) for role, names in wanted.items()]
-        for role, name in zip(wanted, roles, strict=True):
-            columns.refuse(name, columns.gaps(name), f"is a missing {role}", "Fill it in, or delete the row.")
-        propensities, rewards = (
-            columns.numbers(name, "Write it as one, such as 1, 0 or 0.25.") for name in (propensity, reward)
-        )
-        impossible = (propensities <= 0) | (propensities > 1)
-        columns.refuse(
-            propensity, impossible, "is not a propensity in (0, 1]", "Log the probability that the action had."
-        )
-        rows = np.ones(len(rewards), bool)
-        actions, num_arms = _arms(columns, action, rows)
-        contexts = _features(columns, roles, drop, categorical, rows)
-    what = f"{num_arms} arms in {action!r}, rewards in {reward!r}, propensities in {propensity!r}"
-    return Logs(contexts, actions, rewards, propensities, _summary(path, columns, contexts, what))
+    """Reads logs. `named` gives the column for each role, or None for the usual names. There may be no features."""
+    with open_table(path, expected_names(named)) as source:
+        roles = find_roles(source.names, named)
+        columns, names, texts = _read(source, roles.action, roles, drop, categorical, missing)
+        rewards, propensities = read_feedback(columns, roles)
+        actions, num_arms = _arms(columns, roles.action)
+        features, notes = _features(columns, names, texts)
+        firsts = {name: values.reshape(len(values), -1)[:, 0] for name, (values, _) in features.items()}
+        refuse_leaks(firsts, actions, propensities)
+        contexts = _matrix(features, len(actions))
+    summary = _summary(path, source, notes + propensity_hint(names, roles), contexts, f"{num_arms} {roles}")
+    return Logs(contexts, actions, rewards, propensities, summary)
 
 
-@contextlib.contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+def _read(
+    source: Source, arms: str, taken: Sequence[str | None], drop: Any, categorical: Any, missing: Any
+) -> tuple[Columns, list[str], list[str]]:
+    """Returns the columns, the names of those that may be features, and those among them that must be text."""
+    left_out, texts = find_each(drop, source.names, "drop"), find_each(categorical, source.names, "categorical")
+    words = missing_words(missing)
+    columns = Columns(read_whole(source, [arms, *texts], words), source.delimiter, words)
+    return columns, [name for name in source.names if name not in {*taken, *left_out}], texts
 
 
-def _arms(columns: Columns, name: str, rows: np.ndarray) -> tuple[np.ndarray, int]:
-    arms, count = columns.categories(name, rows)
+def _arms(columns: Columns, name: str) -> tuple[np.ndarray, int]:
+    arms, count = columns.categories(name)
     if not 2 <= count <= limits.MAX_ARMS:
         raise ValueError(
             f"column {name!r} has {count:,} distinct values, but a file may have from 2 to {limits.MAX_ARMS:,} arms. "
@@ -106,17 +122,47 @@ def _arms(columns: Columns, name: str, rows: np.ndarray) -> tuple[np.ndarray, in
     return arms, count
 
 
-def _features(
-    columns: Columns, taken: list[str], drop: Sequence[str], categorical: Sequence[str], rows: np.ndarray
-) -> np.ndarray:
-    def found(names: Sequence[str], option: str) -> list[str]:
-        return [columns.find([name], f"option `{option}`") for name in ([names] if isinstance(names, str) else names)]
+def _features(columns: Columns, names: list[str], texts: list[str]) -> tuple[dict[str, _Feature], list[str]]:
+    """Reads the useful columns, with notes. A missing number becomes its column's median, and missing text a category."""
+    features, useless, missing = {}, [], 0
+    for name in names:
+        if reason := ("empty" * columns.is_empty(name) if name in texts else columns.no_use(name)):
+            useless.append(f"{name!r} ({reason})")
+        elif name in texts or (kind := columns.kind(name)) == "category":
+            features[name], gaps = _Feature(*columns.categories(name, as_text=True)), columns.gaps(name)
+            missing += int(gaps.sum())
+        else:
+            values = columns.numbers(name) if kind == "number" else columns.vectors(name)
+            if (gaps := np.isnan(values)).any():
+                values = np.where(gaps, np.nanmedian(np.where(gaps.all(axis=0), 0, values), axis=0), values)
+            features[name], missing = _Feature(values, 0), missing + int(gaps.sum())
+    categories = [name for name, feature in features.items() if feature.size]
+    notes = [f"{len(features) - len(categories)} numeric and {len(categories)} text columns"]
+    notes[0] += f" ({listed(categories, 5)})" * bool(categories)
+    notes += [f"{counted(missing, 'missing value')} filled"] * bool(missing)
+    return features, notes + [f"dropped {', '.join(useless)}"] * bool(useless)
 
-    left_out = {*taken, *found(drop, "drop")}
-    names = [name for name in columns.table.columns if name not in left_out]
-    return columns.features(names, found(categorical, "categorical"), rows)
+
+def _matrix(features: dict[str, _Feature], num_rows: int) -> np.ndarray:
+    """Lays the features side by side, with a one-hot block for each category."""
+    one_hot = sum(feature.size for feature in features.values())
+    if one_hot > limits.MAX_ONE_HOT or one_hot * num_rows > limits.MAX_MATRIX_CELLS:
+        widest = max(features, key=lambda name: features[name].size)
+        raise ValueError(
+            f"its text makes {one_hot:,} one-hot features, over the limit of {limits.MAX_ONE_HOT:,} features and "
+            f"{limits.MAX_MATRIX_CELLS:,} cells. Column {widest!r} alone has {features[widest].size:,} values: "
+            "name it under `drop`."
+        )
+    starts = np.cumsum([0, *(size or values[0].size for values, size in features.values())])
+    matrix = np.zeros((num_rows, starts[-1]), np.float32, order="F")
+    for start, (values, size) in zip(starts, features.values(), strict=False):
+        if size:
+            matrix[np.arange(num_rows), start + values] = 1
+        else:
+            matrix[:, start : start + values[0].size] = values.reshape(num_rows, -1)
+    return matrix
 
 
-def _summary(path: str | os.PathLike[str], columns: Columns, features: np.ndarray, what: str) -> str:
-    size = f"{len(features):,} rows, {what}, {counted(features.shape[1], 'feature')}"
-    return f"Read {Path(path).name}: {size} from {'; '.join(columns.notes)}."
+def _summary(path: str | os.PathLike[str], source: Source, notes: list[str], matrix: np.ndarray, what: str) -> str:
+    size = f"{len(matrix):,} rows, {what}, {counted(matrix.shape[1], 'feature')}"
+    return f"Read {Path(path).name}: {size} from {'; '.join([notes[0], *source.notes, *notes[1:]])}."

@@ -1,226 +1,220 @@
-"""Opens a file of any supported format as named columns, without yet deciding what the cells mean."""
+"""Opens a file of any supported format, or a data frame, without yet deciding what the cells mean."""
 
-import codecs
-import collections
-import csv
+import contextlib
+import functools
 import gzip
-import io
-import itertools
+import math
 import os
-import re
-import unicodedata
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from neuralucb_jax._core.machine import require
 from neuralucb_jax.tables import limits
-
-_LIKE_A_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?")
-_CONVERT = "Save it as CSV, Parquet or xlsx."
-
-
-class Table(NamedTuple):
-    """Columns of text, or of numbers where the format has them, with each row's number as an editor shows it."""
-
-    columns: dict[str, np.ndarray]
-    rows: np.ndarray
-    delimiter: str = ""
-    notes: tuple[str, ...] = ()
+from neuralucb_jax.tables.delimited import open_text
+from neuralucb_jax.tables.header import Record, column_names, find_header, is_filled, row_naming
+from neuralucb_jax.tables.source import Batch, Source, check_size
+from neuralucb_jax.tables.words import counted
 
 
-def fold(text: str) -> str:
-    """Takes out the differences that people do not mean: case, spacing, and how an accent is encoded."""
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").replace("\ufeff", "").casefold().split())
+def name_of(table: Any) -> str:
+    """Names a path or a data frame in a message."""
+    return os.fspath(table) if isinstance(table, str | os.PathLike) else "the data frame"
 
 
-def counted(count: int, noun: str) -> str:
-    """Returns "1 row" or "2,000 rows"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+@contextlib.contextmanager
+def open_table(table: Any, expected: Sequence[str] = (), is_limited: bool = True) -> Iterator[Source]:
+    """Opens a file by its content, not its suffix. Any `ValueError` inside the block gains the file's name.
 
-
-def read_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Table:
-    """Reads a file by its content, not its suffix. A row that holds an `expected` name is taken as the header."""
-    if not Path(path).exists() or Path(path).is_dir():
-        raise ValueError("it is a folder, not a file." if Path(path).is_dir() else "there is no such file.")
-    _check_size(Path(path).stat().st_size)
-    data = Path(path).read_bytes()
+    Args:
+        table: a path, a data frame of pandas, Polars or Arrow, a dict of columns, or a list of records.
+        expected: names of columns. A row that holds one is taken as the header.
+        is_limited: refuses a file that is too large to be read whole.
+    """
     try:
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.MAX_BYTES + 1)
-            _check_size(len(data))
-        if data.startswith(b"PAR1"):
-            return _from_parquet(data)
-        if data.startswith(b"PK\x03\x04"):
-            return _from_archive(data, expected)
-    except (EOFError, OSError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
-        raise ValueError(f"it is truncated or damaged ({error}).") from error
-    return _from_text(_decode(data), expected)
+        with contextlib.ExitStack() as stack:
+            if isinstance(table, str | os.PathLike):
+                yield _from_file(Path(table), expected, is_limited, stack)
+            else:
+                yield _from_frame(table)
+    except (EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):  # the system's own errors say what is wrong
+            raise
+        raise ValueError(f"Cannot read {name_of(table)}: it is truncated or damaged ({error}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot read {name_of(table)}: {error}") from error
 
 
-def _check_size(size: int, cells: int = 0) -> None:
-    if size > limits.MAX_BYTES or cells > limits.MAX_CELLS:
-        raise ValueError(
-            f"it is over the limit of {limits.MAX_BYTES >> 20} MiB unpacked and {limits.MAX_CELLS:,} cells. "
-            "Use a sample of its rows, or load the arrays yourself."
-        )
+def _from_file(path: Path, expected: Sequence[str], is_limited: bool, stack: contextlib.ExitStack) -> Source:
+    if not path.exists() or path.is_dir():
+        raise ValueError("it is a folder, not a file." if path.is_dir() else "there is no such file.")
+
+    def copied(opened: Callable[[], Any]) -> Path:
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "table"
+        with opened() as stream, open(copy, "wb") as file:
+            shutil.copyfileobj(stream, file)
+        return copy
+
+    if not path.is_file():  # a pipe can be read only once
+        path = copied(functools.partial(open, path, "rb"))
+    check_size(path.stat().st_size * is_limited)
+    opened: Callable[[], Any] = functools.partial(open, path, "rb")
+    if is_packed := _start(opened).startswith(b"\x1f\x8b"):
+        opened = functools.partial(gzip.open, path)
+    if not (start := _start(opened)).startswith((b"PAR1", b"PK\x03\x04")):
+        return open_text(opened, expected, is_limited)
+    if is_packed:  # these formats are read from their end
+        with opened() as stream:
+            check_size(len(stream.read(limits.MAX_ARCHIVE_BYTES + 1)), limits.MAX_ARCHIVE_BYTES)
+        path = copied(opened)
+    try:
+        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        return _from_parquet(file, is_limited) if start == b"PAR1" else _from_archive(file, expected)
+    except (KeyError, SyntaxError) as error:  # from the XML in a workbook
+        raise EOFError(error) from error
 
 
-def _from_parquet(data: bytes) -> Table:
-    arrow, parquet = require("pyarrow", "files"), require("pyarrow.parquet", "files")
-    file = parquet.ParquetFile(io.BytesIO(data))
-    _check_size(0, file.metadata.num_rows * file.metadata.num_columns)
-    if not file.metadata.num_rows:
-        raise ValueError("it has a header and no rows.")
-    table, columns = file.read(), []
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if arrow.types.is_nested(column.type):
-            raise ValueError(f"column {name!r} holds lists or records. Give each value a column of its own.")
-        is_number = arrow.types.is_floating(column.type) or arrow.types.is_integer(column.type)
-        columns.append(column.to_numpy() if is_number else np.array(list(map(_text, column.to_pylist())), object))
-    return Table(_named(table.column_names, columns), np.arange(1, len(table) + 1))
+def _start(opened: Callable[[], Any]) -> bytes:
+    with opened() as stream:
+        return stream.read(4)
 
 
-def _from_archive(data: bytes, expected: Sequence[str]) -> Table:
-    members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    _check_size(sum(member.file_size for member in members))
+def _from_parquet(file: Any, is_limited: bool) -> Source:
+    from pyarrow import parquet
+
+    metadata = parquet.read_metadata(file)
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    check_size(sum(chunk.total_uncompressed_size for chunk in chunks) * is_limited)
+    width = math.ceil(sum(chunk.num_values for chunk in chunks) / max(metadata.num_rows, 1))
+    # A string that repeats is stored once, and must stay so in memory.
+    strings = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
+    deltas = {chunk.path_in_schema for chunk in strings if any("DELTA" in name for name in chunk.encodings)}
+    shared = list({chunk.path_in_schema for chunk in strings} - deltas)
+    reader = parquet.ParquetFile(file, read_dictionary=shared, pre_buffer=False, buffer_size=limits.BLOCK_BYTES)
+    names = column_names(reader.schema_arrow.names)
+
+    def read() -> Iterator[Batch]:
+        size, row = limits.ROWS_UNPACKED if deltas else limits.CELLS_IN_PIECE // max(width, 1) + 1, 1
+        for batch in reader.iter_batches(size, use_threads=False):
+            yield Batch(pa.table(list(map(_plain, batch.columns)), names), np.arange(row, row := row + len(batch)))
+
+    return Source(names, read, metadata.num_rows, width)
+
+
+def _plain(column: Any) -> Any:
+    """Leaves numbers, lists and text as they are, and writes anything else as text."""
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return column if types.is_string(kind.value_type) else _with_plain_values(column)
+    if types.is_boolean(kind):
+        return pc.if_else(column, "True", "False")
+    if types.is_timestamp(kind):  # without its zone, for which Arrow would need a database
+        return column.cast(pa.timestamp(kind.unit)).cast(pa.string())
+    if types.is_floating(kind) or types.is_nested(kind) or types.is_integer(kind):
+        return column
+    if "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
+        return pa.array(list(map(_text, column.to_pylist())), pa.string())
+    return column.cast(pa.string())
+
+
+def _with_plain_values(column: Any) -> Any:
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return pa.DictionaryArray.from_arrays(column.indices, _plain(column.dictionary).cast(pa.string()))
+
+
+def _from_frame(frame: Any) -> Source:
+    if isinstance(frame, list) and frame and all(isinstance(record, dict) for record in frame):
+        frame = {name: [record.get(name) for record in frame] for name in {n: 0 for record in frame for n in record}}
+    if hasattr(frame, "items"):  # a dict, or pandas, whose columns may hold objects of any types
+        names, columns = [str(name) for name, _ in frame.items()], [_from_objects(part) for _, part in frame.items()]
+    elif hasattr(frame, "__arrow_c_stream__"):
+        names, columns = (table := pa.table(frame)).column_names, table.columns
+    else:
+        raise ValueError(f"it is a {type(frame).__name__}. Pass a path, a data frame or a list of records.")
+    if len(lengths := {len(column) for column in columns}) != 1:
+        raise ValueError(f"its columns must all have one length, but they have {sorted(lengths)}.")
+    return _in_memory(names, list(map(_plain, columns)), np.arange(1, len(columns[0]) + 1))
+
+
+def _from_objects(values: Any) -> Any:
+    try:
+        return pa.array(list(values) if getattr(values, "ndim", 1) > 1 else values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):  # numbers beside text, as a CSV file could hold them
+        return pa.array(list(map(_text, values)), pa.string())
+
+
+def _in_memory(names: Sequence[str], columns: list[Any], rows: np.ndarray, notes: Sequence[str] = ()) -> Source:
+    names = column_names(names)
+    sizes = (len(pc.list_flatten(column)) if "list" in str(column.type)[:16] else len(rows) for column in columns)
+    width = math.ceil(sum(sizes) / max(len(rows), 1))
+    return Source(names, lambda: iter([Batch(pa.table(columns, names), rows)]), len(rows), width, notes=list(notes))
+
+
+def _from_archive(file: Any, expected: Sequence[str]) -> Source:
+    members = zipfile.ZipFile(file).infolist()
+    check_size(sum(member.file_size for member in members), limits.MAX_ARCHIVE_BYTES)
+    file.seek(0)
     if all(member.filename.endswith(".npy") for member in members):
-        return _from_npz(data)
+        return _from_npz(file)
     if not any(member.filename == "xl/workbook.xml" for member in members):
-        raise ValueError(f"it is a zip archive, but neither xlsx nor npz. {_CONVERT}")
-    book = require("openpyxl", "files").load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-    sheets = {}
-    for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some writers record a wrong size
-        rows = ([_text(cell) for cell in row] for row in sheet.iter_rows(values_only=True))
-        if records := _filled(enumerate(rows, start=1)):
-            sheets[sheet.title] = records
-    if not sheets:
+        raise ValueError("it is a zip archive, but neither xlsx nor npz. Save it as CSV, Parquet or xlsx.")
+    book = require("openpyxl", "files").load_workbook(file, read_only=True, data_only=True)
+    sheets = {sheet.title: records for sheet in book.worksheets if (records := _records(sheet))}
+    titles = [title for title in sheets if book[title].sheet_state == "visible"] or list(sheets)
+    if not titles:
         raise ValueError("it is empty.")
-    title = next((title for title in sheets if _row_naming(sheets[title], expected) is not None), next(iter(sheets)))
-    width = max(len(cells) for _, cells in sheets[title])
-    table = _from_records([(row, cells + [""] * (width - len(cells))) for row, cells in sheets[title]], expected)
-    return table._replace(notes=table.notes + (f"read the sheet {title!r} only",) * (len(sheets) > 1))
+    title = next((t for t in titles if row_naming(sheets[t][: limits.SAMPLE_ROWS], expected) is not None), titles[0])
+    return _from_sheet(sheets[title], expected, [f"read the sheet {title!r} only"] * (len(sheets) > 1))
 
 
-def _from_npz(data: bytes) -> Table:
-    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+def _records(sheet: Any) -> list[Record]:
+    sheet.reset_dimensions()  # some writers record a wrong size
+    records, size = [], 0
+    for row, cells in enumerate(sheet.iter_rows(values_only=True), start=1):
+        check_size(cells=(size := size + len(cells)))
+        if any(cell is not None for cell in cells) and is_filled(texts := list(map(_text, cells))):
+            records.append((row, texts))
+    return records
+
+
+def _from_sheet(records: list[Record], expected: Sequence[str], notes: list[str]) -> Source:
+    width = max(len(cells) for _, cells in records)
+    check_size(cells=width * len(records))
+    records = [(row, cells + [""] * (width - len(cells))) for row, cells in records]
+    header = find_header(records[: limits.SAMPLE_ROWS], expected)
+    below = [(row, cells) for row, cells in records if row > header.row]
+    names = dict(records)[header.row]
+    body = [(row, cells) for row, cells in below if cells != names]
+    used = max([len(header.cells), *(i + 1 for i in range(width) if any(cells[i].strip() for _, cells in body))])
+    columns = [pa.array([cells[index] for _, cells in body], pa.string()) for index in range(used)]
+    notes = [f"skipped the lines above the header in row {header.row}"] * header.has_title + notes
+    notes += [f"skipped {counted(len(below) - len(body), 'repeat')} of the header"] * (len(below) > len(body))
+    return _in_memory(names[:used], columns, np.array([row for row, _ in body], int), notes)
+
+
+def _from_npz(file: Any) -> Source:
+    with np.load(file, allow_pickle=False) as archive:
         arrays = dict(archive)
     if len({array.shape[:1] for array in arrays.values()}) != 1 or not all(a.ndim and a.size for a in arrays.values()):
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise ValueError(f"its arrays must all have one entry for each row, but they are {shapes}.")
-    _check_size(0, sum(array.size for array in arrays.values()))
+    check_size(cells=sum(array.size for array in arrays.values()))
     names, columns = [], []
     for name, array in arrays.items():
         flat = array.reshape(len(array), -1).T
         names += [name] if len(flat) == 1 else [f"{name}[{index}]" for index in range(len(flat))]
-        columns += list(flat if array.dtype.kind in "iuf" else flat.astype(str).astype(object))
-    return Table(_named(names, columns), np.arange(1, len(columns[0]) + 1))
+        columns += map(pa.array, flat.astype(flat.dtype.newbyteorder("=") if flat.dtype.kind in "iuf" else str))
+    return _in_memory(names, columns, np.arange(1, len(columns[0]) + 1))
 
 
 def _text(cell: object) -> str:
     return "" if cell is None else str(cell)
-
-
-def _decode(data: bytes) -> str:
-    start = data[: limits.ENCODING_BYTES]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif start.count(0) > len(start) // 4:
-        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise ValueError(f"it is not text in UTF-8, UTF-16 or Windows-1252, nor another known format. {_CONVERT}")
-
-
-def _records(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    row = 1
-    try:
-        for cells in reader:
-            yield row, cells
-            row = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise ValueError(f"row {row} has a broken quotation mark or a huge cell ({error}).") from error
-
-
-def _from_text(text: str, expected: Sequence[str]) -> Table:
-    def fit(delimiter: str) -> int:
-        """Counts the early rows that this delimiter cuts to one width."""
-        records = _records(text[: limits.DELIMITER_CHARACTERS], delimiter, strict=False)
-        sample = _filled(itertools.islice(records, limits.SAMPLE_ROWS))
-        return max(collections.Counter(len(cells) for _, cells in sample if len(cells) > 1).values(), default=0)
-
-    delimiter = max("\t;|,", key=fit)  # the comma last, since it also stands inside numbers
-    return _from_records(_filled(_records(text, delimiter, strict=True)), expected)._replace(delimiter=delimiter)
-
-
-def _filled(records: Iterable[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    kept, size = [], 0
-    for row, cells in records:
-        _check_size(0, size := size + len(cells))
-        if any(map(str.strip, cells)):
-            kept.append((row, cells))
-    return kept
-
-
-def _row_naming(records: list[tuple[int, list[str]]], names: Sequence[str]) -> int | None:
-    wanted = set(map(fold, names))
-    rows = (set(map(fold, cells)) - {""} for _, cells in records[: limits.SAMPLE_ROWS])
-    return next((index for index, cells in enumerate(rows) if len(cells) > 1 and cells & wanted), None)
-
-
-def _from_records(records: list[tuple[int, list[str]]], expected: Sequence[str]) -> Table:
-    if not records:
-        raise ValueError("it is empty.")
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[: limits.SAMPLE_ROWS]]
-    if max(filled) < 2:
-        raise ValueError("it has one column. Separate the columns with commas, semicolons, tabs or bars.")
-    # A title is a row that is far less filled than the table. The header may lack a name, over an index column.
-    first_full = next(index for index, count in enumerate(filled) if count >= max(2, np.median(filled) - 1))
-    start = _row_naming(records[: first_full + limits.HEADER_SLACK], expected)
-    start = first_full if start is None else start
-    (header_row, header), body = records[start], records[start + 1 :]
-    while not header[-1].strip() and not any(
-        len(cells) >= len(header) and cells[len(header) - 1].strip() for _, cells in body
-    ):
-        header = header[:-1]
-    repeats = sum(cells == records[start][1] for _, cells in body)
-    body = [(row, cells) for row, cells in body if cells != records[start][1]]
-    if not body:
-        raise ValueError("it has a header and no rows.")
-    for row, cells in body:
-        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
-            raise ValueError(
-                f"row {row} has {len(cells)} cells, but the header in row {header_row} has {len(header)}. "
-                "Mend or delete that row."
-            )
-    is_expected = set(map(fold, header)) & set(map(fold, expected))
-    if all(_LIKE_A_NUMBER.fullmatch(fold(cell)) for cell in header[:-1]) and not is_expected:
-        raise ValueError(f"row {header_row} holds numbers where the columns' names belong. Add a header.")
-    columns = np.array([cells[: len(header)] for _, cells in body], object).T
-    notes = (f"skipped the lines above the header in row {header_row}",) * (start > 0)
-    notes += (f"skipped {counted(repeats, 'repeat')} of the header",) * (repeats > 0)
-    return Table(_named(header, list(columns)), np.array([row for row, _ in body]), notes=notes)
-
-
-def _named(names: Sequence[str], columns: list[np.ndarray]) -> dict[str, np.ndarray]:
-    names = [" ".join(name.split()) or f"Unnamed: {index}" for index, name in enumerate(names)]
-    for name, count in collections.Counter(map(fold, names)).most_common(1):
-        if count > 1:
-            raise ValueError(f"{count} columns are named {name!r}. Rename all but one.")
-    return dict(zip(names, columns, strict=True))

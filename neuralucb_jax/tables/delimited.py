@@ -1,0 +1,248 @@
+"""Opens CSV and its kin. chardet names the encoding, a sample shows the delimiter and the header, and Arrow parses."""
+
+import collections
+import contextlib
+import csv
+import dataclasses
+import functools
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import chardet
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.header import Header, Record, column_names, find_header, is_filled
+from neuralucb_jax.tables.source import Batch, Hints, Source, as_numpy, check_size, joined
+from neuralucb_jax.tables.words import counted
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_TEXT = (
+    "it is not text in UTF-8, UTF-16 or Windows-1252, nor another known format. Save it as CSV, Parquet or xlsx."
+)
+
+
+def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bool) -> Source:
+    """Looks at the form of the bytes that `opened` streams."""
+    telling, lines, has_quotes = _survey(opened, is_limited)
+    encoding = chardet.detect(telling, include_encodings=_ENCODINGS, max_bytes=limits.BLOCK_BYTES)["encoding"]
+    if encoding is None:
+        raise ValueError(_NOT_TEXT)
+    with _decoded(opened, encoding) as file:
+        head = file.read(limits.HEAD_CHARACTERS) + file.readline(limits.MAX_ROW_CHARACTERS)
+    head_lines = io.StringIO(head, newline="").readlines()
+
+    def sample(delimiter: str) -> list[Record]:
+        records = _records(head_lines, delimiter, strict=False)
+        return list(itertools.islice((record for record in records if is_filled(record[1])), limits.SAMPLE_ROWS))
+
+    def fit(delimiter: str) -> int:
+        """Counts the early rows that this delimiter cuts to one width."""
+        widths = collections.Counter(len(cells) for _, cells in sample(delimiter) if len(cells) > 1)
+        return max(widths.values(), default=0)
+
+    delimiter = max("\t;|,", key=fit)  # the comma last, since it also stands inside numbers
+    records = sample(delimiter)
+    header = find_header(records, expected)
+    names, lengths = column_names(header.cells), [len(cells) for row, cells in records if row > header.row]
+    text = _Text(
+        opened,
+        encoding,
+        delimiter,
+        header,
+        skipped=sum(map(len, head_lines[: _lines_through(head_lines, delimiter, header.row)])),
+        width=max(collections.Counter(lengths or [0]).most_common(1)[0][0], len(names)),
+        has_quotes=has_quotes,
+        is_spaced=' "' in head and bool(re.search(rf'(^|[{delimiter}]) +"[^"{delimiter}]', head, re.MULTILINE)),
+        notes=[f"skipped the lines above the header in row {header.row}"] * header.has_title,
+    )
+    return Source(
+        names, functools.partial(text.batches, names), lines - 1, len(names), delimiter, text.notes, text.hints
+    )
+
+
+def _survey(opened: Callable[[], Any], is_limited: bool) -> tuple[bytes, int, bool]:
+    """Returns the first block that is more than ASCII, the number of lines, and whether any quotation mark occurs."""
+    telling, size, lines, has_quotes = b"", 0, 1, False
+    with opened() as stream:
+        while block := stream.read(limits.BLOCK_BYTES):
+            check_size((size := size + len(block)) * is_limited)
+            if not telling and (not block.isascii() or b"\0" in block):
+                telling = block.rstrip(b"\x1a")
+            ending = b"\n" if b"\n" in block else b"\r"
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(ending)))
+            has_quotes = has_quotes or b'"' in block
+    return telling, lines, has_quotes
+
+
+@contextlib.contextmanager
+def _decoded(opened: Callable[[], Any], encoding: str) -> Iterator[io.TextIOWrapper]:
+    try:
+        with io.TextIOWrapper(opened(), encoding, newline="") as file:
+            yield file
+    except UnicodeError as error:
+        raise ValueError(_NOT_TEXT) from error
+
+
+def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[Record]:
+    row = 0
+    try:
+        for row, cells in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1):
+            yield row, cells
+    except csv.Error as error:
+        if strict:
+            raise ValueError(f"row {row + 1} has a broken quotation mark or a huge cell ({error}).") from error
+
+
+def _lines_through(lines: list[str], delimiter: str, row: int) -> int:
+    """Counts the lines up to the end of a row. There are more lines than rows if a cell holds a line break."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    collections.deque(itertools.islice(reader, row), maxlen=0)
+    return reader.line_num
+
+
+@dataclasses.dataclass
+class _Text:
+    opened: Callable[[], Any]
+    encoding: str
+    delimiter: str
+    header: Header
+    skipped: int  # the characters up to the end of the header
+    width: int  # of most rows, which may end in more empty cells than the header does
+    has_quotes: bool
+    is_spaced: bool  # spaces stand before opening quotation marks, where Arrow does not look for them
+    notes: list[str]
+    hints: Hints = dataclasses.field(default_factory=Hints)
+    are_quotes_sound: bool = False
+
+    def batches(self, names: list[str]) -> Iterator[Batch]:
+        """Yields the rows under the header, less the blank ones and the header's repeats."""
+        repeats = 0
+        for batch in self._parsed():
+            if self.has_quotes and any(_has_line_break(column) for column in batch.data.columns):
+                self._check_quotes()
+            if self.is_spaced:
+                batch = batch._replace(data=pa.table(list(map(_unquoted, batch.data.columns)), batch.data.column_names))
+            for column in batch.data.columns[len(names) :]:
+                if not (is_blank := _equals(column, "")).all():
+                    raise self.header.wrong_length(batch.rows[np.argmin(is_blank)], self.width)
+            batch = batch._replace(data=pa.table(batch.data.columns[: len(names)], names))
+            blank, repeated = _rows_like(batch.data, [""] * len(names)), _rows_like(batch.data, self.header.cells)
+            repeats += int(repeated.sum())
+            yield batch.take(np.flatnonzero(~blank & ~repeated)) if blank.any() or repeated.any() else batch
+        if repeats and (note := f"skipped {counted(repeats, 'repeat')} of the header") not in self.notes:
+            self.notes.append(note)
+
+    def _parsed(self) -> Iterator[Batch]:
+        """Has Arrow parse blocks of whole lines. A block that ends inside a quoted cell waits for the next one."""
+        row = self.header.row + 1
+        with _decoded(self.opened, self.encoding) as file:
+            file.read(self.skipped)
+            sizes = itertools.chain([limits.FIRST_BLOCK_BYTES], itertools.repeat(limits.BLOCK_BYTES))
+            while text := file.read(next(sizes)) + file.readline(limits.MAX_ROW_CHARACTERS):
+                if not text.endswith(("\n", "\r")) and file.read(1):
+                    raise ValueError(f"a row is longer than the limit of {limits.MAX_ROW_CHARACTERS:,} characters.")
+                if "\0" in text:
+                    raise ValueError(_NOT_TEXT)
+                if '"' in text and text.count('"') % 2:
+                    text += _rest_of_cell(file)
+                batch, count = self._parse(text.encode(), row)
+                row += count
+                yield batch
+
+    def _parse(self, data: bytes, first_row: int) -> tuple[Batch, int]:
+        """Returns the rows of a block, and how many there are with the blank ones."""
+        names, odd = list(map(str, range(self.width))), {}
+        texts = dict.fromkeys(names, pa.string())
+        with contextlib.suppress(pa.ArrowInvalid):  # a regular block is parsed on all cores, straight into numbers
+            types = texts | {str(index): kind for index, kind in self.hints.types.items()}
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(data),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=limits.BLOCK_BYTES // 8),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter, ignore_empty_lines=False, newlines_in_values=b'"' in data
+                ),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=self.hints.nulls, check_utf8=False),
+            )
+            return Batch(table, first_row + np.arange(len(table))), len(table)
+
+        def set_aside(row: Any) -> str:
+            odd[row.number - 1] = row.text
+            return "skip"
+
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside),
+            pyarrow.csv.ConvertOptions(column_types=texts, check_utf8=False),
+        )
+        count = len(table) + len(odd)
+        batch = Batch(table, first_row + np.delete(np.arange(count), list(odd)))
+        mended = {first_row + at: cells for at, line in odd.items() if (cells := self._mended(first_row + at, line))}
+        if mended:
+            extra = pa.table(list(map(pa.array, zip(*mended.values(), strict=True))), names)
+            batch = joined([batch, Batch(extra, np.array(list(mended)))])
+            batch = batch.take(np.argsort(batch.rows))
+        return batch, count
+
+    def _mended(self, row: int, line: str) -> list[str]:
+        """Returns the cells of a row of another length, if it differs only in empty ones, and none if it is blank."""
+        cells = next(_records([line], self.delimiter, strict=False), (0, [line]))[1]
+        size = len(self.header.cells)
+        if not is_filled(cells):
+            return []
+        if len(cells) < size or is_filled(cells[size:]):
+            if "\n" in line or "\r" in line:
+                self._check_quotes()
+            raise self.header.wrong_length(row, len(cells))
+        return cells[:size] + [""] * (self.width - size)
+
+    def _check_quotes(self) -> None:
+        """Makes sure that cells with line breaks are meant, since a quotation that is never closed swallows rows."""
+        if not self.are_quotes_sound:
+            with _decoded(self.opened, self.encoding) as file:
+                collections.deque(_records(file, self.delimiter, strict=True), maxlen=0)
+        self.are_quotes_sound = True
+
+
+def _rest_of_cell(file: io.TextIOWrapper) -> str:
+    """Reads on to the line that closes a quotation. If none does, the mark was a stray one, as in 5" pipe."""
+    rest = io.StringIO(newline="")
+    while rest.tell() < limits.BLOCK_BYTES and (line := file.readline(limits.MAX_ROW_CHARACTERS)):
+        rest.write(line)
+        if line.count('"') % 2:
+            break
+    return rest.getvalue()
+
+
+def _has_line_break(column: pa.ChunkedArray) -> bool:
+    texts = (chunk.buffers()[2].to_pybytes() for chunk in column.chunks if len(chunk) and chunk.type == pa.string())
+    return any(b"\n" in text or b"\r" in text for text in texts)
+
+
+def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if column.type != pa.string():
+        return column
+    inner = pc.replace_substring(pc.replace_substring_regex(column, r'(?s)^ +"(.*)"$', r"\1"), '""', '"')
+    return pc.if_else(pc.match_substring_regex(column, r'(?s)^ +".*"$'), inner, column)
+
+
+def _equals(column: pa.ChunkedArray, cell: str) -> np.ndarray:
+    if column.type != pa.string():
+        return np.zeros(len(column), bool) if cell or not column.null_count else as_numpy(column.is_null())
+    pattern = rf"^[\s\x{{feff}}\x{{a0}}\x1a]*\Q{cell.strip()}\E[\s\x{{a0}}]*$"
+    return as_numpy(pc.match_substring_regex(column, pattern))
+
+
+def _rows_like(data: pa.Table, cells: Sequence[str]) -> np.ndarray:
+    alike = np.ones(len(data), bool)
+    for column, cell in sorted(zip(data.columns, cells, strict=True), key=lambda pair: pair[0].type == pa.string()):
+        if alike.any():
+            alike = alike & _equals(column, cell)
+    return alike

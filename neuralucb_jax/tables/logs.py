@@ -1,0 +1,114 @@
+"""The columns of a log: which hold the feedback, and which must not be taken for context."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.columns import Columns
+from neuralucb_jax.tables.words import LOG_COLUMNS, find, fold, listed, spelling
+
+
+class Roles(NamedTuple):
+    """The names of the columns that hold the feedback."""
+
+    action: str
+    reward: str
+    propensity: str | None
+
+    def __str__(self) -> str:
+        logged = f"propensities in {self.propensity!r}" if self.propensity else "no propensities"
+        return f"arms in {self.action!r}, rewards in {self.reward!r}, {logged}"
+
+
+def expected_names(named: Mapping[str, str | None]) -> list[str]:
+    """Lists what the header may call the columns. `named` gives one for each role, or None for the usual names."""
+    return [name for role in LOG_COLUMNS for name in _names(named, role)]
+
+
+def _names(named: Mapping[str, str | None], role: str) -> Sequence[str]:
+    return [name] if (name := named.get(role)) else LOG_COLUMNS[role]
+
+
+def find_roles(present: Sequence[str], named: Mapping[str, str | None]) -> Roles:
+    """Finds the columns. The propensities may be absent, unless they are `named`."""
+    action, reward = (find(_names(named, role), present, role) for role in ("action", "reward"))
+    if named.get("propensity"):
+        roles = Roles(action, reward, find(_names(named, "propensity"), present, "propensity"))
+    else:
+        roles = Roles(action, reward, spelling(LOG_COLUMNS["propensity"], present))
+    if len(set(roles)) < len(roles):
+        raise ValueError(f"one column cannot have two roles, but it has {roles}.")
+    return roles
+
+
+def propensity_hint(present: Sequence[str], roles: Roles) -> list[str]:
+    """Returns a note if a column's name suggests propensities that were not found."""
+    others = [name for name in present if name not in roles and not roles.propensity]
+    close = [n for n in others if "prob" in fold(n) or difflib.get_close_matches(fold(n), LOG_COLUMNS["propensity"])]
+    return [f"if {name!r} holds the propensities, name it under `propensity`" for name in close[:1]]
+
+
+def read_feedback(columns: Columns, roles: Roles) -> tuple[np.ndarray, np.ndarray | None]:
+    """Checks that no feedback is missing, and returns the rewards and the propensities."""
+    for role, name in roles._asdict().items():
+        if name:
+            remedy = "Fill it in, or delete the row. If that is a value, use `missing` to say which cells are not."
+            columns.refuse(name, columns.gaps(name), f"is a missing {role}", remedy)
+    remedy = "Write it as one, such as 1, 0 or 0.25."
+    rewards = columns.numbers(roles.reward, remedy)
+    if not roles.propensity:
+        return rewards, None
+    propensities = columns.numbers(roles.propensity, remedy)
+    impossible = (propensities <= 0) | (propensities > 1)
+    columns.refuse(
+        roles.propensity, impossible, "is not a propensity in (0, 1]", "Log the probability that the action had."
+    )
+    return rewards, propensities
+
+
+def refuse_leaks(features: Mapping[str, np.ndarray], actions: np.ndarray, propensities: np.ndarray | None) -> None:
+    """Refuses the columns that were written after the action was chosen, such as the played arm's cost.
+
+    A policy could copy the logged action from them, and would then be credited with rewards that it cannot earn.
+
+    Args:
+        features: [rows] for each column: floats for a quantity, and whole numbers for a category.
+        actions: [rows].
+        propensities: [rows], if they were logged.
+    """
+    rows = np.random.default_rng(0).permutation(len(actions))[: limits.LEAK_ROWS]
+    actions = np.unique(actions[rows], return_inverse=True)[1]
+    chances = None if propensities is None else propensities[rows]
+    if leaks := [name for name, values in features.items() if _is_leak(values[rows], actions, chances)]:
+        columns, give, them = ("column", "gives", "it") if len(leaks) == 1 else ("columns", "give", "them")
+        raise ValueError(
+            f"the {columns} {listed(leaks)} {give} the logged action away, so a policy's value would be wrong. To "
+            f"learn from the played arm's own features, name {them} under `arm_features` (`neuralucb fit "
+            f"--arm-features`). Otherwise leave {them} out with `drop`."
+        )
+
+
+def _is_leak(values: np.ndarray, actions: np.ndarray, propensities: np.ndarray | None) -> bool:
+    distinct, codes = np.unique(values, return_inverse=True)
+    num_arms = int(actions.max()) + 1
+    if len(distinct) < 2 or len(values) < limits.LEAK_REPEATS * num_arms:
+        return False
+    if propensities is None or (propensities < 1).any():  # a logging policy without chance may follow one column
+        pairs = len(np.unique(codes * num_arms + actions))
+        if pairs == num_arms and np.sort(np.bincount(codes))[-2] >= limits.LEAK_REPEATS:
+            return True  # each arm has one value
+    is_quantity = values.dtype.kind == "f"
+    if propensities is None:
+        means = np.bincount(actions, values) / np.bincount(actions)
+        return is_quantity and bool(np.var(values - means[actions]) < limits.LEAK_UNEXPLAINED * np.var(values))
+    if is_quantity and len(distinct) > (bins := limits.LEAK_BINS * num_arms):
+        codes = np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
+    # Nothing that was known before the choice predicts it better than its propensity does. Each row's action is
+    # predicted from the other rows with the same value.
+    pair = np.unique(codes * num_arms + actions, return_inverse=True)[1]
+    shares = (np.bincount(actions) / len(actions))[actions]
+    gains = np.log((np.bincount(pair)[pair] - 1 + shares) / np.bincount(codes)[codes] / propensities)
+    return bool(gains.mean() > limits.LEAK_NATS + limits.LEAK_STDERRS * gains.std() / np.sqrt(len(gains)))

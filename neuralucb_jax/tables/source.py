@@ -1,0 +1,107 @@
+"""An open file of any format: its columns' names, and its rows in batches that can be read again and again."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from neuralucb_jax.tables import limits
+
+
+class Batch(NamedTuple):
+    """Rows as the format holds them, with each one's number as an editor shows it."""
+
+    data: pa.Table
+    rows: np.ndarray
+
+    def take(self, wanted: np.ndarray) -> "Batch":
+        """Keeps the rows at these places."""
+        return Batch(self.data.take(as_arrow(wanted)), self.rows[wanted])
+
+
+@dataclasses.dataclass
+class Hints:
+    """What earlier rows have shown, so that a parser of text can make numbers of later ones at once."""
+
+    types: dict[int, pa.DataType] = dataclasses.field(default_factory=dict)  # by the column's place
+    nulls: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A table that has not been read yet."""
+
+    names: list[str]
+    read: Callable[[], Iterator[Batch]]
+    num_rows: int  # of text, it counts the lines
+    width: int  # the values in a row, with each entry of a list
+    delimiter: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)  # on what was skipped
+    hints: Hints = dataclasses.field(default_factory=Hints)
+
+    def pieces(self, size: int | None = None) -> Iterator[Batch]:
+        """Yields all the rows: `size` at a time, or as the format gives them."""
+        is_empty = True
+        for batch in self.read() if size is None else _regrouped(self.read(), size):
+            if len(batch.rows):
+                is_empty = False
+                yield batch
+        if is_empty:
+            raise ValueError("it has a header and no rows.")
+
+    def sample(self, size: int) -> Batch:
+        """Returns about `size` rows from all over the table, or all of them if there are no more."""
+        share = size / self.num_rows if self.num_rows else 1
+        # Unlike every n-th row, a fixed draw cannot fall in step with a pattern in the file.
+        random, kept = np.random.default_rng(0), []
+        for batch in self.pieces():
+            kept.append(batch if share >= 1 else batch.take(np.flatnonzero(random.random(len(batch.rows)) < share)))
+        return joined(kept)
+
+
+# Arrow's own conversions import pandas if it is installed, which takes longer than reading most files. These do not.
+
+
+def as_numpy(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Returns numbers or truth values, with NaN for a null."""
+    if isinstance(array, pa.ChunkedArray):
+        array = pa.concat_arrays(array.chunks or [pa.nulls(0, array.type)])
+    if pa.types.is_boolean(array.type):
+        return as_numpy(array.cast(pa.uint8())) == 1
+    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    dtype = np.dtype(f"{kind}{array.type.byte_width}")
+    numbers = np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
+    return np.where(as_numpy(array.is_null()), np.nan, numbers) if array.null_count else numbers
+
+
+def as_arrow(numbers: np.ndarray) -> pa.Array:
+    """Wraps a vector of numbers."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def joined(batches: list[Batch]) -> Batch:
+    """Puts batches end to end."""
+    return Batch(pa.concat_tables([batch.data for batch in batches]), np.concatenate([batch.rows for batch in batches]))
+
+
+def check_size(size: int = 0, limit: int = limits.MAX_BYTES, cells: int = 0) -> None:
+    """Refuses a file that is too large to read whole."""
+    if size > limit or cells > limits.MAX_CELLS:
+        what = f"{limit >> 20:,} MiB unpacked" if size > limit else f"{limits.MAX_CELLS:,} cells"
+        raise ValueError(f"it is over the limit of {what}. Use a sample of its rows, or load the arrays yourself.")
+
+
+def _regrouped(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    waiting, count = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        count += len(batch.rows)
+        while count >= size:
+            data, rows = joined(waiting)
+            waiting, count = [Batch(data.slice(size), rows[size:])], count - size
+            yield Batch(data.slice(0, size), rows[:size])
+    if count:
+        yield joined(waiting)

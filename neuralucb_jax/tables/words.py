@@ -1,0 +1,91 @@
+"""How names and single cells are spelled."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
+LOG_COLUMNS = {
+    "action": ("action", "arm", "item_id"),
+    "reward": ("reward", "click", "label"),
+    "propensity": ("propensity", "propensity_score", "pscore"),
+}
+TRUTHS = {"false": "0", "true": "1"}
+
+# These patterns match folded text, and mean the same to Python and to Arrow.
+_NUMBER = r"[+\-−]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+\-−]?\d+)?"
+WRITTEN_WITH = {
+    ".": _NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?",
+    ",": _NUMBER.format(point=",", group="."),
+}
+# What to replace, in this order, to leave the notation that every parser knows.
+TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark, other in (".,", ",.")}
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
+_ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
+# A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
+
+
+def fold(text: str) -> str:
+    """Takes out the differences that people do not mean: case, spacing, and how an accent is encoded."""
+    return " ".join(unicodedata.normalize("NFKC", text).translate(_INVISIBLE).casefold().split())
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    """Quotes the first few names."""
+    names = list(names)
+    return ", ".join(map(repr, names[:most])) + ", …" * (len(names) > most)
+
+
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    """Takes one name, or none, where several may be given."""
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
+
+
+def missing_words(missing: str | Iterable[str] | None) -> frozenset[str]:
+    """Returns the folded cells that stand for a missing value. An empty one always does."""
+    return frozenset(MISSING if missing is None else ["", *map(fold, as_names(missing))])
+
+
+def is_named_like_an_id(name: str) -> bool:
+    """Recognises "id", "user_id", "userId", "row" and the like."""
+    return bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
+
+
+def spelling(names: Sequence[str], present: Iterable[str]) -> str | None:
+    """Returns the first of `names` that is `present`, as it is spelled there."""
+    folded = {fold(name): name for name in present}
+    keys = (key for name in names for key in (fold(name), fold(name.replace("_", " "))))
+    return next((folded[key] for key in keys if key in folded), None)
+
+
+def find(names: Sequence[str], present: Iterable[str], role: str) -> str:
+    """Does as `spelling` does, but raises if there is no such column."""
+    folded = {fold(name): name for name in present}
+    if (found := spelling(names, folded.values())) is not None:
+        return found
+    close = difflib.get_close_matches(fold(names[0]), folded, n=1)
+    hint = f"Did you mean {folded[close[0]]!r}?" if close else f"Its columns are {listed(folded.values())}."
+    raise ValueError(f"it has no column {' or '.join(map(repr, names))} for the {role}. {hint}")
+
+
+def find_each(names: str | Iterable[str] | None, present: Sequence[str], option: str) -> list[str]:
+    """Finds the columns that an option names."""
+    return [find([name], present, f"option `{option}`") for name in as_names(names)]
+
+
+def escaped(text: str) -> str:
+    """Returns a cell that a spreadsheet shows as text."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unescaped(text: str) -> str:
+    """Undoes `escaped`."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
