@@ -9,6 +9,8 @@ from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
 from neuralucb_jax.agents.state import Decision, State
 from neuralucb_jax.checkpoints.archive import load, save
 from neuralucb_jax.contexts.nodes import Candidates, Category
+from neuralucb_jax.policy.choosing import Choice
+from neuralucb_jax.policy.policy import Policy
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.simulation.rollout import Trace, rollout
 from neuralucb_jax.simulation.simulate import simulate
@@ -22,6 +24,7 @@ __all__ = [
     "Blend",
     "Candidates",
     "Category",
+    "Choice",
     "ConfidenceRadius",
     "Decision",
     "KernelUCB",
@@ -32,6 +35,7 @@ __all__ = [
     "NeuralUCB",
     "NeuralUCB0",
     "Point",
+    "Policy",
     "State",
     "Trace",
     "envs",

@@ -14,6 +14,10 @@ ROWS_IN_MEDIAN = 15  # whose median only has to be no wild value
 ARM_GROUPS = 64  # arms beyond this many share their statistics of the rewards
 ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
+ROWS_IN_PART, VALUES_IN_PART = 500_000, 2**24  # the most of a policy's log that is in memory
+ARMS_APPRAISED = 2**24  # the most arms, over all held-out rows, that `fit` scores
+FEWEST_OFFERED = 8  # a policy pads smaller offers of arms to this size
+VALUES_IN_MODEL = 2**24  # the most numbers in the rows to which the models of a log are fitted
 ROWS_SCORED = 64  # rows of such a chunk whose policies are evaluated together
 
 # Which way Z is stored and updated.

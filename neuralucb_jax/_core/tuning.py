@@ -131,6 +131,28 @@ EVIDENCE_EVERY = 10  # observations between its solutions: a network's default, 
 EVIDENCE_GROWTH = 0.1  # Z is factored again when this share of the rows is new, so about 22 times for each tenfold
 EVIDENCE_FIRST_ROWS = 50 * EVIDENCE_EVERY  # are summed anew at each refit. By then the scales have settled
 
+# Off-policy evaluation, and its models of the logging policy and the rewards.
+LEAST_CONTROL = 1e-5  # a control variate that varies less than this, relative to the other, is rounding error
+REPLAY_FLOORS = 101  # quantiles of the propensities, among which replay chooses how far to thin
+MODEL_ROWS = 100_000  # the most that are fitted
+MODEL_FOLDS = 5  # a model learns from three, stops on the fourth and predicts the fifth
+MODEL_CHECKED_ROWS = 8_000  # the most of that fourth
+MODEL_CATEGORIES = 256  # columns for a category
+MODEL_LEAST_SPREAD = 0.1  # of a column's range
+MODEL_HIDDEN = 64
+MODEL_CHECKS, MODEL_STEPS, MODEL_BATCH = 24, 20, 128  # in each stage: the looks at that fold, and the steps between two
+MODEL_RATES = {True: 0.03, False: 0.01}  # Adam's highest, while the model is linear and afterwards
+
+# Policies.
+POLICY_EPSILON = 0.05
+LEAST_CAPACITY, MOST_CAPACITY = 16, 2**20  # of a categorical field, unless its user says otherwise
+SMALL_VOCABULARY, SMALL_CAPACITY = 44, 64  # so many values get at most so many rows, since those are learned fastest
+ONE_HOT_CAPACITY = 256  # for an agent that cannot embed
+EXPECTED_IDS = 50_000  # in a field that is named like an id, and of which only an example is known
+MOST_GROWTH = 4  # a field is expected to have at most this many times the values of a sample
+SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values that come when the others are taken
+HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.3, 20  # of the rows on which `fit` tries a policy
+
 # Forgetting and warning.
 FORGOTTEN_PART = 4  # a full dual form drops 1 in this many rows, so that it is rebuilt rarely
 FEW_SAMPLES = 50  # an off-policy estimate's normal interval is unreliable below this effective sample size

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import zipfile
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -23,10 +24,21 @@ FORMAT = "neuralucb_jax"
 _WRITERS = ("neuralucb_jax", "jax", "flax", "optax")  # each decides part of the layout, so a migration may ask
 
 
+def _never(name: str) -> bool:
+    return False
+
+
 def save(path: str | os.PathLike[str], state: Any) -> None:
     """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the last file stays whole."""
-    leaves = _named_leaves(state)
-    header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves)}
+    write(path, state, {})
+
+
+def write(
+    path: str | os.PathLike[str], state: Any, extra: dict[str, Any], is_left_out: Callable[[str], bool] = _never
+) -> None:
+    """Does `save`, with `extra` entries in the header, and without the arrays whose names are left out."""
+    leaves = {name: leaf for name, leaf in _named_leaves(state).items() if not is_left_out(name)}
+    header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves), **extra}
     header["written_by"] = {name: sys.modules[name].__version__ for name in _WRITERS}
     arrays: dict[str, Any] = {str(index): as_plain(leaf) for index, leaf in enumerate(leaves.values())}
     with replacing(path) as file:
@@ -43,8 +55,22 @@ def load(path: str | os.PathLike[str], like: T) -> T:
     Raises:
         ValueError: the file is damaged, foreign or newer, or it does not match `like`. The message says which.
     """
-    header, arrays = _read(path)
-    leaves = _named_leaves(like)
+    header, arrays = read(path)
+    if "policy" in header:
+        raise ValueError(f"{path} holds a policy. Open it with Policy.load.")
+    return restore(path, header, arrays, like)
+
+
+def restore(
+    path: str | os.PathLike[str],
+    header: dict[str, Any],
+    arrays: dict[str, Entry],
+    like: T,
+    is_left_out: Callable[[str], bool] = _never,
+) -> T:
+    """Puts what `read` returned into the structure of `like`. The arrays that were left out stay as they are there."""
+    every = _named_leaves(like)
+    leaves = {name: leaf for name, leaf in every.items() if not is_left_out(name)}
     _check_settings(path, header, _settings(like))
     saved = Contents(header["settings"], arrays)
     contents = migrate(header["version"], saved, leaves.keys())
@@ -61,7 +87,8 @@ def load(path: str | os.PathLike[str], like: T) -> T:
                 "Build `like` with the same agent and `variables`, and a context of the same shape and dtype."
             )
     found = [
-        leaf if is_outdated(name) else _from_plain(contents.arrays[name].array, leaf) for name, leaf in leaves.items()
+        leaf if is_outdated(name) or is_left_out(name) else _from_plain(contents.arrays[name].array, leaf)
+        for name, leaf in every.items()
     ]
     return with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
 
@@ -83,7 +110,8 @@ def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settin
         )
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """Returns a file's header, and its arrays by name."""
     foreign = ValueError(f"{path} is not a neuralucb_jax checkpoint. Pass a file that `save` wrote.")
     damaged = ValueError(f"{path} is truncated or damaged. Restore it from a copy.")
     with open(path, "rb") as file:
@@ -126,6 +154,11 @@ def _settings(state: Any) -> dict[str, str]:
         for name, signature in signatures.items()
         for setting, value in (*signature.settings, ("context shape", str(signature.context)))
     }
+
+
+def names_in(tree: Any) -> list[str]:
+    """Lists the names under which a pytree's arrays are saved."""
+    return list(_named_leaves(tree))
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:

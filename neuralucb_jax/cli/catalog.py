@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import neuralucb_jax as nj
+from neuralucb_jax.policy.agents import takes_raw_inputs
 
 TASKS: dict[str, Callable[[], Any]] = {
     "square": lambda: nj.envs.Synthetic("square"),
@@ -72,15 +73,11 @@ class _WithIntercept(nj.envs.Environment):
         return drawn._replace(context=jnp.concatenate([drawn.context, jnp.ones_like(drawn.context[..., :1])], axis=-1))
 
 
-def _takes_raw_inputs(agent: Any) -> bool:
-    return isinstance(agent, nj.Auto) or getattr(agent, "normalize", False)
-
-
 def task_for(agent: Any, env: Any) -> Any:
     """Returns the same rounds with the inputs that suit `agent`. A built-in task's are already of a moderate size."""
     if isinstance(env, nj.envs.Classification):
         return env.replace(features=features_for(agent, np.asarray(env.features)))
-    return env if _takes_raw_inputs(agent) else _WithIntercept(env)
+    return env if takes_raw_inputs(agent) else _WithIntercept(env)
 
 
 def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
@@ -88,7 +85,7 @@ def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
 
     A 0/1 column stays as it is, since its z-score would blow up the rarest categories.
     """
-    if _takes_raw_inputs(agent):
+    if takes_raw_inputs(agent) and features.shape[1]:
         return features
     mean, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
     is_flag = np.isin(features, (0, 1)).all(axis=0)

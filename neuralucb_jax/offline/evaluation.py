@@ -1,8 +1,10 @@
 """Estimates what an agent would earn, from the logs of another policy."""
 
 import functools
+import operator
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +13,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core import sizes, tuning
-from neuralucb_jax._core.loops import fori_loop, scan
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import overrides
 from neuralucb_jax.contexts.structure import Field, Structure, fields_of, values_of
+from neuralucb_jax.offline import models
 from neuralucb_jax.offline.chunks import as_columns, chunks
+from neuralucb_jax.offline.estimators import ESTIMATORS, Estimate, Rounds, effective_size, mean_of
+from neuralucb_jax.offline.replay import replay, thinning_floor
 
-METHODS = ("doubly_robust", "ips", "snips", "replay")
-
-
-class Estimate(NamedTuple):
-    """An estimate of the mean reward per round.
-
-    Attributes:
-        value: the estimate.
-        stderr: its standard error. A 95% interval is `value` ± 1.96 `stderr`.
-        effective_sample_size: how many of the agent's own rounds the logs are worth.
-    """
-
-    value: float
-    stderr: float
-    effective_sample_size: float
+METHODS = (*ESTIMATORS, "replay")
+ESTIMATED = (
+    "The propensities are estimated from the contexts. That assumes no hidden confounding: the logging policy must have "
+    "used nothing that bears on the reward and is not in the contexts."
+)
 
 
 def evaluate(
@@ -41,9 +35,9 @@ def evaluate(
     contexts: Any,
     actions: ArrayLike,
     rewards: ArrayLike,
-    propensities: ArrayLike,
+    propensities: ArrayLike | None = None,
     *,
-    method: str = "doubly_robust",
+    method: str = "shrunk_doubly_robust",
     mask: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Estimate:
@@ -59,39 +53,95 @@ def evaluate(
         contexts: [rows, ...] in every leaf, each as `select` takes it.
         actions: [rows], what the logging policy played.
         rewards: [rows], what that paid.
-        propensities: [rows], the probability that each action had.
-        method: for a fixed agent, "ips", its self-normalised form "snips", or "doubly_robust", which takes the agent's
-            own means as the model of the rewards. For a learning one, "replay", which keeps the rounds where it
-            agrees with the logs.
+        propensities: [rows], the probability that each action had. If None, they are estimated from the contexts,
+            with a warning, since that assumes no hidden confounding.
+        method: for a fixed agent, "ips", its self-normalised form "snips", "doubly_robust", "shrunk_doubly_robust",
+            whose interval is never wider than that of "ips", or "direct", which trusts a fitted model of the rewards.
+            For a learning agent, "replay", which keeps the rounds where it agrees with the logs.
         mask: [rows, arms], True where an arm could be played.
-        key: the randomness of "replay" and of those calls. By default a fixed one.
+        key: the randomness of "replay", of fitted models and of those calls. By default a fixed one.
     """
     check_choice("method", method, METHODS)
-    masks = {} if mask is None else {"mask": mask}
-    contexts, *logs = as_columns(
-        contexts=contexts, actions=actions, rewards=rewards, propensities=propensities, **masks
-    )
-    key = jax.random.key(0) if key is None else key
-    first = jax.tree.map(lambda x: x[0], next(chunks(contexts))[0])
-    num_arms = jax.eval_shape(agent.select, key, state, first).mean.shape[0]
-    actions, rewards, propensities = _checked(contexts, num_arms, *logs[:3])
-    allowed = logs[3] if masks else np.broadcast_to(True, (len(actions), num_arms))
+    evaluation = Evaluation(agent, state, contexts, actions, rewards, propensities, mask, key)
+    if propensities is None and method != "direct":
+        warnings.warn(ESTIMATED, stacklevel=2)
+    return evaluation.estimate(method)
 
-    if method == "replay":
-        kept = _replay(
-            key, agent, state, chunks(contexts, allowed, actions, rewards, propensities.min() / propensities)
-        )
-        weights, terms = kept[: len(actions)] / propensities.min(), rewards[kept[: len(actions)]]
-    else:
-        pieces = enumerate(chunks(contexts, allowed, actions))
-        parts = [jax.device_get(_score(key, index, agent, state, *chunk[:-1])) for index, chunk in pieces]
-        chosen, predicted, expected = np.concatenate(parts, axis=1, dtype=float)[:, : len(actions)]
-        weights = chosen / propensities
-        terms = expected + weights * (rewards - predicted) if method == "doubly_robust" else weights * rewards
-        if method == "snips":  # linearised around the ratio, so that the terms' spread gives its error
-            ratio = terms.sum() / weights.sum() if weights.any() else np.nan
-            terms = ratio + weights * (rewards - ratio) / (weights.mean() or 1)
-    return _summarise(method, terms, weights, rewards)
+
+class Evaluation:
+    """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods."""
+
+    def __init__(
+        self,
+        agent: Any,
+        state: Any,
+        contexts: Any,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        propensities: ArrayLike | None,
+        mask: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> None:
+        columns = {"contexts": contexts, "actions": actions, "rewards": rewards}
+        columns |= {name: x for name, x in {"propensities": propensities, "mask": mask}.items() if x is not None}
+        columns = dict(zip(columns, as_columns(**columns), strict=True))
+        self._agent, self._state, self._contexts = agent, state, columns["contexts"]
+        self._key = jax.random.key(0) if key is None else key
+        first = jax.tree.map(lambda x: x[0], next(chunks(self._contexts))[0])
+        num_arms, count = jax.eval_shape(agent.select, self._key, state, first).mean.shape[0], len(columns["actions"])
+        feedback = columns["actions"], columns["rewards"], columns.get("propensities", np.ones(count))
+        self._actions, self._rewards, logged = _checked(self._contexts, num_arms, *feedback)
+        self._logged = None if propensities is None else logged
+        self._masks = columns.get("mask", np.broadcast_to(True, (count, num_arms)))
+
+    def estimate(self, method: str) -> Estimate:
+        """Applies one of `METHODS`."""
+        propensities = self._fitted[3] if self._logged is None else self._logged
+        if method == "replay":
+            floor = thinning_floor(propensities, np.sum(self._masks, axis=1).clip(1), np.ptp(self._rewards))
+            columns = self._contexts, self._masks, self._actions, self._rewards, floor / propensities
+            kept = replay(self._key, self._agent, self._state, *columns)
+            return Estimate(*mean_of(self._rewards[kept]), effective_size(method, kept / floor, self._rewards))
+        chosen, predicted, expected = self._fitted[:3] if self._logged is None or method == "direct" else self._own
+        rounds = Rounds(chosen / propensities, self._rewards, predicted, expected)
+        return Estimate(*ESTIMATORS[method](rounds), effective_size(method, rounds.weights, self._rewards))
+
+    @functools.cached_property
+    def _own(self) -> np.ndarray:
+        """[3, rows]: the agent's probability and mean of the logged action, and its mean over its own choices."""
+        parts = [_reduced(actions, policy, mean) for (*_, actions), policy, mean in self._scored(slice(None))]
+        return np.concatenate(parts, axis=1)[:, : len(self._actions)]
+
+    @functools.cached_property
+    def _fitted(self) -> np.ndarray:
+        """[4, rows]: the same with a fitted model's means, and then the estimated propensity."""
+        count, folds = len(self._actions), models.folds_of(len(self._actions))
+        width = models.features_of(jax.tree.map(lambda x: x[:1], self._contexts)).size + 3 * self._masks.shape[1]
+        size = min(count, tuning.MODEL_ROWS, sizes.VALUES_IN_MODEL // width)
+        rows = np.sort(np.random.default_rng(1).choice(count, size, replace=False))
+        sample = jax.tree.map(lambda *x: np.concatenate(x)[:size], *(_inputs(*piece) for piece in self._scored(rows)))
+        fitted, parts = models.fit(self._key, sample, self._actions[rows], self._rewards[rows], folds[rows]), []
+        for piece, policy, mean in self._scored(slice(None), folds):
+            actions = piece[2]
+            chances, fitted_mean = jax.device_get(models.predict(fitted, _inputs(piece, policy, mean), piece[3]))
+            logged = np.maximum(chances[np.arange(len(actions)), actions], 1 / count)
+            parts.append(np.vstack([_reduced(actions, policy, fitted_mean), logged]))
+        return np.concatenate(parts, axis=1)[:, :count]
+
+    def _scored(self, rows: Any, *others: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """Yields padded pieces of the contexts, masks, actions and `others`, with the agent's probabilities and means."""
+        columns = jax.tree.map(operator.itemgetter(rows), (self._contexts, self._masks, self._actions, *others))
+        for index, (*piece, _) in enumerate(chunks(*columns)):
+            yield piece, *jax.device_get(_score(self._key, index, self._agent, self._state, *piece[:2]))
+
+
+def _inputs(piece: Any, policy: np.ndarray, mean: np.ndarray) -> models.Inputs:
+    return models.Inputs(models.features_of(piece[0]), np.stack([policy, mean], axis=-1, dtype=np.float32), piece[1])
+
+
+def _reduced(actions: np.ndarray, policy: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    played = np.arange(len(actions)), actions
+    return np.stack([policy[played], mean[played], np.sum(policy * mean, axis=1, dtype=float)], dtype=float)
 
 
 def _checked(contexts: Any, num_arms: int, actions: Any, rewards: Any, propensities: Any) -> tuple[np.ndarray, ...]:
@@ -118,57 +168,18 @@ def _check_of(field: Field, node: Any) -> tuple[str, Any, np.ndarray, str]:
 
 
 @compiled
-def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks: Any, actions: Any) -> Array:
-    """Returns [3, rows]: the logged action's probability and predicted reward, and the policy's predicted reward."""
+def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks: Any) -> tuple[Array, Array]:
+    """Returns each arm's probability and predicted reward: [rows, arms] twice."""
 
-    def one(row: tuple[Array, ...]) -> Array:
-        key, context, mask, action = row
+    def one(row: tuple[Array, ...]) -> tuple[Array, Array]:
+        key, context, mask = row
         if overrides(agent, "select", unless="probabilities"):
             keys = jax.random.split(key, sizes.SELECT_DRAWS)
             played = jax.vmap(lambda key: agent.select(key, state, context, mask).action)(keys)
             policy = jnp.mean(jax.nn.one_hot(played, len(mask), dtype=jnp.float32), axis=0)
         else:
             policy = agent.probabilities(state, context, mask)
-        mean = jnp.nan_to_num(agent.select(key, state, context, mask).mean)
-        return jnp.stack([policy[action], mean[action], jnp.sum(policy * mean)])
+        return policy, jnp.nan_to_num(agent.select(key, state, context, mask).mean)
 
-    keys = jax.random.split(jax.random.fold_in(key, index), len(actions))
-    return lax.map(one, (keys, contexts, masks, actions), batch_size=min(sizes.ROWS_SCORED, len(actions))).T
-
-
-def _replay(key: Array, agent: Any, state: Any, pieces: Any) -> np.ndarray:
-    state, kept = jax.tree.map(jnp.copy, state), []
-    for index, piece in enumerate(pieces):
-        state, matches = _replay_chunk(jax.random.fold_in(key, index), agent, state, piece)
-        kept.append(np.asarray(matches))
-    return np.concatenate(kept)
-
-
-@functools.partial(compiled, donate_argnames="state")
-def _replay_chunk(key: Array, agent: Any, state: Any, piece: tuple[Array, ...]) -> tuple[Any, Array]:
-    def step(state: Any, row: tuple[Array, ...]) -> tuple[Any, Array]:
-        key, draw, context, mask, action, reward, chance, valid = row
-        # Thinning the likelier actions makes the logs look uniform, which replay needs in order to be unbiased.
-        kept = valid & (draw < chance) & (agent.select(key, state, context, mask).action == action)
-        return fori_loop(kept.astype(int), lambda _, s: agent.update(s, context, action, reward), state), kept
-
-    select_key, thin_key = jax.random.split(key)
-    size = len(piece[-1])
-    return scan(step, state, (jax.random.split(select_key, size), jax.random.uniform(thin_key, (size,)), *piece))
-
-
-def _summarise(method: str, terms: np.ndarray, weights: np.ndarray, rewards: np.ndarray) -> Estimate:
-    effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
-    # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
-    missed, problem = 1 - weights.mean(), ""
-    if effective < tuning.FEW_SAMPLES:
-        problem = f"has an effective sample size of {effective:.0f}"
-    elif missed > max(tuning.MISSED_STDERRS * weights.std() / np.sqrt(len(weights)), tuning.MISSED_SHARE):
-        problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
-    elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
-        problem = "rests on rounds that all paid the same"
-    if problem:
-        advice = "so neither it nor its standard error can be trusted. Log more rounds, or explore more in them."
-        warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=3)
-    stderr = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.inf
-    return Estimate(float(terms.mean()) if len(terms) else np.nan, float(stderr), effective)
+    keys = jax.random.split(jax.random.fold_in(key, index), len(masks))
+    return lax.map(one, (keys, contexts, masks), batch_size=min(sizes.ROWS_SCORED, len(masks)))

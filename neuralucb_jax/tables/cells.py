@@ -56,7 +56,7 @@ def read_whole(source: Source, as_text: Collection[str], missing: Collection[str
         pointed |= pieces[-1].pointed
         plain = ((i, name) for i, name in enumerate(source.names) if isinstance(pieces[-1].columns[name], np.ndarray))
         source.hints.types = {index: pa.float64() if name in pointed else pa.int64() for index, name in plain}
-        size += sum(map(_bytes_of_text, pieces[-1].columns.values()))
+        size += sum(column.nbytes for column in pieces[-1].columns.values() if not isinstance(column, np.ndarray))
         check_size(size, limits.MAX_TEXT_BYTES)
     columns, source.hints.types = {}, {}
     for name in source.names:
@@ -73,12 +73,6 @@ def read_whole(source: Source, as_text: Collection[str], missing: Collection[str
         columns |= {name: pa.chunked_array(chunks[name]) for name in mixed}
     rows = np.concatenate([piece.rows for piece in pieces])
     return Table({name: columns[name] for name in source.names}, rows, pointed - set(mixed))
-
-
-def _bytes_of_text(column: Any) -> int:
-    if isinstance(column, np.ndarray):
-        return 0
-    return sum((chunk.indices if pa.types.is_dictionary(chunk.type) else chunk).nbytes for chunk in column.chunks)
 
 
 def _plain_numbers(column: pa.ChunkedArray, missing: Collection[str]) -> tuple[np.ndarray, bool] | None:

@@ -140,6 +140,12 @@ class Columns:
         """Says whether every value is missing."""
         return bool(self.gaps(name).all() if self._is_plain(name) else self._sample(name).gaps.all())
 
+    def holds_dates(self, name: str) -> bool:
+        """Says whether every value is a date, however few they are."""
+        if self.kind(name) != "category":
+            return False
+        return bool((self._sample(name).match(_MOMENTS["dates"]) | self._sample(name).gaps).all())
+
     def no_use(self, name: str) -> str | None:
         """Says why a column would only add noise, if it would."""
         if (kind := self.kind(name)) == "vector":

@@ -28,7 +28,7 @@ _NOT_TEXT = (
 )
 
 
-def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bool) -> Source:
+def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bool, keeps_gaps: bool) -> Source:
     """Looks at the form of the bytes that `opened` streams."""
     telling, lines, has_quotes = _survey(opened, is_limited)
     encoding = chardet.detect(telling, include_encodings=_ENCODINGS, max_bytes=limits.BLOCK_BYTES)["encoding"]
@@ -59,17 +59,18 @@ def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bo
         skipped=sum(map(len, head_lines[: _lines_through(head_lines, delimiter, header.row)])),
         width=max(collections.Counter(lengths or [0]).most_common(1)[0][0], len(names)),
         has_quotes=has_quotes,
+        keeps_gaps=keeps_gaps,
         is_spaced=' "' in head and bool(re.search(rf'(^|[{delimiter}]) +"[^"{delimiter}]', head, re.MULTILINE)),
         notes=[f"skipped the lines above the header in row {header.row}"] * header.has_title,
     )
     return Source(
-        names, functools.partial(text.batches, names), lines - 1, len(names), delimiter, text.notes, text.hints
+        names, functools.partial(text.batches, names), lines - header.row, len(names), delimiter, text.notes, text.hints
     )
 
 
 def _survey(opened: Callable[[], Any], is_limited: bool) -> tuple[bytes, int, bool]:
     """Returns the first block that is more than ASCII, the number of lines, and whether any quotation mark occurs."""
-    telling, size, lines, has_quotes = b"", 0, 1, False
+    telling, size, lines, has_quotes = b"", 0, 0, False
     with opened() as stream:
         while block := stream.read(limits.BLOCK_BYTES):
             check_size((size := size + len(block)) * is_limited)
@@ -116,6 +117,7 @@ class _Text:
     skipped: int  # the characters up to the end of the header
     width: int  # of most rows, which may end in more empty cells than the header does
     has_quotes: bool
+    keeps_gaps: bool
     is_spaced: bool  # spaces stand before opening quotation marks, where Arrow does not look for them
     notes: list[str]
     hints: Hints = dataclasses.field(default_factory=Hints)
@@ -124,7 +126,7 @@ class _Text:
     def batches(self, names: list[str]) -> Iterator[Batch]:
         """Yields the rows under the header, less the blank ones and the header's repeats."""
         repeats = 0
-        for batch in self._parsed():
+        for batch, text, first_row in self._parsed():
             if self.has_quotes and any(_has_line_break(column) for column in batch.data.columns):
                 self._check_quotes()
             if self.is_spaced:
@@ -134,12 +136,15 @@ class _Text:
                     raise self.header.wrong_length(batch.rows[np.argmin(is_blank)], self.width)
             batch = batch._replace(data=pa.table(batch.data.columns[: len(names)], names))
             blank, repeated = _rows_like(batch.data, [""] * len(names)), _rows_like(batch.data, self.header.cells)
+            if self.keeps_gaps and blank.any():
+                lines = _records(io.StringIO(text, newline=""), self.delimiter, strict=False)
+                blank &= np.isin(batch.rows, [first_row + row - 1 for row, cells in lines if not cells])
             repeats += int(repeated.sum())
             yield batch.take(np.flatnonzero(~blank & ~repeated)) if blank.any() or repeated.any() else batch
         if repeats and (note := f"skipped {counted(repeats, 'repeat')} of the header") not in self.notes:
             self.notes.append(note)
 
-    def _parsed(self) -> Iterator[Batch]:
+    def _parsed(self) -> Iterator[tuple[Batch, str, int]]:
         """Has Arrow parse blocks of whole lines. A block that ends inside a quoted cell waits for the next one."""
         row = self.header.row + 1
         with _decoded(self.opened, self.encoding) as file:
@@ -153,8 +158,8 @@ class _Text:
                 if '"' in text and text.count('"') % 2:
                     text += _rest_of_cell(file)
                 batch, count = self._parse(text.encode(), row)
+                yield batch, text, row
                 row += count
-                yield batch
 
     def _parse(self, data: bytes, first_row: int) -> tuple[Batch, int]:
         """Returns the rows of a block, and how many there are with the blank ones."""

@@ -21,7 +21,7 @@ from neuralucb_jax._core.machine import require
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.delimited import open_text
 from neuralucb_jax.tables.header import Record, column_names, find_header, is_filled, row_naming
-from neuralucb_jax.tables.source import Batch, Source, check_size
+from neuralucb_jax.tables.source import Batch, Source, check_size, compacted
 from neuralucb_jax.tables.words import counted
 
 
@@ -31,18 +31,21 @@ def name_of(table: Any) -> str:
 
 
 @contextlib.contextmanager
-def open_table(table: Any, expected: Sequence[str] = (), is_limited: bool = True) -> Iterator[Source]:
+def open_table(
+    table: Any, expected: Sequence[str] = (), is_limited: bool = True, keeps_gaps: bool = False
+) -> Iterator[Source]:
     """Opens a file by its content, not its suffix. Any `ValueError` inside the block gains the file's name.
 
     Args:
         table: a path, a data frame of pandas, Polars or Arrow, a dict of columns, or a list of records.
         expected: names of columns. A row that holds one is taken as the header.
         is_limited: refuses a file that is too large to be read whole.
+        keeps_gaps: a row of text whose cells are all empty is a row. Otherwise it is skipped, as an empty line is.
     """
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(table, str | os.PathLike):
-                yield _from_file(Path(table), expected, is_limited, stack)
+                yield _from_file(Path(table), expected, is_limited, keeps_gaps, stack)
             else:
                 yield _from_frame(table)
     except (EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid, OSError) as error:
@@ -53,7 +56,9 @@ def open_table(table: Any, expected: Sequence[str] = (), is_limited: bool = True
         raise ValueError(f"Cannot read {name_of(table)}: {error}") from error
 
 
-def _from_file(path: Path, expected: Sequence[str], is_limited: bool, stack: contextlib.ExitStack) -> Source:
+def _from_file(
+    path: Path, expected: Sequence[str], is_limited: bool, keeps_gaps: bool, stack: contextlib.ExitStack
+) -> Source:
     if not path.exists() or path.is_dir():
         raise ValueError("it is a folder, not a file." if path.is_dir() else "there is no such file.")
 
@@ -70,7 +75,7 @@ def _from_file(path: Path, expected: Sequence[str], is_limited: bool, stack: con
     if is_packed := _start(opened).startswith(b"\x1f\x8b"):
         opened = functools.partial(gzip.open, path)
     if not (start := _start(opened)).startswith((b"PAR1", b"PK\x03\x04")):
-        return open_text(opened, expected, is_limited)
+        return open_text(opened, expected, is_limited, keeps_gaps)
     if is_packed:  # these formats are read from their end
         with opened() as stream:
             check_size(len(stream.read(limits.MAX_ARCHIVE_BYTES + 1)), limits.MAX_ARCHIVE_BYTES)
@@ -114,7 +119,8 @@ def _plain(column: Any) -> Any:
     """Leaves numbers, lists and text as they are, and writes anything else as text."""
     kind, types = column.type, pa.types
     if types.is_dictionary(kind):
-        return column if types.is_string(kind.value_type) else _with_plain_values(column)
+        column = compacted(column)
+        return pa.DictionaryArray.from_arrays(column.indices, _plain(column.dictionary).cast(pa.string()))
     if types.is_boolean(kind):
         return pc.if_else(column, "True", "False")
     if types.is_timestamp(kind):  # without its zone, for which Arrow would need a database
@@ -124,11 +130,6 @@ def _plain(column: Any) -> Any:
     if "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
         return pa.array(list(map(_text, column.to_pylist())), pa.string())
     return column.cast(pa.string())
-
-
-def _with_plain_values(column: Any) -> Any:
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    return pa.DictionaryArray.from_arrays(column.indices, _plain(column.dictionary).cast(pa.string()))
 
 
 def _from_frame(frame: Any) -> Source:

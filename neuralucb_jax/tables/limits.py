@@ -23,6 +23,7 @@ ROWS_UNPACKED = 64  # of a Parquet column whose strings each repeat the one befo
 HEAD_CHARACTERS = 2**19
 SAMPLE_ROWS = 200
 HEADER_SLACK = 5  # a header may lie this many rows below the first full one, under a title that is itself a table
+SAMPLED_ROWS, SAMPLED_CELLS, SAMPLED_BYTES = 500_000, 2**23, 2**28  # of a log, from which a policy's fields are chosen
 JUDGED_ROWS = 10_000  # from which a column is found to hold numbers, dates or text
 PROBED_CELLS = 32  # of a column, which are tried as numbers before all of it is
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ class Batch(NamedTuple):
 
     def take(self, wanted: np.ndarray) -> "Batch":
         """Keeps the rows at these places."""
-        return Batch(self.data.take(as_arrow(wanted)), self.rows[wanted])
+        data = self.data.take(as_arrow(wanted))
+        return Batch(pa.table(list(map(compacted, data.columns)), data.column_names), self.rows[wanted])
 
 
 @dataclasses.dataclass
@@ -41,22 +42,25 @@ class Source:
     notes: list[str] = dataclasses.field(default_factory=list)  # on what was skipped
     hints: Hints = dataclasses.field(default_factory=Hints)
 
-    def pieces(self, size: int | None = None) -> Iterator[Batch]:
-        """Yields all the rows: `size` at a time, or as the format gives them."""
+    def pieces(self, size: int | None = None, names: list[str] | None = None) -> Iterator[Batch]:
+        """Yields all the rows of some columns, or of all: `size` at a time, or as the format gives them."""
+        batches = (Batch(data.select(names) if names else data, rows) for data, rows in self.read())
         is_empty = True
-        for batch in self.read() if size is None else _regrouped(self.read(), size):
+        for batch in batches if size is None else _regrouped(batches, size):
             if len(batch.rows):
                 is_empty = False
                 yield batch
         if is_empty:
             raise ValueError("it has a header and no rows.")
 
-    def sample(self, size: int) -> Batch:
-        """Returns about `size` rows from all over the table, or all of them if there are no more."""
-        share = size / self.num_rows if self.num_rows else 1
+    def sample(self) -> Batch:
+        """Returns rows from all over the table: all of them, unless they are too many to hold."""
         # Unlike every n-th row, a fixed draw cannot fall in step with a pattern in the file.
-        random, kept = np.random.default_rng(0), []
+        random, kept, share = np.random.default_rng(0), [], 0.0
         for batch in self.pieces():
+            row_bytes = max(batch.data.nbytes / len(batch.rows), 1)
+            size = min(limits.SAMPLED_ROWS, limits.SAMPLED_CELLS / self.width, limits.SAMPLED_BYTES / row_bytes)
+            share = share or size / max(self.num_rows, 1)
             kept.append(batch if share >= 1 else batch.take(np.flatnonzero(random.random(len(batch.rows)) < share)))
         return joined(kept)
 
@@ -80,6 +84,15 @@ def as_arrow(numbers: np.ndarray) -> pa.Array:
     """Wraps a vector of numbers."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def compacted(column: Any) -> Any:
+    """Frees the values of a dictionary that no row uses."""
+    if not pa.types.is_dictionary(column.type):
+        return column
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    used = column.indices.cast(pa.int32()).dictionary_encode()
+    return pa.DictionaryArray.from_arrays(used.indices, column.dictionary.take(used.dictionary))
 
 
 def joined(batches: list[Batch]) -> Batch:

@@ -1,0 +1,82 @@
+"""How often each estimator's 95% interval covers a known truth, and how wide it is beside that of IPS."""
+
+import warnings
+
+import jax
+import numpy as np
+
+import neuralucb_jax as nj
+from benchmarks import common
+from neuralucb_jax.cli.report import table
+from neuralucb_jax.offline.evaluation import Evaluation
+
+FEATURES, ARMS = 6, 5
+METHODS = ["shrunk_doubly_robust", "doubly_robust", "ips", "direct"]
+
+
+class World:
+    """Rewards and a logging policy that both depend on the context, so that the logs are confounded."""
+
+    def __init__(self, rate=None, sharpness=1.0, is_curved=False, epsilon=None):
+        self.rate, self.sharpness, self.is_curved, self.epsilon = rate, sharpness, is_curved, epsilon
+        self.slopes = np.random.default_rng(0).normal(size=(3, FEATURES, ARMS)) / FEATURES**0.5
+
+    def draw(self, rows, seed):
+        """Returns the logs, and every arm's mean reward."""
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(rows, FEATURES)).astype(np.float32)
+        first, second, other = x @ self.slopes
+        score = first * second + np.abs(first) if self.is_curved else first
+        means = 1 / (1 + np.exp(-score) * (1 / self.rate - 1)) if self.rate else 2 + score
+        chances = np.exp(self.sharpness * (0.6 * score + 0.8 * other).clip(-3, 3))
+        if self.epsilon:
+            chances = self.epsilon / ARMS + (1 - self.epsilon) * (chances == chances.max(axis=1, keepdims=True))
+        chances /= chances.sum(axis=1, keepdims=True)
+        played = np.arange(rows), (rng.random((rows, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+        rewards = rng.random(rows) < means[played] if self.rate else means[played] + rng.normal(size=rows)
+        return (x, played[1], rewards.astype(float), chances[played]), means
+
+
+WORLDS = {
+    "uniform logs, 10% clicks": World(0.1, sharpness=0),
+    "softmax logs, 10% clicks": World(0.1),
+    "softmax logs, 1% clicks": World(0.01),
+    "sharp logs, normal rewards": World(sharpness=2),
+    "ε-greedy logs, 30% clicks": World(0.3, epsilon=0.2),
+    "curved logs and rewards": World(is_curved=True),
+}
+
+
+def measure(world, rows, seeds, is_logged):
+    """Returns each method's coverage, and its mean width over that of IPS."""
+    agent, (logs, _) = nj.LinUCB(ARMS, rule=nj.rules.UCB(0.05)), world.draw(2000, 10**6)
+    state = nj.offline.warm_start(agent, agent.init(jax.random.key(0), logs[0][0]), *logs[:3])
+    (contexts, *_), means = world.draw(1_000_000, 10**6 + 1)
+    truth = np.mean(np.sum(jax.vmap(agent.probabilities, (None, 0))(state, contexts) * means, axis=1), dtype=float)
+    estimates = []
+    for seed in range(seeds):
+        *logs, propensities = world.draw(rows, seed)[0]
+        evaluation = Evaluation(agent, state, *logs, propensities if is_logged else None)
+        estimates.append([evaluation.estimate(method)[:2] for method in METHODS])
+    values, errors = np.moveaxis(np.array(estimates), 2, 0)
+    widths = errors.mean(axis=0)
+    return np.mean(np.abs(values - truth) <= 1.96 * errors, axis=0), widths / widths[METHODS.index("ips")]
+
+
+def main():
+    flags = common.parser(__doc__)
+    flags.add_argument("--rows", type=int, default=5_000)
+    flags.add_argument("--seeds", type=int, default=200)
+    options, rows = flags.parse_args(), []
+    results = common.Results(options.out / f"coverage-{options.rows}-{options.seeds}.json")
+    warnings.simplefilter("ignore", UserWarning)
+    for name, world in WORLDS.items():
+        for source in ("logged", "estimated"):
+            arguments = world, options.rows, options.seeds, source == "logged"
+            figures = results.get(f"{name}, {source}", lambda arguments=arguments: measure(*arguments))
+            rows.append([name, source, *(f"{covered:.0%}, {width:.2f}" for covered, width in figures.T)])
+    print(common.machine(), table(["logs", "propensities", *METHODS], rows), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

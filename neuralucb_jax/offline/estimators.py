@@ -1,0 +1,104 @@
+"""The estimators of a fixed policy's value, as NumPy formulas over one number for each logged round.
+
+w is a round's weight: the policy's probability of the logged action, over its propensity. q is a model of the rewards.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from neuralucb_jax._core import tuning
+
+
+class Estimate(NamedTuple):
+    """An estimate of the mean reward per round.
+
+    Attributes:
+        value: the estimate.
+        stderr: its standard error. A 95% interval is `value` ± 1.96 `stderr`.
+        effective_sample_size: how many of the agent's own rounds the logs are worth.
+    """
+
+    value: float
+    stderr: float
+    effective_sample_size: float
+
+
+class Rounds(NamedTuple):
+    """What the estimators need to know. Each field is [rows]."""
+
+    weights: np.ndarray
+    rewards: np.ndarray
+    predicted: np.ndarray  # q of the logged action
+    expected: np.ndarray  # the policy's mean of q over the arms
+
+
+def mean_of(terms: np.ndarray) -> tuple[float, float]:
+    """Returns the mean of independent terms, and its standard error."""
+    stderr = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.inf
+    return float(terms.mean()) if len(terms) else np.nan, float(stderr)
+
+
+def _ips(rounds: Rounds) -> tuple[float, float]:
+    return mean_of(rounds.weights * rounds.rewards)
+
+
+def _snips(rounds: Rounds) -> tuple[float, float]:
+    weights, rewards = rounds[:2]
+    ratio = weights @ rewards / weights.sum() if weights.any() else np.nan
+    # Linearised around the ratio, so that the terms' spread gives its error.
+    return mean_of(ratio + weights * (rewards - ratio) / (weights.mean() or 1))
+
+
+def _doubly_robust(rounds: Rounds) -> tuple[float, float]:
+    return mean_of(rounds.expected + rounds.weights * (rounds.rewards - rounds.predicted))
+
+
+def _direct(rounds: Rounds) -> tuple[float, float]:
+    """The model's noise comes from the same residuals that the doubly robust estimate sums, and so does the error."""
+    return float(rounds.expected.mean()), _doubly_robust(rounds)[1]
+
+
+def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
+    """Clips w at √rows, and replaces q by the a + b·q that leaves the least variance. With a = b = 0 that is IPS."""
+    weights, rewards, predicted, expected = rounds
+    weights = np.minimum(weights, np.sqrt(len(weights)))
+    controls = np.stack([1 - weights, expected - weights * predicted], axis=1)  # whose true means are 0
+    centred, terms = controls - controls.mean(axis=0), weights * rewards
+    inverse = np.linalg.pinv(centred / (scale := np.abs(controls).max(axis=0) + 1e-30), rcond=tuning.LEAST_CONTROL)
+    inverse /= scale[:, None]
+    terms = terms - controls @ (inverse @ terms)
+    # The jackknife's error allows for the two fitted numbers, which a few heavy rounds may have decided.
+    leverage = 1 / len(terms) + np.sum(centred * inverse.T, axis=1)
+    influence = (1 / len(terms) - controls.mean(axis=0) @ inverse) / np.maximum(1 - leverage, 1e-9)
+    stderr = float(np.linalg.norm(influence * (terms - terms.mean())))
+    plain = _ips(rounds)
+    return (float(terms.mean()), stderr) if stderr < plain[1] < np.inf else plain
+
+
+ESTIMATORS: dict[str, Callable[[Rounds], tuple[float, float]]] = {
+    "shrunk_doubly_robust": _shrunk_doubly_robust,
+    "doubly_robust": _doubly_robust,
+    "ips": _ips,
+    "snips": _snips,
+    "direct": _direct,
+}
+
+
+def effective_size(method: str, weights: np.ndarray, rewards: np.ndarray) -> float:
+    """Returns the effective sample size, and warns if the logs say too little about the policy."""
+    effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+    # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
+    missed, problem = 1 - weights.mean(), ""
+    if effective < tuning.FEW_SAMPLES:
+        problem = f"has an effective sample size of {effective:.0f}"
+    elif missed > max(tuning.MISSED_STDERRS * weights.std() / np.sqrt(len(weights)), tuning.MISSED_SHARE):
+        problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
+    elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
+        problem = "rests on rounds that all paid the same"
+    if problem:
+        advice = "so neither it nor its standard error can be trusted. Log more rounds, or explore more in them."
+        warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=5)
+    return effective

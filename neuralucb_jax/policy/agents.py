@@ -1,0 +1,114 @@
+"""Fits an agent to a policy's arms, and spells a built-in one in JSON."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+
+from neuralucb_jax._core import tuning
+from neuralucb_jax.agents.blends import Auto, Blend
+from neuralucb_jax.agents.designs import given_members, is_built_in
+from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB, PaperNeuralUCB
+from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
+from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
+from neuralucb_jax.networks import MLP, NTKMLP
+from neuralucb_jax.rules import UCB, EpsilonGreedy, Thompson
+from neuralucb_jax.rules.radius import ConfidenceRadius
+
+# These names are part of the file format.
+_CLASSES: dict[str, type] = {
+    **{"Auto": Auto, "Blend": Blend, "LinUCB": LinUCB, "LinTS": LinTS, "KernelUCB": KernelUCB},
+    **{"NeuralUCB": NeuralUCB, "NeuralTS": NeuralTS, "NeuralEpsilonGreedy": NeuralEpsilonGreedy},
+    **{"NeuralUCB.paper": PaperNeuralUCB, "NeuralUCB0": NeuralUCB0, "NTKUCB": NTKUCB},
+    **{"UCB": UCB, "EpsilonGreedy": EpsilonGreedy, "Thompson": Thompson, "ConfidenceRadius": ConfidenceRadius},
+    **{"MLP": MLP, "NTKMLP": NTKMLP},
+}
+_LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
+_TUNED = ("exploration", "regularization", "learning_rate")  # a network's defaults depend on the arms and the loss
+
+
+def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary: bool = False) -> Any:
+    """Returns the policy's agent. `agent` is None for `Auto`, an instance, or a function of `num_arms` such as a class.
+
+    Unless it is an instance, it gets the logistic loss for rewards that are all 0 or 1.
+    """
+    is_factory = agent is None or callable(agent)
+    agent = (agent or Auto)(num_arms) if is_factory else agent
+    if not is_built_in(agent):
+        raise ValueError(f"agent must be one of this library's agents, such as LinUCB(), but it is {agent!r}.")
+    if num_arms and agent.num_arms not in (None, num_arms):
+        raise ValueError(f"agent has num_arms={agent.num_arms}, but there are {num_arms} arms. Leave num_arms out.")
+    agent = _adapted(agent, num_arms, is_binary and is_factory)
+    if epsilon is None:
+        explores = type(agent.rule) is not UCB or agent.rule.epsilon > 0
+        return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON))
+    if not isinstance(agent.rule, UCB | EpsilonGreedy):
+        raise ValueError(f"The rule {type(agent.rule).__name__} explores in its own way. Leave epsilon out.")
+    return agent.replace(rule=agent.rule.replace(epsilon=epsilon))
+
+
+def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
+    if members := given_members(agent):
+        return agent.replace(members=tuple(_adapted(member, num_arms, is_logistic) for member in members))
+    changes: dict[str, Any] = {"num_arms": num_arms}
+    if is_logistic and hasattr(agent, "loss") and not isinstance(agent, PaperNeuralUCB):
+        changes["loss"] = "logistic"
+    if isinstance(agent, NeuralUCB):
+        default = agent.replace(**dict.fromkeys(_TUNED))
+        changes |= {name: None for name in _TUNED if getattr(agent, name) == getattr(default, name)}
+    return agent.replace(**changes)
+
+
+def exploration_of(agent: Any) -> str:
+    """Says how an agent explores, in a sentence."""
+    if not isinstance(agent.rule, UCB | EpsilonGreedy):
+        return f"It explores by the rule {type(agent.rule).__name__}."
+    if not agent.rule.epsilon:
+        return "It never chooses at random, so its logs will say little about other policies."
+    return f"It explores: {100 * agent.rule.epsilon:g}% of its choices are random, so that its logs can be evaluated."
+
+
+def takes_raw_inputs(agent: Any) -> bool:
+    """Says whether an agent scales its inputs and has an intercept of its own."""
+    return isinstance(agent, Auto) or getattr(agent, "normalize", False)
+
+
+def embeds(agent: Any) -> bool:
+    """Says whether an agent takes a large vocabulary, or makes a column of each value."""
+    if members := given_members(agent):
+        return all(map(embeds, members))
+    return isinstance(agent, Auto) or (isinstance(agent, NeuralUCB) and not isinstance(agent.network, NTKMLP))
+
+
+def needs_unit_rewards(agent: Any) -> bool:
+    """Says whether the rewards must lie from 0 to 1."""
+    return getattr(agent, "loss", None) == "logistic" or any(map(needs_unit_rewards, given_members(agent)))
+
+
+def spelled(value: Any) -> Any:
+    """Returns an agent as JSON. It raises `LookupError` if it holds code other than this library's, optax's or JAX's."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(spelled, value))
+    for library, module in _LIBRARIES.items():
+        if getattr(module, getattr(value, "__name__", ""), None) is value:
+            return {"library": library, "function": value.__name__}
+    name = {kind: name for name, kind in _CLASSES.items()}[type(value)]
+    given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init)
+    kept = ((f.name, each) for f, each in given if f.name != "parent" and not _is_default_function(f, each))
+    return {"class": name, "settings": {setting: spelled(each) for setting, each in kept}}
+
+
+def _is_default_function(field: dataclasses.Field[Any], value: Any) -> bool:
+    return value is field.default and callable(value) and not dataclasses.is_dataclass(value)
+
+
+def built(spelling: Any) -> Any:
+    """Undoes `spelled`."""
+    if not isinstance(spelling, dict):
+        return tuple(map(built, spelling)) if isinstance(spelling, list) else spelling
+    if "library" in spelling:
+        return getattr(_LIBRARIES[spelling["library"]], spelling["function"])
+    return _CLASSES[spelling["class"]](**{name: built(each) for name, each in spelling["settings"].items()})

@@ -1,0 +1,136 @@
+"""Turns records into an agent's contexts."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from neuralucb_jax.contexts.nodes import Category
+from neuralucb_jax.policy.fields import Field, Number, Vocabulary
+from neuralucb_jax.policy.values import key_of
+from neuralucb_jax.tables.words import find, listed, spelling
+
+if TYPE_CHECKING:
+    from neuralucb_jax.tables.columns import Columns
+
+
+class Packing(NamedTuple):
+    """How one vector holds a record, so that it reaches the device in one piece: numbers, then categories' rows."""
+
+    width: int
+    categories: tuple[tuple[str, int], ...]  # each name with its capacity
+
+    def context(self, packed: Any) -> dict[str, Any]:
+        """Unpacks [..., width + categories]."""
+        rows = packed[..., self.width :].astype(np.int32)
+        categories = {name: Category(rows[..., index], size) for index, (name, size) in enumerate(self.categories)}
+        return {"numbers": packed[..., : self.width], "categories": categories}
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """The fields of a record. It is immutable: learning returns another one.
+
+    Attributes:
+        fields: in the order of the columns.
+        missing: the folded texts that stand for a missing value.
+        mark: the decimal mark of a number given as text, where either would fit.
+        has_intercept: a 1 follows the numbers. It always does if there are no others.
+    """
+
+    fields: tuple[Field, ...]
+    missing: frozenset[str]
+    mark: str
+    has_intercept: bool
+
+    @functools.cached_property
+    def vocabularies(self) -> list[Vocabulary]:
+        """The categorical fields."""
+        return [field for field in self.fields if isinstance(field, Vocabulary)]
+
+    @functools.cached_property
+    def packing(self) -> Packing:
+        """The layout of what it encodes."""
+        width = sum(field.width for field in self._quantities) + len(self._intercept)
+        return Packing(width, tuple((field.name, field.capacity) for field in self.vocabularies))
+
+    def clean(self, record: Any, what: str = "The record") -> dict[str, Any]:
+        """Checks a record, and returns its own fields as JSON can hold them."""
+        record, cleaned = as_mapping(record, what), {}
+        for field in self.fields:
+            value = record[field.name if field.name in record else self._key_for(field.name, record, what)]
+            try:
+                cleaned[field.name] = field.clean(value, self.missing, self.mark)
+            except ValueError as error:
+                raise ValueError(
+                    f"{what} has {reprlib.repr(value)} under {field.name!r}, which {error}. Pass None if it is missing."
+                ) from None
+        return cleaned
+
+    def encode(self, cleaned: Mapping[str, Any]) -> np.ndarray:
+        """Packs a clean record."""
+        numbers = [number for field in self._quantities for number in field.encode(cleaned[field.name])]
+        rows = [field.row_of(key_of(cleaned[field.name], self.missing)) for field in self.vocabularies]
+        return np.array(numbers + self._intercept + rows, np.float32)
+
+    def with_record(self, cleaned: Mapping[str, Any]) -> Self:
+        """Returns the encoder after it has learned a clean record's categories."""
+        return self._with({f.name: f.with_keys([key_of(cleaned[f.name], self.missing)]) for f in self.vocabularies})
+
+    def encode_all(
+        self, columns: "Columns", learns: bool, given: Mapping[str, tuple[list[Any], np.ndarray]] | None = None
+    ) -> tuple[Self, np.ndarray]:
+        """Packs each row of a table, and may learn its categories first. Some may be `given` in place of a column."""
+        packed, start = np.ones((len(columns), self.packing.width + len(self.vocabularies)), np.float32), 0
+        for field in self._quantities:
+            name = column_for(field.name, columns.names)
+            remedy = "Write a plain number there, or empty the cell."
+            values = (
+                columns.numbers(name, remedy) if isinstance(field, Number) else columns.vectors(name, len(field.fill))
+            )
+            packed[:, start : (start := start + field.width)] = field.encode_all(values)
+        learned = {}
+        for index, vocabulary in enumerate(self.vocabularies, self.packing.width):
+            name = vocabulary.name
+            cells, codes = given[name] if given and name in given else columns.distinct(column_for(name, columns.names))
+            learned[name], packed[:, index] = vocabulary.encode_all(cells, codes, self.missing, learns)
+        return self._with(learned), packed
+
+    @functools.cached_property
+    def _quantities(self) -> list[Any]:
+        return [field for field in self.fields if not isinstance(field, Vocabulary)]
+
+    @property
+    def _intercept(self) -> list[float]:
+        return [1.0] * (self.has_intercept or not self._quantities)
+
+    def _with(self, learned: Mapping[str, Vocabulary]) -> Self:
+        if all(learned[field.name] is field for field in self.vocabularies):
+            return self
+        return dataclasses.replace(self, fields=tuple(learned.get(field.name, field) for field in self.fields))
+
+    def _key_for(self, name: str, record: Mapping[Any, Any], what: str) -> Any:
+        keys = {str(key): key for key in record}
+        if (found := spelling([name], keys)) is None:
+            raise ValueError(
+                f"{what} has no key {name!r}, only {listed(keys) or 'none'}. Pass None if its value is missing."
+            )
+        return keys[found]
+
+
+def column_for(name: str, present: list[str]) -> str:
+    """Finds the column of a policy's field."""
+    return name if name in present else find([name], present, "policy")
+
+
+def as_mapping(record: Any, what: str) -> Mapping[Any, Any]:
+    """Takes a dict, a named tuple or a row of pandas."""
+    for method in ("_asdict", "to_dict") if type(record) is not dict else ():
+        if hasattr(record, method) and getattr(record, "ndim", 1) == 1:
+            return getattr(record, method)()
+    if not isinstance(record, Mapping):
+        raise ValueError(f"{what} must be a dict from names to values, but it is {reprlib.repr(record)}.")
+    return record

@@ -1,0 +1,230 @@
+"""Builds a policy from logs, and teaches it more of them, a part at a time."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax.offline.warm import warm_start
+from neuralucb_jax.policy.agents import agent_for, needs_unit_rewards
+from neuralucb_jax.policy.arms import IDENTITY, Arms, Name, name_in_log
+from neuralucb_jax.policy.encoder import Encoder, column_for
+from neuralucb_jax.policy.fields import Field, Number, Vector, Vocabulary
+from neuralucb_jax.policy.schema import Wishes, expected_values, field_of_column
+from neuralucb_jax.policy.snapshot import UNIT_REWARDS, Snapshot, started, wishes_for, with_arms
+from neuralucb_jax.policy.values import key_of
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.cells import table_of
+from neuralucb_jax.tables.columns import Columns
+from neuralucb_jax.tables.formats import open_table
+from neuralucb_jax.tables.logs import Roles, expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
+from neuralucb_jax.tables.source import Source
+from neuralucb_jax.tables.words import as_names, find_each, is_named_like_an_id, spelling
+
+
+class Stream:
+    """A table that is too long to hold: a sample of its rows, and all of them in parts.
+
+    Args:
+        source: the table.
+        missing: the folded cells that stand for a missing value.
+        as_text: the columns whose cells matter as they are written.
+    """
+
+    def __init__(self, source: Source, missing: frozenset[str], as_text: Sequence[str]) -> None:
+        self.source, self._missing = source, missing
+        as_text = [*as_text, *filter(is_named_like_an_id, source.names)]
+        self.sample = Columns(table_of(source.sample(), as_text, missing), source.delimiter, missing)
+
+    def parts(self, fields: Sequence[Field], others: Sequence[str] = ()) -> Iterator[Columns]:
+        """Yields the columns of these fields and some `others`. How many rows a part has depends on the fields alone."""
+        fields = [field for field in fields if field.name != IDENTITY]
+        names = [column_for(field.name, self.source.names) for field in fields]
+        as_text = [name for name, field in zip(names, fields, strict=True) if isinstance(field, Vocabulary)]
+        width = sum(len(field.fill) if isinstance(field, Vector) else 1 for field in fields)
+        size = min(sizes.ROWS_IN_PART, sizes.VALUES_IN_PART // max(width, 1))
+        for batch in self.source.pieces(size, list(dict.fromkeys([*names, *others])) or self.source.names[:1]):
+            table = table_of(batch, [*as_text, *others[:1]], self._missing)
+            yield Columns(table, self.source.delimiter, self._missing, self.sample.mark)
+
+
+class Log(Stream):
+    """A stream of logged rounds."""
+
+    def __init__(self, source: Source, missing: frozenset[str], as_text: Sequence[str], roles: Roles) -> None:
+        super().__init__(source, missing, [roles.action, *as_text])
+        self.roles = roles
+
+    def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
+        """Yields parts with the feedback."""
+        return self.parts(fields, [name for name in self.roles if name])
+
+
+def all_fields(snapshot: Snapshot) -> list[Field]:
+    """Lists the fields of the records and of the arms."""
+    return [*snapshot.encoder.fields, *(snapshot.arms.encoder.fields if snapshot.arms.encoder else ())]
+
+
+@contextlib.contextmanager
+def first_log(
+    logs: Any,
+    named: Mapping[str, str | None],
+    *,
+    drop: Any,
+    categorical: Any,
+    arm_features: Any,
+    missing: Any,
+    capacity: Any,
+    agent: Any,
+    epsilon: float | None,
+    seed: int,
+) -> Iterator[tuple[Log, Snapshot, list[str]]]:
+    """Opens logs. It gives them with a policy that fits them and has learned nothing, and with notes on the columns."""
+    wishes = wishes_for(agent_for(agent, None, epsilon), categorical, capacity, missing)
+    with open_table(logs, expected_names(named), is_limited=False) as source:
+        left_out = find_each(drop, source.names, "drop")
+        present = [name for name in source.names if name not in left_out]
+        described = find_each(arm_features, present, "arm_features")
+        wishes = wishes._replace(categorical=find_each(categorical, source.names, "categorical"))
+        log = Log(source, wishes.missing, wishes.categorical, find_roles(present, named))
+        encoder, arms, notes = _encoders(log, [n for n in present if n not in log.roles], described, wishes)
+        names, is_binary = _survey(log, encoder, arms)
+        if not 2 <= len(names) <= (limits.MAX_ARMS if arms is None else np.inf):
+            raise ValueError(
+                f"column {log.roles.action!r} has {len(names):,} distinct values, but a log may have from 2 to "
+                f"{limits.MAX_ARMS:,} arms, or more with `arm_features`. Name the column that holds the actions."
+            )
+        agent = agent_for(agent, None if arms else len(names), epsilon, is_binary)
+        snapshot = started(agent, encoder, Arms({} if arms else names, encoder=arms), seed, log.roles._asdict())
+        yield log, snapshot, notes + propensity_hint(present, log.roles)
+
+
+@contextlib.contextmanager
+def later_log(logs: Any, named: Mapping[str, str | None], snapshot: Snapshot, drop: Any = ()) -> Iterator[Log]:
+    """Opens more logs. Unless `named`, a role's column is called as in the first log, or has a usual name."""
+    snapshot.check_learns()
+    fields = all_fields(snapshot)
+    expected = [*expected_names(named), *filter(None, snapshot.roles.values())]
+    with open_table(logs, expected, is_limited=False) as source:
+        taken = {spelling([field.name], source.names) for field in fields} | {*find_each(drop, source.names, "drop")}
+        present = [name for name in source.names if name not in taken]
+        earlier = {role: spelling(as_names(name), present) for role, name in snapshot.roles.items()}
+        roles = find_roles(present, earlier | {role: name for role, name in named.items() if name})
+        as_text = [spelling([f.name], source.names) or "" for f in fields if isinstance(f, Vocabulary)]
+        yield Log(source, snapshot.encoder.missing, as_text, roles)
+
+
+def _encoders(log: Log, names: list[str], described: list[str], wishes: Wishes) -> tuple[Encoder, Any, list[str]]:
+    """Returns the encoders of the records and of the arms, and a note on the columns that are of no use."""
+    sample, (_, propensities) = log.sample, read_feedback(log.sample, log.roles)
+    actions = sample.categories(log.roles.action)[0]
+    found = {name: field_of_column(sample, name, wishes) for name in names}
+    fields = {name: field for name, field in found.items() if not isinstance(field, str)}
+    shared = tuple(field for name, field in fields.items() if name not in described)
+    refuse_leaks({field.name: _comparable(sample, field) for field in shared}, actions, propensities)
+    mark, arms = sample.mark or ".", None
+    if described:
+        identity = wishes.identity(IDENTITY, expected_values(actions))
+        arms = Encoder((*(fields[name] for name in described if name in fields), identity), wishes.missing, mark, False)
+    wishes.check_names([*shared, *(arms.fields if arms else ())])
+    useless = [f"{name!r} ({reason})" for name, reason in found.items() if isinstance(reason, str)]
+    return (
+        Encoder(shared, wishes.missing, mark, wishes.standardises),
+        arms,
+        [f"dropped {', '.join(useless)}"] * bool(useless),
+    )
+
+
+def _comparable(columns: Columns, field: Field) -> np.ndarray:
+    if isinstance(field, Vocabulary):
+        return columns.categories(field.name)[0]
+    values = columns.numbers(field.name) if isinstance(field, Number) else columns.vectors(field.name)
+    return field.encode_all(values)[:, 0]
+
+
+def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str, Name], bool]:
+    """Checks every row, before any time goes into learning. It returns the arms, and whether all rewards are 0 or 1."""
+    names: dict[str, Name] = {}
+    is_binary, fields = True, [*encoder.fields, *(arms.fields if arms else ())]
+    for columns in log.rounds(fields):
+        is_binary &= bool(np.isin(read_feedback(columns, log.roles)[0], (0, 1)).all())
+        names = {key_of(name): name for name in reversed(played(columns, log.roles)[0])} | names
+        quantities = tuple(field for field in fields if not isinstance(field, Vocabulary))
+        dataclasses.replace(encoder, fields=quantities).encode_all(columns, learns=False)
+    return _in_order(names), is_binary
+
+
+def _in_order(names: dict[str, Name]) -> dict[str, Name]:
+    return dict(sorted(names.items(), key=lambda pair: (1, pair[0]) if isinstance(pair[1], str) else (0, pair[1])))
+
+
+def played(columns: Columns, roles: Roles) -> tuple[list[Name], np.ndarray]:
+    """Returns the arms' names as they are written, and each row's place among them."""
+    cells, codes = columns.distinct(roles.action)
+    return list(map(name_in_log, cells)), codes
+
+
+def with_logged_arms(snapshot: Snapshot, columns: Columns, roles: Roles) -> Snapshot:
+    """Adds the arms that are new in these rows, and takes each arm's features from its last row."""
+    arms, (written, codes) = snapshot.arms, played(columns, roles)
+    names = {key: name for name in reversed(written) if (key := key_of(name)) not in arms.dropped}
+    if arms.encoder is None:
+        new = _in_order({key: name for key, name in names.items() if key not in arms.names})
+        if len(arms.names) + len(new) > max(limits.MAX_ARMS, len(arms.names)):
+            raise ValueError(
+                f"column {roles.action!r} brings over {limits.MAX_ARMS:,} arms. Name the column that holds the actions."
+            )
+        return with_arms(snapshot, list(new.values()))
+    lasts = np.zeros(len(written), int)
+    np.maximum.at(lasts, codes, np.arange(len(codes)))
+    rows = {key_of(written[index]): lasts[index] for index in np.argsort(lasts)}
+    values = {field.name: _values(columns, field) for field in arms.encoder.fields if field.name != IDENTITY}
+    features = {name: {field: at(rows[key]) for field, at in values.items()} for key, name in _in_order(names).items()}
+    return with_arms(snapshot, features)
+
+
+def _values(columns: Columns, field: Field) -> Callable[[int], Any]:
+    name = column_for(field.name, columns.names)
+    if isinstance(field, Vocabulary):
+        cells, codes = columns.distinct(name)
+        return lambda row: cells[codes[row]]
+    return (columns.numbers(name) if isinstance(field, Number) else columns.vectors(name, len(field.fill))).__getitem__
+
+
+def actions_of(arms: Arms, columns: Columns, roles: Roles) -> np.ndarray:
+    """Returns each row's action, or −1 for a dropped arm."""
+    names, codes = played(columns, roles)
+    return np.array([arms.actions.get(key_of(name), -1) for name in names], np.int32)[codes]
+
+
+def learned(snapshot: Snapshot, columns: Columns, roles: Roles) -> Snapshot:
+    """Returns the policy after it has learned from some rows. Those of dropped arms are only counted."""
+    rewards = read_feedback(columns, roles)[0]
+    if needs_unit_rewards(snapshot.agent):
+        problem = "is not from 0 to 1, as this policy's logistic loss needs"
+        columns.refuse(roles.reward, (rewards < 0) | (rewards > 1), problem, UNIT_REWARDS)
+    snapshot = with_logged_arms(snapshot, columns, roles)
+    arms, actions = snapshot.arms, actions_of(snapshot.arms, columns, roles)
+    if not (is_live := actions >= 0).all():
+        snapshot = snapshot._replace(num_late=snapshot.num_late + int(np.sum(~is_live)))
+        return learned(snapshot, columns.take(np.flatnonzero(is_live)), roles) if is_live.any() else snapshot
+    (encoder, records), features = snapshot.encoder.encode_all(columns, learns=True), None
+    if arms.encoder:
+        arm_encoder, features = arms.encoder.encode_all(columns, True, {IDENTITY: played(columns, roles)})
+        arms, features, actions = dataclasses.replace(arms, encoder=arm_encoder), features[:, None], 0 * actions
+    state = warm_start(snapshot.agent, snapshot.state, snapshot.packings.context(records, features), actions, rewards)
+    if count := int(state.num_rejected - snapshot.state.num_rejected):
+        warnings.warn(f"{count:,} rows hold numbers too large to learn from, and were left out.", stacklevel=2)
+    return snapshot._replace(state=state, encoder=encoder, arms=arms)
+
+
+def learned_all(snapshot: Snapshot, log: Log, progress: Callable[[int], Any] = int) -> Snapshot:
+    """Learns from a whole log, and tells `progress` of each part's rows."""
+    for columns in log.rounds(all_fields(snapshot)):
+        snapshot = learned(snapshot, columns, log.roles)
+        progress(len(columns))
+    return snapshot

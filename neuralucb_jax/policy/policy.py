@@ -1,0 +1,209 @@
+"""The library's one mutable object."""
+
+import os
+import reprlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from neuralucb_jax._core.settings import check_count
+from neuralucb_jax.agents.state import State
+from neuralucb_jax.policy import storage
+from neuralucb_jax.policy.agents import agent_for, exploration_of
+from neuralucb_jax.policy.arms import Name, as_list
+from neuralucb_jax.policy.choosing import Choice, choose
+from neuralucb_jax.policy.snapshot import Snapshot, from_example, updated, wishes_for, with_arms, without_arms
+from neuralucb_jax.tables.words import listed
+
+
+class Policy:
+    """Chooses arms by name for records such as `{"country": "DE", "tokens": 120}`, and learns from their rewards.
+
+    It holds an agent, its state, and an encoder of the records. Any number of threads may call its methods, and `select`
+    never waits for learning. A call that raises changes nothing. To start from logs, use `Policy.from_logs`.
+
+    Args:
+        arms: the arms' names, or a dict from each name to a dict of that arm's features.
+        example: a typical record. Its numbers are quantities, its lists are vectors, and the rest are categories, as is
+            a whole number under a name such as "user_id". None is for a bandit without context.
+        categorical: the fields that are categories even if they hold numbers.
+        capacity: the rows that each categorical field has for its values, or a dict of them by field. A field that
+            outgrows them shares rows among its later values. By default 64, or 131,072 for a name like an id's.
+        missing: the texts that stand for a missing value, besides the empty one. By default "?", "NA", "null" and the like.
+        agent: any agent of this library, or its class. It needs no `num_arms`. None is `Auto`.
+        epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
+            0.05, unless the agent's rule already explores at random.
+        seed: decides all that is random.
+    """
+
+    def __init__(
+        self,
+        arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]],
+        example: Mapping[str, Any] | None = None,
+        *,
+        categorical: Sequence[str] = (),
+        capacity: int | Mapping[str, int] | None = None,
+        missing: Sequence[str] | None = None,
+        agent: Any = None,
+        epsilon: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        arms = arms if isinstance(arms, Mapping) else as_list(arms)
+        if not arms:
+            raise ValueError("arms is empty. Give the name of at least one arm.")
+        agent = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
+        wishes = wishes_for(agent, categorical, capacity, missing)
+        self._start(from_example(agent, arms, {} if example is None else example, wishes, _checked_seed(seed)))
+
+    @classmethod
+    def from_logs(
+        cls,
+        logs: Any,
+        *,
+        action: str | None = None,
+        reward: str | None = None,
+        propensity: str | None = None,
+        arm_features: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        drop: Sequence[str] = (),
+        capacity: int | Mapping[str, int] | None = None,
+        missing: Sequence[str] | None = None,
+        agent: Any = None,
+        epsilon: float | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
+
+        Every other column becomes a field of the records, except dates and ids that never repeat. A field's capacity is
+        by default about twice its values. Unless `agent` is an instance, rewards that are all 0 or 1 give it the logistic
+        loss. The arguments that are not listed here are those of `Policy`.
+
+        Args:
+            logs: a path, a data frame or a list of dicts, with a row for each round.
+            action: the column of the arms' names. By default "action", "arm" or "item_id".
+            reward: the column of the rewards. By default "reward", "click" or "label".
+            propensity: the column of the logged probabilities, if there is one. By default "propensity",
+                "propensity_score" or "pscore".
+            arm_features: the columns that describe the played arm. With them, `select` may offer arms never seen.
+            drop: columns to leave out.
+        """
+        from neuralucb_jax.policy.logs import first_log, learned_all
+
+        named = {"action": action, "reward": reward, "propensity": propensity}
+        columns = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
+        options = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
+        with first_log(logs, named, **columns, **options) as (log, snapshot, _):
+            return cls.__new__(cls)._start(learned_all(snapshot, log))  # noqa: SLF001
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], agent: Any = None, *, seed: int | None = None) -> Self:
+        """Reads what `save` wrote. The policy goes on exactly as the saved one would have.
+
+        Args:
+            path: the file.
+            agent: needed only if the saved agent holds code of your own, such as a network. Pass the same one.
+            seed: replaces the saved seed, so that several servers explore differently.
+        """
+        snapshot, num_choices = storage.load(path, agent)
+        snapshot = snapshot if seed is None else snapshot._replace(seed=_checked_seed(seed))
+        return cls.__new__(cls)._start(snapshot, num_choices)  # noqa: SLF001
+
+    def select(
+        self, record: Any = None, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]] | None = None
+    ) -> Choice:
+        """Chooses an arm for a record.
+
+        A value may be missing (None, NaN or empty), a category may be new, and a number may be given as text. Other keys
+        are ignored. An absent key, or a word where a number belongs, is a `ValueError`.
+
+        Args:
+            record: a dict with the policy's fields.
+            arms: the names of the arms to choose from, or None for all. If arms have features, it may also be a dict
+                from any names to their features.
+        """
+        return choose(self._snapshot, self._count_choice, {} if record is None else record, arms)
+
+    def update(self, choice: Choice | Sequence[Any] | Mapping[str, Any], reward: float) -> None:
+        """Learns from the reward of a choice. If its arm has been dropped since, that is only counted in `num_late`."""
+        try:
+            choice = Choice(**choice) if isinstance(choice, Mapping) else Choice(*as_list(choice))
+        except TypeError:
+            raise ValueError(f"choice must be what `select` returned, but it is {reprlib.repr(choice)}.") from None
+        with self._learning:
+            self._snapshot = updated(self._snapshot, choice.arm, choice.record, choice.features, reward)
+
+    def learn(
+        self, logs: Any, *, action: str | None = None, reward: str | None = None, propensity: str | None = None
+    ) -> None:
+        """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored."""
+        from neuralucb_jax.policy.logs import later_log, learned_all
+
+        named = {"action": action, "reward": reward, "propensity": propensity}
+        with self._learning, later_log(logs, named, self._snapshot) as log:
+            self._snapshot = learned_all(self._snapshot, log)
+
+    def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
+        """Adds arms by name, or with their features if arms have any. An arm that is there already takes the new ones."""
+        with self._learning:
+            self._snapshot = with_arms(self._snapshot, arms)
+
+    def drop_arms(self, arms: Sequence[Name]) -> None:
+        """Takes arms away. They are never chosen again, unless `add_arms` brings them back."""
+        with self._learning:
+            self._snapshot = without_arms(self._snapshot, arms)
+
+    def save(self, path: str | os.PathLike[str], *, serving_only: bool = False) -> None:
+        """Writes the policy to one file, without pickle. If this is interrupted, the last file stays whole.
+
+        With `serving_only`, the users' rows that it trains on are left out. That file chooses alike, but cannot learn.
+        """
+        storage.save(path, self._snapshot, self._num_choices, serving_only)
+
+    @property
+    def arms(self) -> tuple[Name, ...]:
+        """The arms' names."""
+        return tuple(self._snapshot.arms.names.values())
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The keys that a record must have."""
+        return tuple(field.name for field in self._snapshot.encoder.fields)
+
+    @property
+    def agent(self) -> Any:
+        """The agent that chooses."""
+        return self._snapshot.agent
+
+    @property
+    def state(self) -> State:
+        """What the agent has learned so far."""
+        return self._snapshot.state
+
+    @property
+    def num_late(self) -> int:
+        """How many rewards came for arms that had been dropped."""
+        return self._snapshot.num_late
+
+    def __repr__(self) -> str:
+        return (
+            f"<Policy of {type(self.agent).__name__} with the arms {listed(self.arms, 5)} and the fields "
+            f"{listed(self.fields, 5) or '(none)'}. It has learned from {int(self.state.num_observations):,} rewards. "
+            f"{exploration_of(self.agent)}>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("A Policy is not pickled or copied. Use policy.save(path) and Policy.load(path).")
+
+    def _count_choice(self) -> int:
+        with self._counting:
+            self._num_choices += 1
+            return self._num_choices - 1
+
+    def _start(self, snapshot: Snapshot, num_choices: int = 0) -> Self:
+        self._snapshot, self._num_choices = snapshot, num_choices
+        self._learning, self._counting = threading.Lock(), threading.Lock()
+        return self
+
+
+def _checked_seed(seed: Any) -> int:
+    return check_count("seed", seed, least=0, most=2**31 - 1)

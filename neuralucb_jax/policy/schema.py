@@ -1,0 +1,126 @@
+"""Chooses a policy's fields, from an example record or from a sample of the logs."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from neuralucb_jax._core import tuning
+from neuralucb_jax._core.settings import check_count
+from neuralucb_jax.policy.fields import Field, Number, Vector, Vocabulary
+from neuralucb_jax.policy.values import as_number, as_vector, is_absent
+from neuralucb_jax.tables.words import fold, is_named_like_an_id, listed, spelling
+
+if TYPE_CHECKING:
+    from neuralucb_jax.tables.columns import Columns
+
+_WHOLE = re.compile(r"\s*[+-]?\d+(\.0*)?\s*")
+_TIME_NAME = re.compile(r".*(time|date|epoch).*|(.*[ _.-])?(ts|at)|created|updated")
+_UNIX_TIME = re.compile(r"1\d{9}(\d{3}){0,3}(\.\d*)?|1\.\d+e\+1[58]")
+
+
+class Wishes(NamedTuple):
+    """What the user and the agent ask of the fields."""
+
+    categorical: Sequence[str]
+    capacity: int | Mapping[str, int] | None
+    missing: frozenset[str]
+    standardises: bool  # the agent has no normaliser of its own
+    embeds: bool  # it can take a large vocabulary
+
+    def check_names(self, fields: Collection[Field]) -> None:
+        """Refuses a capacity for what is no categorical field."""
+        names = [field.name for field in fields if isinstance(field, Vocabulary)]
+        for name in self.capacity if isinstance(self.capacity, Mapping) else ():
+            if spelling([name], names) is None:
+                raise ValueError(f"capacity names {name!r}, but the categorical fields are {listed(names) or 'none'}.")
+
+    def vocabulary(self, name: str, expected: float) -> Vocabulary:
+        """Returns an empty vocabulary, with room for about twice the `expected` values unless its capacity is given."""
+        given = self.capacity
+        if isinstance(given, Mapping):
+            given = given.get(spelling([name], given) or "")
+        if given is not None:
+            return Vocabulary(name, check_count("A capacity", given, least=3, most=2**24))  # a float32 holds the row
+        capacity = max(2 ** math.ceil(math.log2(2 * expected + 2)), tuning.LEAST_CAPACITY)
+        if expected <= tuning.SMALL_VOCABULARY:
+            capacity = min(capacity, tuning.SMALL_CAPACITY)
+        return Vocabulary(name, min(capacity, tuning.MOST_CAPACITY if self.embeds else tuning.ONE_HOT_CAPACITY))
+
+    def identity(self, name: str, expected: float) -> Vocabulary:
+        """Returns the vocabulary of the arms' names. Arms with features come and go, so it has room for more."""
+        return self.vocabulary(name, max(expected, tuning.SMALL_VOCABULARY))
+
+
+def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
+    """Chooses a field from one or a few of its values. Any may be missing later, so each quantity has a flag."""
+    known = [v for v in values if not is_absent(v) and not (isinstance(v, str) and fold(v) in wishes.missing)]
+    is_id, is_asked = is_named_like_an_id(name), spelling([name], wishes.categorical) is not None
+    expected = max(tuning.EXPECTED_IDS if is_id else tuning.SMALL_VOCABULARY, len(set(map(str, known))))
+    if not known and not is_asked:
+        raise ValueError(
+            f"The example has no value under {name!r}. Give a typical one, or name it under `categorical`."
+        )
+    if is_asked or (is_id and _WHOLE.fullmatch(str(known[0]))) or fold(str(known[0])) in ("true", "false"):
+        return wishes.vocabulary(name, expected)
+    is_list = np.ndim(known[0]) > 0 or str(known[0]).startswith("[")
+    try:
+        numbers = np.array([as_vector(value) if is_list else as_number(value) for value in known], float)
+    except ValueError as error:
+        if np.ndim(known[0]) or isinstance(known[0], Mapping | set | float):
+            raise ValueError(f"The example's {name!r} is neither a number, a list of numbers nor text.") from error
+        return wishes.vocabulary(name, expected)
+    field = _quantity(name, numbers, wishes, has_flag=True)
+    if len(known) > 1 or not wishes.standardises:
+        return field
+    size = (
+        float(np.nanmax(np.abs(numbers))) or 1.0
+    )  # one value shows no spread, but it does show the order of magnitude
+    return type(field)(name, field.fill, np.zeros_like(field.fill).tolist(), size, True)  # type: ignore[arg-type]
+
+
+def field_of_column(columns: "Columns", name: str, wishes: Wishes) -> Field | str:
+    """Chooses a field from a sample of its column, or says why the column is of no use for later decisions."""
+    if name in wishes.categorical:
+        return _vocabulary(columns, name, wishes)
+    if (kind := columns.kind(name)) == "vector":
+        return _quantity(name, vectors := columns.vectors(name), wishes, has_flag=bool(np.isnan(vectors).any()))
+    if columns.is_empty(name):
+        return "empty"
+    first = columns.cell(name, int(np.argmin(columns.gaps(name)))).strip()
+    if columns.holds_dates(name) or (_TIME_NAME.fullmatch(fold(name)) and _UNIX_TIME.fullmatch(first)):
+        return "dates"
+    if is_named_like_an_id(name):
+        cells, codes = columns.distinct(name)
+        if kind == "category" or all(cell is None or _WHOLE.fullmatch(str(cell)) for cell in cells):
+            repeats = np.bincount(codes)[[cell is not None for cell in cells]].max() > 1
+            return _vocabulary(columns, name, wishes) if repeats else "an ID that never repeats"
+    if reason := columns.no_use(name):
+        return reason
+    if kind == "category":
+        return _vocabulary(columns, name, wishes)
+    return _quantity(name, numbers := columns.numbers(name), wishes, has_flag=bool(np.isnan(numbers).any()))
+
+
+def expected_values(codes: np.ndarray) -> float:
+    """Estimates how many values there are, seen or not, from those seen once and twice (Chao, 1984)."""
+    counts = np.bincount(codes)
+    once, twice = (int(np.sum(counts == times)) for times in (1, 2))
+    return min(len(counts) + once * (once - 1) / (2 * twice + 2), tuning.MOST_GROWTH * len(counts))
+
+
+def _vocabulary(columns: "Columns", name: str, wishes: Wishes) -> Vocabulary:
+    return wishes.vocabulary(name, expected_values(columns.distinct(name)[1]))
+
+
+def _quantity(name: str, values: np.ndarray, wishes: Wishes, has_flag: bool) -> Number | Vector:
+    values = np.where(np.isnan(values).all(axis=0), 0, values)
+    fill = np.nanmedian(values, axis=0).astype(float)
+    centre, scale = np.zeros_like(fill), 1.0
+    # A 0/1 column stays as it is, since its z-score would blow up a rare 1. A vector keeps its geometry.
+    if wishes.standardises and not np.isin(np.nan_to_num(values), (0, 1)).all():
+        centre = np.nanmean(values, axis=0, dtype=float)
+        scale = float(np.sqrt(np.nanmean((values - centre) ** 2))) or 1.0
+    return (Vector if values.ndim > 1 else Number)(name, fill.tolist(), centre.tolist(), scale, has_flag)

@@ -1,0 +1,147 @@
+"""All that a policy knows at one moment, and the pure functions that make one moment from another."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.agents.state import State
+from neuralucb_jax.contexts.nodes import Candidates
+from neuralucb_jax.policy.agents import embeds, needs_unit_rewards, takes_raw_inputs
+from neuralucb_jax.policy.arms import IDENTITY, Arms, as_list, as_name, keyed
+from neuralucb_jax.policy.encoder import Encoder, Packing, as_mapping
+from neuralucb_jax.policy.schema import Wishes, field_of_example
+from neuralucb_jax.policy.values import as_number, key_of
+from neuralucb_jax.tables.words import as_names, listed, missing_words, spelling
+
+UNIT_REWARDS = 'For other rewards, build the policy with agent=Auto(loss="squared").'
+
+
+class Packings(NamedTuple):
+    """How a policy's contexts are packed. It is static in the compiled programs."""
+
+    record: Packing
+    arm: Packing | None
+
+    def context(self, record: Any, arms: Any) -> Any:
+        """Unpacks a record, and the arms on offer if they have features."""
+        shared = self.record.context(record)
+        return Candidates(shared, self.arm.context(arms)) if self.arm else shared
+
+
+class Snapshot(NamedTuple):
+    """A policy at one moment. Nothing in it is ever changed, so any number of threads may read it."""
+
+    agent: Any
+    state: State
+    encoder: Encoder
+    arms: Arms
+    seed: int
+    roles: Mapping[str, str | None]  # what the first log called the columns of its feedback
+    num_late: int = 0
+    is_serving_only: bool = False
+
+    @property
+    def packings(self) -> Packings:
+        """How its contexts are packed."""
+        return Packings(self.encoder.packing, self.arms.encoder and self.arms.encoder.packing)
+
+    def check_learns(self) -> None:
+        """Refuses to change a policy that has lost its replay buffer."""
+        if self.is_serving_only:
+            raise ValueError("This policy was saved with serving_only=True, so it cannot learn. Load a whole one.")
+
+
+def started(agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[str, str | None]) -> Snapshot:
+    """Returns a policy that has learned nothing."""
+    packings = Packings(encoder.packing, arms.encoder and arms.encoder.packing)
+    record, arm = (p and np.zeros((1, p.width + len(p.categories)), np.float32) for p in packings)
+    state = agent.init(jax.random.key(seed), packings.context(record[0], arm))  # type: ignore[index]
+    return Snapshot(agent, state, encoder, arms, seed, roles)
+
+
+def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any) -> Wishes:
+    """Collects what decides the fields."""
+    return Wishes(as_names(categorical), capacity, missing_words(missing), not takes_raw_inputs(agent), embeds(agent))
+
+
+def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int) -> Snapshot:
+    """Starts a policy from its arms and one record."""
+    record = {str(name): value for name, value in as_mapping(example, "example").items()}
+    fields = tuple(field_of_example(name, [value], wishes) for name, value in record.items())
+    described, encoder = (), None
+    if isinstance(arms, Mapping):
+        rows = [as_mapping(features, f"The arm {name!r}") for name, features in arms.items()]
+        names = dict.fromkeys(name for row in rows for name in row)
+        described = tuple(field_of_example(str(name), [row.get(name) for row in rows], wishes) for name in names)
+        encoder = Encoder((*described, wishes.identity(IDENTITY, len(arms))), wishes.missing, ".", False)
+    present = [field.name for field in (*fields, *described)]
+    if unknown := [name for name in wishes.categorical if spelling([name], present) is None]:
+        raise ValueError(f"categorical names {listed(unknown)}, but the fields are {listed(present) or 'none'}.")
+    wishes.check_names([*fields, *(encoder.fields if encoder else ())])
+    return started(
+        agent,
+        Encoder(fields, wishes.missing, ".", wishes.standardises),
+        Arms({}, encoder=encoder).adding(arms),
+        seed,
+        {},
+    )
+
+
+def with_arms(snapshot: Snapshot, added: Any) -> Snapshot:
+    """Adds arms."""
+    arms = snapshot.arms.adding(added if isinstance(added, Mapping) else as_list(added))
+    agent, state, count = snapshot.agent, snapshot.state, len(arms.names) - len(snapshot.arms.names)
+    if count and not arms.encoder:
+        agent, state = agent.add_arms(state, count)
+    return snapshot._replace(agent=agent, state=state, arms=arms)
+
+
+def without_arms(snapshot: Snapshot, names: Any) -> Snapshot:
+    """Drops arms."""
+    keys = set(map(snapshot.arms.find, keyed(names).values()))
+    agent, state, arms = snapshot.agent, snapshot.state, snapshot.arms.dropping(keys)
+    if not arms.encoder:
+        agent, state = agent.drop_arms(state, [i for key, i in snapshot.arms.actions.items() if key in keys])
+    return snapshot._replace(agent=agent, state=state, arms=arms)
+
+
+def updated(snapshot: Snapshot, name: Any, record: Any, features: Any, reward: Any) -> Snapshot:
+    """Learns from one reward."""
+    snapshot.check_learns()
+    arms, name, reward = snapshot.arms, as_name(name), _checked_reward(snapshot.agent, reward)
+    key = key_of(name) if arms.encoder and features is not None else arms.find(name)
+    record = snapshot.encoder.clean(record, "The choice's record")
+    if key in arms.dropped:
+        return snapshot._replace(num_late=snapshot.num_late + 1)
+    encoder, action, played = snapshot.encoder.with_record(record), arms.actions.get(key), None
+    if arms.encoder:
+        features = arms.features[key] if features is None else arms.clean(name, features)
+        arms = arms.with_played(name, features)
+        action, played = 0, arms.encode(name, features)[None]
+    state = _update(snapshot.agent, snapshot.state, snapshot.packings, encoder.encode(record), played, action, reward)
+    if np.asarray(state.num_rejected) != np.asarray(snapshot.state.num_rejected):
+        raise ValueError("The reward or a number in the record is too large to learn from. Rescale it.")
+    return snapshot._replace(state=state, encoder=encoder, arms=arms)
+
+
+def _checked_reward(agent: Any, reward: Any) -> float:
+    try:
+        number = as_number(reward)
+    except ValueError:
+        number = None
+    if number is None:
+        raise ValueError(f"reward must be one finite number, but it is {reprlib.repr(reward)}.")
+    if not 0 <= number <= 1 and needs_unit_rewards(agent):
+        raise ValueError(f"reward is {number:g}, but this policy's logistic loss takes from 0 to 1. {UNIT_REWARDS}")
+    return number
+
+
+def _learn_one(agent: Any, state: State, packings: Packings, record: Any, arm: Any, action: Any, reward: Any) -> State:
+    return agent.update(state, packings.context(record, arm), action, reward)
+
+
+_update = compiled(_learn_one, static_argnums=2)

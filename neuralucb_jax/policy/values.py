@@ -1,0 +1,95 @@
+"""What one value of a record means. Files, data frames and dicts all pass through here, so they agree."""
+
+import hashlib
+import math
+import numbers
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.words import TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+
+_DECIMAL = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d{1,3}))?", re.ASCII)
+_PATTERNS = {mark: re.compile(pattern) for mark, pattern in WRITTEN_WITH.items()}
+
+
+def is_absent(value: Any) -> bool:
+    """Recognises None, NaN, and the missing values of NumPy and pandas."""
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")
+
+
+def as_scalar(value: Any) -> str | int | float | None:
+    """Returns a category's value as JSON can hold it."""
+    if type(value) in (str, int, bool):
+        return value
+    if is_absent(value):
+        return None
+    if isinstance(value, list | tuple | dict | set) or getattr(value, "ndim", 0):
+        raise ValueError("is not a single value")
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum's own `str` would give its name
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, float) and math.isfinite(value) else str(value)
+
+
+def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> str:
+    """Spells equal values alike, such as 17, 17.0 and "17", or "DE" and " de". A missing one is ""."""
+    if value is None or (text := fold(str(value))) in missing:
+        return ""
+    if not (match := _DECIMAL.fullmatch(text := TRUTHS.get(text, text))):
+        return text
+    sign, whole, fraction, exponent = match.groups("")
+    digits = (whole + fraction).lstrip("0")
+    kept = digits.rstrip("0")
+    return f"{sign.strip('+')}{kept}e{int(exponent or 0) - len(fraction) + len(digits) - len(kept)}" if kept else "0"
+
+
+def digest_of(key: str) -> int:
+    """Returns 64 bits that stand for a key in every process, so that a saved policy holds no user's id."""
+    return int.from_bytes(hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest(), "little")
+
+
+def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> float | None:
+    """Reads a number, which may be given as text. Where both decimal marks fit that, `mark` is meant."""
+    if isinstance(value, str):
+        if (text := fold(value)) in missing:
+            return None
+        text = TRUTHS.get(text, text)
+        if not (fitting := [each for each in (mark, *".,") if _PATTERNS[each].fullmatch(text)]):
+            raise ValueError("is not a number")
+        value = text.translate(str.maketrans(TO_PLAIN[fitting[0]]))
+    elif is_absent(value):
+        return None
+    try:
+        number = float(value if not getattr(value, "ndim", 0) else None)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ValueError("is not a number") from None
+    except OverflowError:
+        number = math.inf
+    if abs(number) > limits.MAX_NUMBER:
+        raise ValueError("is too large to compute with")
+    return None if number != number or (number % 1 == 0 and str(int(number)) in missing) else number
+
+
+def as_vector(value: Any, missing: Collection[str] = ()) -> np.ndarray | None:
+    """Reads a list of numbers, which may be given as text such as "[0.5, 2]". A missing entry is NaN."""
+    if isinstance(value, str):
+        inner = value.strip("[] \t\r\n")
+        value = None if fold(inner) in missing else inner.replace(",", " ").split()
+    if is_absent(value):
+        return None
+    try:
+        vector = np.asarray(value, float)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("is not a list of numbers") from None
+    if vector.ndim != 1:
+        raise ValueError("is not a list of numbers")
+    if (np.abs(vector) > limits.MAX_NUMBER).any():
+        raise ValueError("is too large to compute with")
+    return vector.astype(np.float32) if vector.size else None
