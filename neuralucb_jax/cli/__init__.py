@@ -35,7 +35,8 @@ def main() -> None:
         print(f"Error: {message}", file=sys.stderr)
         status = 2
     if status == 130:
-        print("Interrupted. With --out, the same command goes on where it stopped.", file=sys.stderr)
+        advice = " With --out, the same command goes on where it stopped." * ("run" in sys.argv[1:2])
+        print(f"Interrupted.{advice}", file=sys.stderr)
     sys.exit(status)
 
 

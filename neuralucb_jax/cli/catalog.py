@@ -53,11 +53,14 @@ def unknown(kind: str, name: str, known: Collection[str]) -> ValueError:
 
 def agent_names(listed: str) -> list[str]:
     """Splits a comma-separated list of agents, and checks each."""
-    names = list(dict.fromkeys(name.strip().lower() for name in listed.split(",")))
-    for name in names:
-        if name not in AGENTS:
-            raise unknown("agent", name, AGENTS)
-    return names
+    return list(dict.fromkeys(map(agent_name, listed.split(","))))
+
+
+def agent_name(name: str) -> str:
+    """Checks an agent's name."""
+    if (name := name.strip().lower()) not in AGENTS:
+        raise unknown("agent", name, AGENTS)
+    return name
 
 
 class _WithIntercept(nj.envs.Environment):

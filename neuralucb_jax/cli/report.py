@@ -17,7 +17,11 @@ from rich.table import Table
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.settings import describe
 from neuralucb_jax.offline import Estimate
+from neuralucb_jax.offline.evaluation import ESTIMATED
+from neuralucb_jax.policy.appraisal import Appraisal
 from neuralucb_jax.tables.words import counted
+
+_STDERRS = 1.96  # to each side of a 95% interval
 
 
 class Curve(NamedTuple):
@@ -72,7 +76,49 @@ def estimate_table(results: dict[str, Any]) -> str:
         for name, methods in estimates.items()
         for method, estimate in methods.items()
     ]
-    return table(["agent", "method", "mean reward", "standard error", "effective samples"], rows)
+    header = ["agent", "method", "mean reward", "standard error", "effective samples"]
+    return "\n\n".join([table(header, rows), *_caveat(results)])
+
+
+def source_of_propensities(are_logged: bool) -> dict[str, str]:
+    """Returns the JSON that marks estimated propensities."""
+    return {} if are_logged else {"propensities": "estimated"}
+
+
+def held_out(appraisal: Appraisal) -> dict[str, Any]:
+    """Returns what `fit` found, as JSON."""
+    estimates = {name: getattr(appraisal, name) for name in ("policy", "direct", "best_arm", "logging")}
+    return {
+        "rows": int(appraisal.logging.effective_sample_size),
+        "best_arm_name": appraisal.best_arm_name,
+        **{name: {**numbers(e), "interval": _interval(e)} for name, e in estimates.items() if e is not None},
+    }
+
+
+def fit_summary(results: dict[str, Any]) -> str:
+    """Shows the results of `fit`."""
+    learned = (
+        f"The policy chooses among {counted(len(results['arms']), 'arm')}, and has learned from "
+        f"{counted(results['rows'] - results['late'], 'row')} of these logs with the {results['loss']} loss."
+    )
+    late = [f"It left out {counted(results['late'], 'row')} of dropped arms."] * bool(results["late"])
+    ending = "\n".join([learned, *late, results["exploration"]])
+    if (found := results["held_out"]) is None:
+        return f"The logs have too few rows to say what the policy is worth.\n\n{ending}"
+    method = "shrunk doubly robust" + ", estimated propensities" * bool(_caveat(results))
+    labels = {
+        "policy": ("this policy", method),
+        "direct": ("this policy", "direct method"),
+        "best_arm": (f"best single arm, {found['best_arm_name']!r}", method),
+        "logging": ("logging policy", "observed"),
+    }
+    rows = [
+        [*label, _shown(found[name]["value"], ".4g"), " to ".join(_shown(x, ".4g") for x in found[name]["interval"])]
+        for name, label in labels.items()
+        if name in found
+    ]
+    shown = table([f"on {found['rows']:,} held-out rows", "method", "mean reward", "95% interval"], rows)
+    return "\n\n".join([shown, *_caveat(results), ending])
 
 
 @contextlib.contextmanager
@@ -81,8 +127,8 @@ def warnings_of(name: str) -> Iterator[None]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield
-    for warning in caught:
-        print(f"Warning for {name}: {warning.message}", file=sys.stderr)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"Warning for {name}: {message}", file=sys.stderr)
 
 
 def write_run(folder: Path, results: dict[str, Any], agents: dict[str, Any], curves: dict[str, Curve]) -> None:
@@ -117,6 +163,14 @@ def draw_curves(axes: Any, title: str, curves: dict[str, Curve], num_rounds: int
     axes.set(xlabel="round", ylabel="cumulative regret (± 2 standard errors)", xlim=(0, None), ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     return axes
+
+
+def _caveat(results: dict[str, Any]) -> list[str]:
+    return [ESTIMATED] if "propensities" in results else []
+
+
+def _interval(estimate: Estimate) -> list[float | None]:
+    return [number(estimate.value + sign * _STDERRS * estimate.stderr) for sign in (-1, 1)]
 
 
 def _caption(results: dict[str, Any]) -> str:

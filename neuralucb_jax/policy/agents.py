@@ -39,7 +39,11 @@ def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary
         raise ValueError(f"agent must be one of this library's agents, such as LinUCB(), but it is {agent!r}.")
     if num_arms and agent.num_arms not in (None, num_arms):
         raise ValueError(f"agent has num_arms={agent.num_arms}, but there are {num_arms} arms. Leave num_arms out.")
-    agent = _adapted(agent, num_arms, is_binary and is_factory)
+    return exploring(_adapted(agent, num_arms, is_binary and is_factory), epsilon)
+
+
+def exploring(agent: Any, epsilon: float | None) -> Any:
+    """Gives an agent a share of random choices. None is a little, unless its rule has some chance already."""
     if epsilon is None:
         explores = type(agent.rule) is not UCB or agent.rule.epsilon > 0
         return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON))

@@ -15,8 +15,9 @@ from neuralucb_jax.offline.estimators import Estimate, mean_of
 from neuralucb_jax.offline.evaluation import Evaluation
 from neuralucb_jax.policy.arms import Name
 from neuralucb_jax.policy.encoder import Packing
-from neuralucb_jax.policy.logs import Log, actions_of, learned, with_logged_arms
+from neuralucb_jax.policy.logs import actions_of, learned, with_logged_arms
 from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.policy.stream import Log
 from neuralucb_jax.tables.logs import read_feedback
 
 

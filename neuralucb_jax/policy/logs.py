@@ -3,65 +3,25 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from neuralucb_jax._core import sizes
 from neuralucb_jax.offline.warm import warm_start
 from neuralucb_jax.policy.agents import agent_for, needs_unit_rewards
 from neuralucb_jax.policy.arms import IDENTITY, Arms, Name, name_in_log
 from neuralucb_jax.policy.encoder import Encoder, column_for
-from neuralucb_jax.policy.fields import Field, Number, Vector, Vocabulary
+from neuralucb_jax.policy.fields import Field, Number, Vocabulary
 from neuralucb_jax.policy.schema import Wishes, expected_values, field_of_column
 from neuralucb_jax.policy.snapshot import UNIT_REWARDS, Snapshot, started, wishes_for, with_arms
+from neuralucb_jax.policy.stream import Log
 from neuralucb_jax.policy.values import key_of
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.formats import open_table
 from neuralucb_jax.tables.logs import Roles, expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
-from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.words import as_names, find_each, is_named_like_an_id, spelling
-
-
-class Stream:
-    """A table that is too long to hold: a sample of its rows, and all of them in parts.
-
-    Args:
-        source: the table.
-        missing: the folded cells that stand for a missing value.
-        as_text: the columns whose cells matter as they are written.
-    """
-
-    def __init__(self, source: Source, missing: frozenset[str], as_text: Sequence[str]) -> None:
-        self.source, self._missing = source, missing
-        as_text = [*as_text, *filter(is_named_like_an_id, source.names)]
-        self.sample = Columns(table_of(source.sample(), as_text, missing), source.delimiter, missing)
-
-    def parts(self, fields: Sequence[Field], others: Sequence[str] = ()) -> Iterator[Columns]:
-        """Yields the columns of these fields and some `others`. How many rows a part has depends on the fields alone."""
-        fields = [field for field in fields if field.name != IDENTITY]
-        names = [column_for(field.name, self.source.names) for field in fields]
-        as_text = [name for name, field in zip(names, fields, strict=True) if isinstance(field, Vocabulary)]
-        width = sum(len(field.fill) if isinstance(field, Vector) else 1 for field in fields)
-        size = min(sizes.ROWS_IN_PART, sizes.VALUES_IN_PART // max(width, 1))
-        for batch in self.source.pieces(size, list(dict.fromkeys([*names, *others])) or self.source.names[:1]):
-            table = table_of(batch, [*as_text, *others[:1]], self._missing)
-            yield Columns(table, self.source.delimiter, self._missing, self.sample.mark)
-
-
-class Log(Stream):
-    """A stream of logged rounds."""
-
-    def __init__(self, source: Source, missing: frozenset[str], as_text: Sequence[str], roles: Roles) -> None:
-        super().__init__(source, missing, [roles.action, *as_text])
-        self.roles = roles
-
-    def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
-        """Yields parts with the feedback."""
-        return self.parts(fields, [name for name in self.roles if name])
+from neuralucb_jax.tables.words import as_names, find_each, spelling
 
 
 def all_fields(snapshot: Snapshot) -> list[Field]:
@@ -114,8 +74,8 @@ def later_log(logs: Any, named: Mapping[str, str | None], snapshot: Snapshot, dr
         present = [name for name in source.names if name not in taken]
         earlier = {role: spelling(as_names(name), present) for role, name in snapshot.roles.items()}
         roles = find_roles(present, earlier | {role: name for role, name in named.items() if name})
-        as_text = [spelling([f.name], source.names) or "" for f in fields if isinstance(f, Vocabulary)]
-        yield Log(source, snapshot.encoder.missing, as_text, roles)
+        as_text = [field.name for field in fields if isinstance(field, Vocabulary)]
+        yield Log(source, snapshot.encoder.missing, as_text, roles, snapshot.arms.names.values())
 
 
 def _encoders(log: Log, names: list[str], described: list[str], wishes: Wishes) -> tuple[Encoder, Any, list[str]]:

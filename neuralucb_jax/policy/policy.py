@@ -104,9 +104,8 @@ class Policy:
             agent: needed only if the saved agent holds code of your own, such as a network. Pass the same one.
             seed: replaces the saved seed, so that several servers explore differently.
         """
-        snapshot, num_choices = storage.load(path, agent)
-        snapshot = snapshot if seed is None else snapshot._replace(seed=_checked_seed(seed))
-        return cls.__new__(cls)._start(snapshot, num_choices)  # noqa: SLF001
+        snapshot = storage.load(path, agent, None if seed is None else _checked_seed(seed))
+        return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
 
     def select(
         self, record: Any = None, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]] | None = None
@@ -157,7 +156,7 @@ class Policy:
 
         With `serving_only`, the users' rows that it trains on are left out. That file chooses alike, but cannot learn.
         """
-        storage.save(path, self._snapshot, self._num_choices, serving_only)
+        storage.save(path, self._snapshot._replace(num_choices=self._num_choices), serving_only)
 
     @property
     def arms(self) -> tuple[Name, ...]:
@@ -199,8 +198,8 @@ class Policy:
             self._num_choices += 1
             return self._num_choices - 1
 
-    def _start(self, snapshot: Snapshot, num_choices: int = 0) -> Self:
-        self._snapshot, self._num_choices = snapshot, num_choices
+    def _start(self, snapshot: Snapshot) -> Self:
+        self._snapshot, self._num_choices = snapshot, snapshot.num_choices
         self._learning, self._counting = threading.Lock(), threading.Lock()
         return self
 

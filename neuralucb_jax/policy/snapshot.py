@@ -42,6 +42,7 @@ class Snapshot(NamedTuple):
     seed: int
     roles: Mapping[str, str | None]  # what the first log called the columns of its feedback
     num_late: int = 0
+    num_choices: int = 0  # when it was saved
     is_serving_only: bool = False
 
     @property

@@ -18,7 +18,7 @@ VERSION = 1
 _KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "category": Vocabulary}
 
 
-def save(path: str | os.PathLike[str], snapshot: Snapshot, num_choices: int, serving_only: bool = False) -> None:
+def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = False) -> None:
     """Writes a policy."""
     arms, agent, tree = snapshot.arms, None, _arrays(snapshot)
     with contextlib.suppress(LookupError):
@@ -40,15 +40,15 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, num_choices: int, ser
         "dropped": sorted(arms.dropped),
         "roles": dict(snapshot.roles),
         "seed": snapshot.seed,
-        "num_choices": num_choices,
+        "num_choices": snapshot.num_choices,
         "num_late": snapshot.num_late,
         "serving_only": serving_only,
     }
     archive.write(path, tree, {"policy": described}, lambda name: serving_only and _holds_rows(name))
 
 
-def load(path: str | os.PathLike[str], agent: Any = None) -> tuple[Snapshot, int]:
-    """Reads a policy, and the number of choices that it has made."""
+def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = None) -> Snapshot:
+    """Reads a policy. A `seed` replaces the saved one."""
     header, arrays = archive.read(path)
     if (saved := header.get("policy")) is None:
         raise ValueError(f"{path} holds an agent's state and no policy. Open it with neuralucb_jax.load.")
@@ -70,12 +70,12 @@ def load(path: str | os.PathLike[str], agent: Any = None) -> tuple[Snapshot, int
     else:
         agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"])
     arms = Arms(names, frozenset(saved["dropped"]), arm_encoder, features)
-    blank = started(agent, encoder, arms, saved["seed"], saved["roles"])
+    blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"])
     tree = archive.restore(
         path, header, arrays, _arrays(blank), lambda name: saved["serving_only"] and _holds_rows(name)
     )
-    snapshot = blank._replace(state=tree["state"], num_late=saved["num_late"], is_serving_only=saved["serving_only"])
-    return snapshot, saved["num_choices"]
+    counts = {name: saved[name] for name in ("num_late", "num_choices")}
+    return blank._replace(state=tree["state"], is_serving_only=saved["serving_only"], **counts)
 
 
 def _holds_rows(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Decides what a table's cells mean: numbers, categories, vectors or gaps."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -36,11 +36,19 @@ class Columns:
         delimiter: of a text file, which hints at its decimal mark.
         missing: the folded cells that stand for a missing value.
         mark: the decimal mark for columns that do not show theirs, if other rows of the file have.
+        spared: for some columns, the folded cells that are values there although they are among `missing`.
     """
 
-    def __init__(self, table: Table, delimiter: str, missing: Collection[str], mark: str | None = None) -> None:
+    def __init__(
+        self,
+        table: Table,
+        delimiter: str,
+        missing: frozenset[str],
+        mark: str | None = None,
+        spared: Mapping[str, frozenset[str]] | None = None,
+    ) -> None:
         self.table, self.names = table, list(table.columns)
-        self._delimiter, self._missing, self._given_mark = delimiter, missing, mark
+        self._delimiter, self._missing, self._given_mark, self._spared = delimiter, missing, mark, spared or {}
         self._texts: dict[str, Texts] = {}
         self._samples: dict[str, Texts] = {}
 
@@ -89,7 +97,7 @@ class Columns:
         if name not in self._texts:
             if pa.types.is_nested((column := self.table.columns[name]).type):
                 raise ValueError(f"column {name!r} holds lists or records, where single values are needed.")
-            self._texts[name] = Texts(column, self._missing)
+            self._texts[name] = Texts(column, self._missing.difference(self._spared.get(name, ())))
         return self._texts[name]
 
     def distinct(self, name: str) -> tuple[list[Any], np.ndarray]:
@@ -171,7 +179,7 @@ class Columns:
 
     def take(self, wanted: np.ndarray) -> "Columns":
         """Keeps the rows at these places."""
-        return Columns(self.table.take(wanted), self._delimiter, self._missing, self._given_mark)
+        return Columns(self.table.take(wanted), self._delimiter, self._missing, self._given_mark, self._spared)
 
     @functools.cached_property
     def mark(self) -> str | None:

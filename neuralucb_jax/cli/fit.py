@@ -1,0 +1,139 @@
+"""`neuralucb fit`, which makes a policy from logs."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from neuralucb_jax.cli import catalog, flags, report
+from neuralucb_jax.policy import storage
+from neuralucb_jax.policy.agents import exploration_of, exploring, needs_unit_rewards
+from neuralucb_jax.policy.appraisal import appraise
+from neuralucb_jax.policy.arms import IDENTITY
+from neuralucb_jax.policy.fields import Vocabulary
+from neuralucb_jax.policy.logs import all_fields, first_log, later_log, learned_all
+from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.policy.stream import Log
+from neuralucb_jax.tables.words import listed, missing_words, spelling
+
+
+def fit(
+    logs: flags.Logs,
+    out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The policy's file. By default that of --resume.")
+    ] = None,
+    resume: Annotated[Path | None, typer.Option(help="A policy that is to learn from these logs too.")] = None,
+    action: flags.Action = None,
+    reward: flags.Reward = None,
+    propensity: flags.Propensity = None,
+    arm_features: Annotated[list[str] | None, flags.columns("A column that describes the played arm.")] = None,
+    drop: flags.Drop = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    capacity: Annotated[
+        int | None, typer.Option(min=3, help="Rows for each text column's values. By default about twice as many.")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help=f"By default auto. From: {', '.join(catalog.AGENTS)}.")] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The share of choices made at random. By default 0.05.")
+    ] = None,
+    seed: flags.OtherSeed = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Make a policy from logs, and say what it is worth.
+
+    A trial policy learns from most of the rows and is judged on the rest. The saved one then learns from them all.
+    """
+    out, named = _checked_out(out or resume, logs), {"action": action, "reward": reward, "propensity": propensity}
+    design: dict[str, Any] = {"arm_features": arm_features, "categorical": categorical, "missing": missing or None}
+    design |= {"capacity": capacity, "agent": agent and catalog.AGENTS[catalog.agent_name(agent)]}
+    _say(f"Reading {Path(logs).name}")
+    opened = (
+        _resumed(resume, logs, named, drop, design, epsilon, seed)
+        if resume
+        else first_log(logs, named, drop=drop, **design, epsilon=epsilon, seed=seed or 0)
+    )
+    with opened as (log, snapshot, notes):
+        _say(f"Found {'; '.join([str(log.roles), *_described(snapshot), *log.source.notes, *notes])}.")
+        _say("Judging a trial policy on held-out rows")
+        appraisal, counts = appraise(snapshot, log), [0]
+        for note in appraisal.warnings if appraisal else ():
+            _say(note)
+
+        def progress(count: int) -> None:
+            counts[0] += count
+            _say(f"Learned from {counts[0]:,} rows, {min(counts[0] / max(log.source.num_rows, 1), 1):.0%} of the log")
+
+        _say("Learning from all the rows")
+        late, snapshot = snapshot.num_late, learned_all(snapshot, log, progress)
+    storage.save(out, snapshot)
+    results = {
+        "rows": counts[0],
+        "late": snapshot.num_late - late,
+        "arms": list(snapshot.arms.names.values()),
+        "fields": [field.name for field in snapshot.encoder.fields],
+        "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",
+        "exploration": exploration_of(snapshot.agent),
+        **report.source_of_propensities(bool(log.roles.propensity)),
+        "held_out": appraisal and report.held_out(appraisal),
+    }
+    print(json.dumps(results, indent=2) if as_json else report.fit_summary(results))
+    _say(f"Wrote {out}")
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _checked_out(out: Path | None, logs: str) -> Path:
+    """Refuses what would otherwise fail, or do harm, only after all the learning."""
+    if out is None:
+        raise ValueError("Say where the policy goes, as in --out policy.npz.")
+    if not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
+        raise ValueError(f"Cannot write {out}: there is no folder {out.parent}, or it is read-only.")
+    if out.resolve() == Path(logs).resolve():
+        raise ValueError(f"The policy would replace its own logs, {out}. Give --out another name.")
+    return out
+
+
+@contextlib.contextmanager
+def _resumed(
+    path: Path, logs: str, named: Any, drop: Any, design: dict[str, Any], epsilon: float | None, seed: int | None
+) -> Iterator[tuple[Log, Snapshot, list[str]]]:
+    snapshot = storage.load(path, seed=seed)
+    if differing := _differing(snapshot, **design):
+        raise ValueError(
+            f"{path} was not built with this {' and '.join(differing)}, and --resume cannot change that. Leave it out, "
+            "or fit a new policy."
+        )
+    if epsilon is not None:
+        snapshot = snapshot._replace(agent=exploring(snapshot.agent, epsilon))
+    with later_log(logs, named, snapshot, drop) as log:
+        yield log, snapshot, []
+
+
+def _differing(snapshot: Snapshot, arm_features: Any, categorical: Any, missing: Any, capacity: Any, agent: Any) -> Any:
+    """Lists the flags that contradict a saved policy. Those of its first command may be given again."""
+    fields, shared = all_fields(snapshot), [field.name for field in snapshot.encoder.fields]
+    quantities = [field.name for field in fields if not isinstance(field, Vocabulary)]
+    differs = {
+        "--arm-features": arm_features and (not snapshot.arms.encoder or spelling(arm_features, shared)),
+        "--categorical": spelling(categorical or [], quantities),
+        "--missing": missing and missing_words(missing) != snapshot.encoder.missing,
+        "--capacity": capacity and any(f.capacity != capacity for f in fields if isinstance(f, Vocabulary)),
+        "--agent": agent and type(agent(2)) is not type(snapshot.agent),
+    }
+    return [flag for flag, does in differs.items() if does]
+
+
+def _described(snapshot: Snapshot) -> Iterator[str]:
+    for whose, encoder in {"": snapshot.encoder, "the arms' ": snapshot.arms.encoder}.items():
+        fields = [field for field in encoder.fields if field.name != IDENTITY] if encoder else []
+        for kind, is_text in {"numbers": False, "categories": True}.items():
+            if names := [field.name for field in fields if isinstance(field, Vocabulary) == is_text]:
+                yield f"{whose}{kind} in {listed(names, 10)}"

@@ -1,0 +1,86 @@
+"""`neuralucb run`, which compares agents on a task."""
+
+import json
+import shutil
+import sys
+import time
+import zlib
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+import neuralucb_jax as nj
+from neuralucb_jax.cli import catalog, flags, report
+
+
+def run(
+    task: Annotated[
+        str, typer.Argument(metavar="TASK_OR_FILE", help=f"A labelled file, or: {', '.join(catalog.TASKS)}.")
+    ],
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The classes. By default 'label', or the last column.")
+    ] = None,
+    agents: flags.Agents = flags.DEFAULT_AGENTS,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds in each run.")] = 10_000,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each agent.")] = 8,
+    seed: flags.Seed = 0,
+    drop: flags.Drop = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder for curves, results, a plot and progress.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare the agents' regret on a task, or on a labelled file of your own."""
+    names = catalog.agent_names(agents)
+    env = _environment(task, label, drop or [], categorical or [], missing or None)
+    context = jax.eval_shape(lambda key: env.draw(key, env.init(key), 0).context, jax.random.key(0))
+    built = {name: catalog.AGENTS[name](env.num_arms if context.ndim == 1 else None) for name in names}
+    # A folder for this command alone, so that finishing it deletes no other's progress.
+    command = zlib.crc32(repr((task, label, names, rounds, seeds, seed, drop, categorical, missing)).encode())
+    progress = out / f".progress-{command:08x}" if out else None
+    if progress:
+        progress.mkdir(parents=True, exist_ok=True)
+        if any(progress.glob("*.npz")):
+            print(f"Going on from the progress in {out}", file=sys.stderr)
+
+    curves = {}
+    for name, agent in built.items():
+        began, seen = time.perf_counter(), catalog.task_for(agent, env)
+        trace = nj.simulate(
+            jax.random.key(seed), agent, seen, rounds, seeds, progress=sys.stderr.isatty(), checkpoint=progress
+        )
+        curves[name] = report.Curve.of(trace.cumulative_regret)
+        print(f"{name}: {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
+
+    sizes = {"arms": env.num_arms, "features": context.shape[-1], "rounds": rounds, "seeds": seeds, "seed": seed}
+    results = {"task": Path(task).name, **sizes, "agents": {name: curve.final() for name, curve in curves.items()}}
+    print(json.dumps(results, indent=2) if as_json else report.regret_table(results))
+    if out and progress:
+        options = {
+            "label": label,
+            "drop": drop or [],
+            "categorical": categorical or [],
+            "missing": missing or None,
+            "version": nj.__version__,
+        }
+        report.write_run(out, {**results, **options}, built, curves)
+        shutil.rmtree(progress, ignore_errors=True)
+        print(f"Wrote curves.csv, results.json and regret.png to {out}", file=sys.stderr)
+
+
+def _environment(
+    task: str, label: str | None, drop: list[str], categorical: list[str], missing: list[str] | None
+) -> Any:
+    if task in catalog.TASKS:
+        if label or drop or categorical or missing:
+            raise ValueError(
+                f"{task!r} is a built-in task, which has no columns. For a file of that name, write ./{task}"
+            )
+        return catalog.TASKS[task]()
+    if not Path(task).exists() and not Path(task).suffix:
+        raise catalog.unknown("file or task", task, catalog.TASKS)
+    return nj.envs.from_file(task, label, drop=drop, categorical=categorical, missing=missing)

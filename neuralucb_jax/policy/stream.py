@@ -1,0 +1,62 @@
+"""Reads a table that is too long to hold: a sample of its rows, and then all of them in parts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax.policy.arms import IDENTITY, Name
+from neuralucb_jax.policy.encoder import column_for
+from neuralucb_jax.policy.fields import Field, Vector, Vocabulary
+from neuralucb_jax.tables.cells import table_of
+from neuralucb_jax.tables.columns import Columns
+from neuralucb_jax.tables.logs import Roles
+from neuralucb_jax.tables.source import Source
+from neuralucb_jax.tables.words import fold, is_named_like_an_id, spelling
+
+
+class Stream:
+    """A table with a sample of its rows.
+
+    Args:
+        source: the table.
+        missing: the folded cells that stand for a missing value.
+        as_text: the columns whose cells matter as they are written.
+        spared: as `Columns` takes it.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        missing: frozenset[str],
+        as_text: Iterable[str],
+        spared: Mapping[str, frozenset[str]] | None = None,
+    ) -> None:
+        self.source, self._missing, self._spared = source, missing, spared
+        self._as_text = [spelling([name], source.names) or name for name in as_text]
+        sample = table_of(source.sample(), [*self._as_text, *filter(is_named_like_an_id, source.names)], missing)
+        self.sample = Columns(sample, source.delimiter, missing, spared=spared)
+
+    def parts(self, fields: Sequence[Field], others: Sequence[str] = ()) -> Iterator[Columns]:
+        """Yields the columns of these fields and some `others`. The fields alone decide how many rows a part has."""
+        fields = [field for field in fields if field.name != IDENTITY]
+        names = [column_for(field.name, self.source.names) for field in fields]
+        as_text = [name for name, field in zip(names, fields, strict=True) if isinstance(field, Vocabulary)]
+        width = sum(len(field.fill) if isinstance(field, Vector) else 1 for field in fields)
+        size = min(sizes.ROWS_IN_PART, sizes.VALUES_IN_PART // max(width, 1))
+        for batch in self.source.pieces(size, list(dict.fromkeys([*names, *others])) or self.source.names[:1]):
+            table = table_of(batch, [*as_text, *self._as_text], self._missing)
+            yield Columns(table, self.source.delimiter, self._missing, self.sample.mark, self._spared)
+
+
+class Log(Stream):
+    """A stream of logged rounds. A known arm may have a name, such as "NA", that is a missing value elsewhere."""
+
+    def __init__(
+        self, source: Source, missing: frozenset[str], as_text: Iterable[str], roles: Roles, arms: Iterable[Name] = ()
+    ) -> None:
+        spared = {roles.action: frozenset(fold(str(name)) for name in arms)}
+        super().__init__(source, missing, [roles.action, *as_text], spared)
+        self.roles = roles
+
+    def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
+        """Yields parts with the feedback."""
+        return self.parts(fields, [name for name in self.roles if name])
