@@ -1,8 +1,10 @@
 """The agents whose states lie in tests/checkpoints.
 
 `python -m tests.saved FOLDER` adds the missing files of the small agents. Before a release, `--all` adds the rest.
+`python -m tests.saved FOLDER --policies` writes the files of tests/policies.
 """
 
+import functools
 import gzip
 import json
 import sys
@@ -14,6 +16,7 @@ import numpy as np
 
 import neuralucb_jax as nj
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, import_nnx, shaped, trained
+from tests.logs import logs
 
 
 class Skip(nn.Module):
@@ -63,8 +66,31 @@ def nest(lin, neural):
     return {"step": np.int64(2**40), "bandits": [lin, stacked], "z": lin.covariance}
 
 
-def write(path, value):
-    nj.save(path, value)
+def policy_choices(policy):
+    return [policy.select(record)[:2] for record in logs(12, seed=5).to_dict("records")]
+
+
+def write_policies(folder):
+    """Writes the default policy, and one whose arms have features, without its rows."""
+    frame, expected = logs(600), {}
+    default = nj.Policy.from_logs(frame.replace({"action": {"medium": 17}}), epsilon=0)
+    default.drop_arms(["small"])
+    default.learn(frame[:50].assign(action="small"))
+    described = frame.assign(size=frame.action.str.len(), family=frame.action.str[0])
+    offered = nj.Policy.from_logs(described, arm_features=["size", "family"], agent=nj.LinUCB, epsilon=0, capacity=8)
+    for name, policy in {"default": default, "arm-features": offered}.items():
+        write(folder / f"{name}.npz", policy, functools.partial(_save_policy, serving_only=policy is offered))
+        counts = [policy.arms, policy.num_late, int(policy.state.num_observations)]
+        expected[f"{name}.npz.gz"] = {"counts": counts, "arms": [arm for arm, _ in policy_choices(policy)]}
+    (folder / "choices.json").write_text(json.dumps(expected) + "\n")
+
+
+def _save_policy(path, policy, serving_only):
+    policy.save(path, serving_only=serving_only)
+
+
+def write(path, value, save=nj.save):
+    save(path, value)
     path.with_suffix(".npz.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
     path.unlink()
 
@@ -85,4 +111,7 @@ def main(folder, everything):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), everything="--all" in sys.argv)
+    if "--policies" in sys.argv:
+        write_policies(Path(sys.argv[1]))
+    else:
+        main(Path(sys.argv[1]), everything="--all" in sys.argv)

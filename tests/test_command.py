@@ -1,3 +1,4 @@
+import csv
 import json
 import signal
 import time
@@ -9,7 +10,8 @@ import pytest
 import neuralucb_jax as nj
 from neuralucb_jax import cli
 from neuralucb_jax.cli import catalog
-from tests.helpers import KEY, blobs, python
+from tests.helpers import KEY, assert_same, blobs, python
+from tests.logs import best_arms, logs
 
 
 @pytest.fixture
@@ -65,13 +67,54 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
     assert set(results["agents"]["lin-ucb"]["ips"]) == {"value", "stderr", "effective_sample_size"}
     assert results["logged"]["value"] == pytest.approx(rows[1500:, -2].mean())
     assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
-    assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 4, abs=0.08)
+    assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 6, abs=0.08)
     assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]
     Path("words.csv").write_text("a,action,reward,propensity\n1,0,yes,0.5\n2,1,no,0.5\n")
     assert "'yes' is not a number. Write it as one" in command("evaluate words.csv")[2]
     rows[40, -1] = 0
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     assert "column 'propensity', row 42" in command("evaluate logs.csv")[2]
+
+
+def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_back(command):
+    (frame := logs(3000)).to_csv("logs.csv", index=False)
+    line = "--agent lin-ucb --categorical user_id --json"
+    status, out, error = command(f"fit logs.csv --out policy.npz {line}")
+    found, policy = json.loads(out)["held_out"], nj.Policy.load("policy.npz")
+    assert status == 0 and "3,000 rows, 100%" in error and policy.state.num_observations == 3000
+
+    (records := logs(400, seed=1)).iloc[:, 3::-1].to_csv("records.csv", index=False)
+    header, *rows = csv.reader(command("choose policy.npz records.csv")[1].splitlines())
+    arms, propensities = zip(*rows, strict=True)
+    choices = [policy.select(record) for record in records.to_dict("records")]
+    assert header == ["arm", "propensity"] and list(arms) == [c.arm.replace("=", "'=") for c in choices]
+    assert list(map(float, propensities)) == pytest.approx([choice.propensity for choice in choices])
+    truths = {
+        "policy": 0.1 + 0.7 * np.mean([choice.arm for choice in choices] == best_arms(records)),
+        "best_arm": 0.1 + 0.7 / 3,
+        "logging": frame.reward.mean(),
+    }
+    assert all(abs(found[name]["value"] - truth) < 3 * found[name]["stderr"] < 0.12 for name, truth in truths.items())
+
+    records.assign(action=arms, propensity=propensities).to_csv("next.csv", index=False)
+    assert json.loads(command(f"fit next.csv --resume policy.npz {line}")[1])["arms"] == list(policy.arms)
+    policy.learn("next.csv")
+    assert_same(nj.Policy.load("policy.npz").state, policy.state)
+    assert "--agent" in command("fit next.csv --resume policy.npz --agent auto")[2]
+    Path("records.csv").write_text("country,tokens,user_id,text\n,,,\nXX,5,123456,\n")
+    assert len(command("choose policy.npz records.csv")[1].splitlines()) == 3
+    Path("records.csv").write_text("country,tokens,user_id,text\nDE,1,1,\nDE,many,1,\n")
+    status, out, error = command("choose policy.npz records.csv")
+    assert (status, out) == (2, "") and "column 'tokens', row 3" in error
+
+
+def test_logs_without_propensities_or_context_are_fitted_and_the_estimates_are_labelled(command):
+    frame = logs(1000)[["action"]]
+    frame.assign(reward=(frame.action == "medium") + np.arange(1000) % 2).to_csv("logs.csv", index=False)
+    out = command("fit logs.csv --out policy.npz --agent lin-ucb")[1]
+    labels = ("estimated propensities", "direct method", "hidden confounding", "arm, 'medium'", "5% of its choices")
+    assert all(label in out for label in labels)
+    assert nj.Policy.load("policy.npz").select(arms=["small", "medium"]).arm == "medium"
 
 
 def test_linucb_gets_an_intercept_on_a_built_in_task():
@@ -90,6 +133,10 @@ def test_linucb_gets_an_intercept_on_a_built_in_task():
         ("run wheel --rounds 0", "--rounds"),
         ("run wheel --colour", "--colour"),
         ("run wheel --out $a_{b$.csv", "is a file"),
+        ("fit $a_{b$.csv", "--out policy.npz"),
+        ("fit $a_{b$.csv --out nowhere/policy.npz", "no folder nowhere"),
+        ("fit $a_{b$.csv --out $a_{b$.csv", "replace its own logs"),
+        ("choose $a_{b$.csv $a_{b$.csv", "not a neuralucb_jax checkpoint"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(command, line, message):

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from neuralucb_jax.envs import from_file
+from neuralucb_jax.tables import limits
+from tests.helpers import output_of, python
 
 ROWS = [
     ["size", "town", "label"],
@@ -130,6 +132,88 @@ def test_columns_can_be_dropped_or_read_as_text(tmp_path):
 def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def column_of(cells):
+    return "a,b,label\n" + "".join(f"{cell},{i % 7},{i % 2}\n" for i, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize("form", ["({})", "{} kg", "USD {}"])
+def test_amounts_with_units_are_refused_and_not_taken_for_categories(tmp_path, form):
+    with pytest.raises(ValueError, match="column 'a', row 2"):
+        read(tmp_path, column_of(form.format(50 + i % 40) for i in range(120)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "reason"),
+    [
+        (["unknown"] + [f"2025-01-{1 + i % 30:02}" for i in range(119)], "dates"),
+        ([f"{i % 24}:{i % 5}0" for i in range(240)], "times of day"),
+    ],
+    ids=["dates", "times"],
+)
+def test_moments_are_left_out_with_a_note(tmp_path, capsys, cells, reason):
+    assert read(tmp_path, column_of(cells)).features.shape[1] == 1 and f"'a' ({reason})" in capsys.readouterr().err
+
+
+def test_a_stray_quotation_mark_is_part_of_its_cell(tmp_path):
+    assert read(tmp_path, column_of(['5" pipe', "valve", "tap"] * 9)).features.shape == (27, 4)
+
+
+def test_a_class_that_is_spelled_like_a_gap_can_be_kept(tmp_path, capsys):
+    content = "a,label\n1,EU\n2,NA\n3,APAC\n"
+    assert (
+        read(tmp_path, content).classes == ("APAC", "EU")
+        and "'NA' is a class, use `missing`" in capsys.readouterr().err
+    )
+    assert read(tmp_path, content, missing=["?"]).classes == ("APAC", "EU", "NA")
+
+
+def test_a_hidden_sheet_does_not_win(tmp_path):
+    book = openpyxl.Workbook()
+    hidden, shown = book.active, book.create_sheet()
+    for row in ROWS:
+        shown.append(row)
+    for row in [["x", "label"], *([i % 5, i % 3] for i in range(30))]:
+        hidden.append(row)
+    hidden.sheet_state, book.active = "hidden", 1
+    book.save(tmp_path / "a.xlsx")
+    assert_clean(from_file(tmp_path / "a.xlsx"))
+
+
+def test_nanoseconds_are_read_without_pandas(tmp_path):
+    moments = pa.array(1_700_000_000_000_000_001 + 10**14 * np.arange(60), pa.timestamp("ns"))
+    pq.write_table(pa.table({"at": moments, "a": np.arange(60) % 7, "label": np.arange(60) % 2}), tmp_path / "a")
+    program = """
+import sys
+class NoPandas:
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas)
+import neuralucb_jax as nj
+print(nj.envs.from_file(sys.argv[1]).features.shape)
+"""
+    assert output_of(python("-c", program, tmp_path / "a")) == "(60, 1)\n"
+
+
+def test_a_string_that_parquet_stores_once_is_not_unpacked_for_each_row(tmp_path):
+    codes = np.arange(100_000, dtype=np.int32) % 2
+    texts = pa.DictionaryArray.from_arrays(codes, ["x" * 10**4, "y"])
+    pq.write_table(pa.table({"a": texts, "label": codes}), tmp_path / "a", store_schema=False)
+    before = pa.default_memory_pool().total_bytes_allocated()
+    assert from_file(tmp_path / "a").features.shape == (100_000, 2)
+    assert pa.default_memory_pool().total_bytes_allocated() - before < 10**8
+
+
+def test_a_file_of_many_blocks_reads_as_one_and_names_a_late_row(tmp_path, monkeypatch):
+    cells = [f"{i % 9}" for i in range(300)] + ["0.5", "NA"]
+    whole = read(tmp_path, column_of(cells))
+    for name in ("BLOCK_BYTES", "FIRST_BLOCK_BYTES"):
+        monkeypatch.setattr(limits, name, 256)
+    np.testing.assert_array_equal(read(tmp_path, column_of(cells)).features, whole.features)
+    with pytest.raises(ValueError, match="column 'a', row 304: 'two'"):
+        read(tmp_path, column_of([*cells, "two"]))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

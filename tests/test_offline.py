@@ -4,10 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import neuralucb_jax as nj
+from benchmarks import coverage
 from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.offline import evaluate, warm_start
+from neuralucb_jax.offline.estimators import ESTIMATORS, Rounds
 from tests.helpers import AGENTS, ARMS, KEY, assert_close, blobs, feedback, trained
 
 ENV, LIN = blobs(20_000), AGENTS["lin"]
@@ -21,7 +25,7 @@ def logs(rows, seed):
     return FEATURES[chosen], actions, 1.0 * (actions == LABELS[chosen]), policy[actions]
 
 
-@pytest.mark.parametrize("method", ["ips", "snips", "doubly_robust"])
+@pytest.mark.parametrize("method", ["ips", "snips", "doubly_robust", "shrunk_doubly_robust"])
 def test_the_95_percent_interval_covers_the_truth_that_often(method):
     agent = LIN.replace(rule=nj.rules.UCB(0.2))
     state = warm_start(agent, agent.init(KEY, FEATURES[0]), *logs(60, 999)[:3])
@@ -34,6 +38,58 @@ def test_replay_estimates_what_a_learning_agent_earns_live():
     value, stderr, kept = evaluate(LIN, LIN.init(KEY, FEATURES[0]), *logs(6000, 0), method="replay")
     assert kept == pytest.approx(6000 * 0.15, rel=0.1)
     assert value == pytest.approx(nj.simulate(KEY, LIN, ENV, 900, 8).rewards.mean(), abs=3 * stderr)
+
+
+def test_one_tiny_propensity_leaves_replay_most_of_its_rounds_and_the_risk_is_reported():
+    *columns, propensities = logs(6000, 0)
+    propensities[np.argmax(columns[1])] = 0.0007
+    with pytest.warns(UserWarning, match=r"1 of them lie below.*risks a bias") as caught:
+        kept = evaluate(LIN, LIN.init(KEY, FEATURES[0]), *columns, propensities, method="replay")[2]
+    assert kept > 800 and caught[0].filename == __file__
+
+
+def test_the_estimators_are_their_formulas():
+    contexts, actions, rewards, propensities = columns = logs(1000, 0)
+    agent = LIN.replace(rule=nj.rules.UCB(0.2))
+    state = warm_start(agent, agent.init(KEY, FEATURES[0]), *logs(60, 999)[:3])
+    means = np.float64(contexts) @ np.float64(state.params).reshape(ARMS, -1).T
+    policy, played = np.float64(jax.vmap(agent.probabilities, (None, 0))(state, contexts)), (np.arange(1000), actions)
+    weights = policy[played] / propensities
+    expected = {
+        "ips": np.mean(weights * rewards),
+        "snips": np.average(rewards, weights=weights),
+        "doubly_robust": np.mean(np.sum(policy * means, axis=1) + weights * (rewards - means[played])),
+    }
+    assert {m: evaluate(agent, state, *columns, method=m).value for m in expected} == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 300), st.sampled_from([0.01, 0.5]))
+def test_the_default_interval_is_never_wider_than_that_of_ips(seed, rows, rate):
+    rng = np.random.default_rng(seed)
+    rounds = Rounds(rng.pareto(1.5, rows), 1.0 * (rng.random(rows) < rate), *rng.normal(size=(2, rows)))
+    value, stderr = ESTIMATORS["shrunk_doubly_robust"](rounds)
+    assert np.isfinite(value) and stderr <= ESTIMATORS["ips"](rounds)[1]
+
+
+def test_estimated_propensities_undo_what_the_logging_policy_knew():
+    world, found = coverage.World(sharpness=1.5), []
+    agent = nj.LinUCB(coverage.ARMS, rule=nj.rules.UCB(0.5))
+    state = agent.init(KEY, np.zeros(coverage.FEATURES))  # it plays uniformly
+    for seed in range(5):
+        (*columns, _), means = world.draw(2000, seed)
+        with pytest.warns(UserWarning, match="hidden confounding"):
+            value, stderr, _ = evaluate(agent, state, *columns)
+        found.append([value, evaluate(agent, state, *columns, method="direct").value, columns[2].mean()] - means.mean())
+        assert abs(found[-1][0]) < 3 * stderr
+    assert np.mean(found, axis=0)[:2] == pytest.approx([0, 0], abs=0.12) and np.mean(found, axis=0)[2] > 0.4
+
+
+def test_too_few_of_the_rare_rewards_warn():
+    contexts, actions, _, propensities = logs(1000, 0)
+    with pytest.warns(UserWarning, match="of the rare rewards"):
+        evaluate(
+            LIN.replace(rule=nj.rules.UCB(0.2)), trained(LIN), contexts, actions, np.arange(1000) < 4, propensities
+        )
 
 
 def test_a_warm_agent_has_less_regret_than_a_cold_one():

@@ -133,6 +133,7 @@ EVIDENCE_FIRST_ROWS = 50 * EVIDENCE_EVERY  # are summed anew at each refit. By t
 
 # Off-policy evaluation, and its models of the logging policy and the rewards.
 LEAST_CONTROL = 1e-5  # a control variate that varies less than this, relative to the other, is rounding error
+IMAGINED_ROUNDS = 2  # that widen an interval for rare rewards: half of 1.96²
 REPLAY_FLOORS = 101  # quantiles of the propensities, among which replay chooses how far to thin
 MODEL_ROWS = 100_000  # the most that are fitted
 MODEL_FOLDS = 5  # a model learns from three, stops on the fourth and predicts the fifth
@@ -148,6 +149,7 @@ POLICY_EPSILON = 0.05
 LEAST_CAPACITY, MOST_CAPACITY = 16, 2**20  # of a categorical field, unless its user says otherwise
 SMALL_VOCABULARY, SMALL_CAPACITY = 44, 64  # so many values get at most so many rows, since those are learned fastest
 ONE_HOT_CAPACITY = 256  # for an agent that cannot embed
+ONE_HOT_BUDGETS = (1_024, 16), (4_096, 4)  # to stay within so many columns, its capacities shrink to so many rows
 EXPECTED_IDS = 50_000  # in a field that is named like an id, and of which only an example is known
 MOST_GROWTH = 4  # a field is expected to have at most this many times the values of a sample
 SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values that come when the others are taken
@@ -156,4 +158,5 @@ HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.3, 20  # of the rows on which `fit` tries a 
 # Forgetting and warning.
 FORGOTTEN_PART = 4  # a full dual form drops 1 in this many rows, so that it is rebuilt rarely
 FEW_SAMPLES = 50  # an off-policy estimate's normal interval is unreliable below this effective sample size
+FEW_REWARDS = 3  # and also if they can expect fewer of the rare rewards than this
 MISSED_STDERRS, MISSED_SHARE = 4, 0.01  # logs miss some of a policy's choices if the gap in the weights passes both

@@ -40,4 +40,4 @@ def choose(
                 count += len(columns)
         rows.seek(0)
         sys.stdout.flush()
-        shutil.copyfileobj(rows.buffer, sys.stdout.buffer)
+        shutil.copyfileobj(rows.buffer, sys.stdout.buffer)  # type: ignore[type-var, misc]

@@ -56,7 +56,8 @@ def _estimates(name: str, data: Logs, key: jax.Array) -> dict[str, Any]:
     columns = catalog.features_for(agent, data.contexts), data.actions, data.rewards, data.propensities
     cold = agent.init(key, columns[0][0])
     warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in columns[:3]))
-    fixed = Evaluation(agent, warm, *jax.tree.map(lambda column: column[half:], columns), key=key)
+    contexts, actions, rewards, propensities = jax.tree.map(lambda column: column[half:], columns)
+    fixed = Evaluation(agent, warm, contexts, actions, rewards, propensities, key=key)
     learning = Evaluation(agent, cold, *columns, key=key)
     with report.warnings_of(name):
         return {m: report.numbers((learning if m == "replay" else fixed).estimate(m)) for m in METHODS}

@@ -62,8 +62,6 @@ def fit(
         _say(f"Found {'; '.join([str(log.roles), *_described(snapshot), *log.source.notes, *notes])}.")
         _say("Judging a trial policy on held-out rows")
         appraisal, counts = appraise(snapshot, log), [0]
-        for note in appraisal.warnings if appraisal else ():
-            _say(note)
 
         def progress(count: int) -> None:
             counts[0] += count

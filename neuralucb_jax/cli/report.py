@@ -22,6 +22,7 @@ from neuralucb_jax.policy.appraisal import Appraisal
 from neuralucb_jax.tables.words import counted
 
 _STDERRS = 1.96  # to each side of a 95% interval
+_DIRECT = "The direct method assumes the same, and its error leaves out the bias of its model of the rewards."
 
 
 class Curve(NamedTuple):
@@ -91,6 +92,7 @@ def held_out(appraisal: Appraisal) -> dict[str, Any]:
     return {
         "rows": int(appraisal.logging.effective_sample_size),
         "best_arm_name": appraisal.best_arm_name,
+        "warnings": appraisal.warnings,
         **{name: {**numbers(e), "interval": _interval(e)} for name, e in estimates.items() if e is not None},
     }
 
@@ -118,7 +120,7 @@ def fit_summary(results: dict[str, Any]) -> str:
         if name in found
     ]
     shown = table([f"on {found['rows']:,} held-out rows", "method", "mean reward", "95% interval"], rows)
-    return "\n\n".join([shown, *_caveat(results), ending])
+    return "\n\n".join([shown, *found["warnings"], *_caveat(results), ending])
 
 
 @contextlib.contextmanager
@@ -166,7 +168,7 @@ def draw_curves(axes: Any, title: str, curves: dict[str, Curve], num_rounds: int
 
 
 def _caveat(results: dict[str, Any]) -> list[str]:
-    return [ESTIMATED] if "propensities" in results else []
+    return [f"{ESTIMATED} {_DIRECT}"] if "propensities" in results else []
 
 
 def _interval(estimate: Estimate) -> list[float | None]:

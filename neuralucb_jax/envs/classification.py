@@ -99,7 +99,7 @@ def from_file(
         label: the column of classes. By default the one named "label", or else the last.
         drop: columns to leave out.
         categorical: columns to read as text, even if they hold numbers.
-        missing: the cells that stand for a missing value, besides empty ones. By default "?", "NA", "null" and the like.
+        missing: the cells that stand for a missing value, besides empty ones. By default "?", "NA", "null" and so on.
         quiet: leaves out the line on stderr that says what was read.
     """
     from neuralucb_jax.tables.datasets import read_labelled  # it imports Arrow

@@ -75,7 +75,17 @@ def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
     influence = (1 / len(terms) - controls.mean(axis=0) @ inverse) / np.maximum(1 - leverage, 1e-9)
     stderr = float(np.linalg.norm(influence * (terms - terms.mean())))
     plain = _ips(rounds)
-    return (float(terms.mean()), stderr) if stderr < plain[1] < np.inf else plain
+    if not stderr < plain[1] < np.inf:
+        return plain
+    # Where rewards are rare, few of them also means a small spread. As in the interval of Agresti and Coull (1998), a
+    # few more are imagined, of a typical size and weight.
+    unseen = _typical((rewards - rewards.mean()) ** 2) * (_typical(weights) / len(terms)) ** 2
+    return float(terms.mean()), min(float(np.sqrt(stderr**2 + tuning.IMAGINED_ROUNDS * unseen)), plain[1])
+
+
+def _typical(sizes: np.ndarray) -> float:
+    """Returns the mean of some sizes, in which each counts as much as it is large."""
+    return float(sizes @ sizes / sizes.sum()) if sizes.any() else 0.0
 
 
 ESTIMATORS: dict[str, Callable[[Rounds], tuple[float, float]]] = {
@@ -98,7 +108,11 @@ def effective_size(method: str, weights: np.ndarray, rewards: np.ndarray) -> flo
         problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
     elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
         problem = "rests on rounds that all paid the same"
+    elif (squares := (rewards - rewards.mean()) ** 2).any() and (
+        rare := effective * squares.mean() / _typical(squares)  # for rare clicks, the number to be expected
+    ) < tuning.FEW_REWARDS:
+        problem = f"can expect only {rare:.1f} of the rare rewards among its {effective:.0f} effective samples"
     if problem:
         advice = "so neither it nor its standard error can be trusted. Log more rounds, or explore more in them."
-        warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=5)
+        warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=4)
     return effective

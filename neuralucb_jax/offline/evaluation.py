@@ -24,8 +24,8 @@ from neuralucb_jax.offline.replay import replay, thinning_floor
 
 METHODS = (*ESTIMATORS, "replay")
 ESTIMATED = (
-    "The propensities are estimated from the contexts. That assumes no hidden confounding: the logging policy must have "
-    "used nothing that bears on the reward and is not in the contexts."
+    "The propensities are estimated from the contexts. That assumes no hidden confounding: the logging policy must "
+    "have used nothing that bears on the reward and is not in the contexts."
 )
 
 
@@ -129,7 +129,7 @@ class Evaluation:
         return np.concatenate(parts, axis=1)[:, :count]
 
     def _scored(self, rows: Any, *others: np.ndarray) -> Iterator[tuple[Any, ...]]:
-        """Yields padded pieces of the contexts, masks, actions and `others`, with the agent's probabilities and means."""
+        """Yields padded pieces of contexts, masks, actions and `others`, and the agent's probabilities and means."""
         columns = jax.tree.map(operator.itemgetter(rows), (self._contexts, self._masks, self._actions, *others))
         for index, (*piece, _) in enumerate(chunks(*columns)):
             yield piece, *jax.device_get(_score(self._key, index, self._agent, self._state, *piece[:2]))

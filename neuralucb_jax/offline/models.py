@@ -54,7 +54,7 @@ def folds_of(num_rows: int) -> np.ndarray:
 
 
 @compiled
-def fit(key: Array, inputs: Inputs, actions: Array, rewards: Array, folds: Array) -> Models:
+def fit(key: Array, inputs: Inputs, actions: Any, rewards: Any, folds: Any) -> Models:
     """Fits both models for each fold."""
     columns = inputs.shared, inputs.own.reshape(-1, 2), rewards
     # A rare category's z-score would be huge, so a column is scaled by at least a share of its range.

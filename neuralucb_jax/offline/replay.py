@@ -33,7 +33,7 @@ def thinning_floor(propensities: np.ndarray, num_arms: np.ndarray, reward_range:
             f"To keep enough rounds, replay thins the logs only down to the propensity {floors[best]:.3g}, and "
             f"{np.sum(propensities < floors[best]):,} of them lie below that. It may miss about {share:.1%} of the "
             f"agent's choices, which risks a bias of up to {share * reward_range:.2g}.",
-            stacklevel=5,
+            stacklevel=4,
         )
     return float(floors[best])
 

@@ -1,1 +1,1 @@
-"""`Policy`, and the pure functions under it. `logs` and the modules that use it import Arrow, so they are loaded late."""
+"""`Policy`, and the pure functions under it. The modules that read logs import Arrow, so they load late."""

@@ -91,14 +91,14 @@ def needs_unit_rewards(agent: Any) -> bool:
 
 
 def spelled(value: Any) -> Any:
-    """Returns an agent as JSON. It raises `LookupError` if it holds code other than this library's, optax's or JAX's."""
+    """Returns an agent as JSON. Code that is not this library's, optax's or JAX's is a `LookupError`."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, tuple | list):
         return list(map(spelled, value))
     for library, module in _LIBRARIES.items():
-        if getattr(module, getattr(value, "__name__", ""), None) is value:
-            return {"library": library, "function": value.__name__}
+        if getattr(module, function := getattr(value, "__name__", ""), None) is value:
+            return {"library": library, "function": function}
     name = {kind: name for name, kind in _CLASSES.items()}[type(value)]
     given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init)
     kept = ((f.name, each) for f, each in given if f.name != "parent" and not _is_default_function(f, each))

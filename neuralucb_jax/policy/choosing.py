@@ -94,7 +94,7 @@ def _offer(arms: Arms, offered: Any) -> _Offer:
     return _Offer(keys, names, features, packed[places % len(keys)], places < len(keys))
 
 
-def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Array, record: Array) -> Array:
+def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Any, record: Any) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), seeds[2])
     decision = agent.select(key, state, packings.context(record, arms), mask)
     return jnp.stack([decision.action.astype(jnp.float32), decision.propensity.astype(jnp.float32)])

@@ -23,8 +23,10 @@ class Packing(NamedTuple):
     width: int
     categories: tuple[tuple[str, int], ...]  # each name with its capacity
 
-    def context(self, packed: Any) -> dict[str, Any]:
-        """Unpacks [..., width + categories]."""
+    def context(self, packed: Any) -> Any:
+        """Unpacks [..., width + categories]. Numbers alone stay a plain vector, which any network takes."""
+        if not self.categories:
+            return packed
         rows = packed[..., self.width :].astype(np.int32)
         categories = {name: Category(rows[..., index], size) for index, (name, size) in enumerate(self.categories)}
         return {"numbers": packed[..., : self.width], "categories": categories}

@@ -118,13 +118,10 @@ class Vocabulary:
                 "now share rows. To tell them apart, build the policy with a larger `capacity`.",
                 stacklevel=2,
             )
-        rows = (
-            {**self.rows, **{digest: row for row, digest in enumerate(fitting, len(self.rows) + 1)}}
-            if fitting
-            else self.rows
-        )
-        changed = fitting or overflows > self.has_overflowed
-        return dataclasses.replace(self, rows=rows, has_overflowed=overflows) if changed else self
+        if not fitting and overflows <= self.has_overflowed:
+            return self
+        rows = {**self.rows, **{digest: row for row, digest in enumerate(fitting, len(self.rows) + 1)}}
+        return dataclasses.replace(self, rows=rows, has_overflowed=overflows)
 
     def encode_all(
         self, cells: list[Any], codes: np.ndarray, missing: Collection[str], learns: bool

@@ -86,17 +86,10 @@ def _encoders(log: Log, names: list[str], described: list[str], wishes: Wishes) 
     fields = {name: field for name, field in found.items() if not isinstance(field, str)}
     shared = tuple(field for name, field in fields.items() if name not in described)
     refuse_leaks({field.name: _comparable(sample, field) for field in shared}, actions, propensities)
-    mark, arms = sample.mark or ".", None
-    if described:
-        identity = wishes.identity(IDENTITY, expected_values(actions))
-        arms = Encoder((*(fields[name] for name in described if name in fields), identity), wishes.missing, mark, False)
-    wishes.check_names([*shared, *(arms.fields if arms else ())])
+    own = [fields[name] for name in described if name in fields] if described else None
     useless = [f"{name!r} ({reason})" for name, reason in found.items() if isinstance(reason, str)]
-    return (
-        Encoder(shared, wishes.missing, mark, wishes.standardises),
-        arms,
-        [f"dropped {', '.join(useless)}"] * bool(useless),
-    )
+    encoders = wishes.encoders(shared, own, expected_values(actions), sample.mark or ".")
+    return *encoders, [f"dropped {', '.join(useless)}"] * bool(useless)
 
 
 def _comparable(columns: Columns, field: Field) -> np.ndarray:

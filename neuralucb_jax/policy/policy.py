@@ -19,8 +19,8 @@ from neuralucb_jax.tables.words import listed
 class Policy:
     """Chooses arms by name for records such as `{"country": "DE", "tokens": 120}`, and learns from their rewards.
 
-    It holds an agent, its state, and an encoder of the records. Any number of threads may call its methods, and `select`
-    never waits for learning. A call that raises changes nothing. To start from logs, use `Policy.from_logs`.
+    It holds an agent, its state, and an encoder of the records. Any number of threads may call its methods, and
+    `select` never waits for learning. A call that raises changes nothing. To start from logs, use `Policy.from_logs`.
 
     Args:
         arms: the arms' names, or a dict from each name to a dict of that arm's features.
@@ -29,12 +29,15 @@ class Policy:
         categorical: the fields that are categories even if they hold numbers.
         capacity: the rows that each categorical field has for its values, or a dict of them by field. A field that
             outgrows them shares rows among its later values. By default 64, or 131,072 for a name like an id's.
-        missing: the texts that stand for a missing value, besides the empty one. By default "?", "NA", "null" and the like.
+        missing: the texts that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
         agent: any agent of this library, or its class. It needs no `num_arms`. None is `Auto`.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
         seed: decides all that is random.
     """
+
+    _snapshot: Snapshot
+    _learning: threading.Lock
 
     def __init__(
         self,
@@ -75,8 +78,8 @@ class Policy:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
         Every other column becomes a field of the records, except dates and ids that never repeat. A field's capacity is
-        by default about twice its values. Unless `agent` is an instance, rewards that are all 0 or 1 give it the logistic
-        loss. The arguments that are not listed here are those of `Policy`.
+        by default about twice its values. Unless `agent` is an instance, rewards that are all 0 or 1 give it the
+        logistic loss. The arguments that are not listed here are those of `Policy`.
 
         Args:
             logs: a path, a data frame or a list of dicts, with a row for each round.
@@ -90,8 +93,8 @@ class Policy:
         from neuralucb_jax.policy.logs import first_log, learned_all
 
         named = {"action": action, "reward": reward, "propensity": propensity}
-        columns = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
-        options = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
+        columns: Any = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
+        options: Any = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
         with first_log(logs, named, **columns, **options) as (log, snapshot, _):
             return cls.__new__(cls)._start(learned_all(snapshot, log))  # noqa: SLF001
 
@@ -112,8 +115,8 @@ class Policy:
     ) -> Choice:
         """Chooses an arm for a record.
 
-        A value may be missing (None, NaN or empty), a category may be new, and a number may be given as text. Other keys
-        are ignored. An absent key, or a word where a number belongs, is a `ValueError`.
+        A value may be missing (None, NaN or empty), a category may be new, and a number may be given as text. Other
+        keys are ignored. An absent key, or a word where a number belongs, is a `ValueError`.
 
         Args:
             record: a dict with the policy's fields.
@@ -142,7 +145,7 @@ class Policy:
             self._snapshot = learned_all(self._snapshot, log)
 
     def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
-        """Adds arms by name, or with their features if arms have any. An arm that is there already takes the new ones."""
+        """Adds arms by name, or with their features if arms have any. One that is there takes the new features."""
         with self._learning:
             self._snapshot = with_arms(self._snapshot, arms)
 

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.settings import check_count
+from neuralucb_jax.policy.arms import IDENTITY
+from neuralucb_jax.policy.encoder import Encoder
 from neuralucb_jax.policy.fields import Field, Number, Vector, Vocabulary
 from neuralucb_jax.policy.values import as_number, as_vector, is_absent
 from neuralucb_jax.tables.words import fold, is_named_like_an_id, listed, spelling
@@ -30,28 +32,52 @@ class Wishes(NamedTuple):
     standardises: bool  # the agent has no normaliser of its own
     embeds: bool  # it can take a large vocabulary
 
-    def check_names(self, fields: Collection[Field]) -> None:
-        """Refuses a capacity for what is no categorical field."""
-        names = [field.name for field in fields if isinstance(field, Vocabulary)]
+    def encoders(
+        self, shared: Sequence[Field], described: Sequence[Field] | None, num_arms: float, mark: str = "."
+    ) -> tuple[Encoder, Encoder | None]:
+        """Returns the encoder of the records, and that of the arms if they are `described`."""
+        # Arms with features come and go, so their names get room for more.
+        identity = self.vocabulary(IDENTITY, max(num_arms, tuning.SMALL_VOCABULARY * self.embeds))
+        groups = [list(shared), [] if described is None else [*described, identity]]
+        names = [field.name for group in groups for field in group if isinstance(field, Vocabulary)]
         for name in self.capacity if isinstance(self.capacity, Mapping) else ():
             if spelling([name], names) is None:
                 raise ValueError(f"capacity names {name!r}, but the categorical fields are {listed(names) or 'none'}.")
+        for budget, least in () if self.embeds else tuning.ONE_HOT_BUDGETS:
+            groups = self._narrowed(groups, budget, least)
+        arms = Encoder(tuple(groups[1]), self.missing, mark, False) if groups[1] else None
+        return Encoder(tuple(groups[0]), self.missing, mark, self.standardises), arms
 
     def vocabulary(self, name: str, expected: float) -> Vocabulary:
         """Returns an empty vocabulary, with room for about twice the `expected` values unless its capacity is given."""
-        given = self.capacity
-        if isinstance(given, Mapping):
-            given = given.get(spelling([name], given) or "")
-        if given is not None:
+        if (given := self._given(name)) is not None:
             return Vocabulary(name, check_count("A capacity", given, least=3, most=2**24))  # a float32 holds the row
         capacity = max(2 ** math.ceil(math.log2(2 * expected + 2)), tuning.LEAST_CAPACITY)
         if expected <= tuning.SMALL_VOCABULARY:
             capacity = min(capacity, tuning.SMALL_CAPACITY)
         return Vocabulary(name, min(capacity, tuning.MOST_CAPACITY if self.embeds else tuning.ONE_HOT_CAPACITY))
 
-    def identity(self, name: str, expected: float) -> Vocabulary:
-        """Returns the vocabulary of the arms' names. Arms with features come and go, so it has room for more."""
-        return self.vocabulary(name, max(expected, tuning.SMALL_VOCABULARY))
+    def _given(self, name: str) -> int | None:
+        if isinstance(self.capacity, Mapping):
+            return self.capacity.get(spelling([name], self.capacity) or "")
+        return self.capacity
+
+    def _narrowed(self, groups: list[list[Any]], budget: int, least: int) -> list[list[Any]]:
+        """Halves the widest vocabulary until the one-hot columns fit. A record's are multiplied by an arm's."""
+        while math.prod(map(_num_columns, groups)) > budget:
+            free = [f for group in groups for f in group if isinstance(f, Vocabulary) and self._given(f.name) is None]
+            if (
+                widest := max(free, key=lambda field: field.capacity, default=None)
+            ) is None or widest.capacity <= least:
+                break
+            halved = Vocabulary(widest.name, widest.capacity // 2)
+            groups = [[halved if field is widest else field for field in group] for group in groups]
+        return groups
+
+
+def _num_columns(fields: Sequence[Field]) -> int:
+    """Counts an intercept twice, since the policy and the agent may each add one."""
+    return 2 * bool(fields) + sum(f.capacity if isinstance(f, Vocabulary) else f.width for f in fields) or 1
 
 
 def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
@@ -75,9 +101,7 @@ def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
     field = _quantity(name, numbers, wishes, has_flag=True)
     if len(known) > 1 or not wishes.standardises:
         return field
-    size = (
-        float(np.nanmax(np.abs(numbers))) or 1.0
-    )  # one value shows no spread, but it does show the order of magnitude
+    size = float(np.nanmax(np.abs(numbers))) or 1.0  # one value shows no spread, only the order of magnitude
     return type(field)(name, field.fill, np.zeros_like(field.fill).tolist(), size, True)  # type: ignore[arg-type]
 
 

@@ -11,7 +11,7 @@ from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.contexts.nodes import Candidates
 from neuralucb_jax.policy.agents import embeds, needs_unit_rewards, takes_raw_inputs
-from neuralucb_jax.policy.arms import IDENTITY, Arms, as_list, as_name, keyed
+from neuralucb_jax.policy.arms import Arms, as_list, as_name, keyed
 from neuralucb_jax.policy.encoder import Encoder, Packing, as_mapping
 from neuralucb_jax.policy.schema import Wishes, field_of_example
 from neuralucb_jax.policy.values import as_number, key_of
@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
     @property
     def packings(self) -> Packings:
         """How its contexts are packed."""
-        return Packings(self.encoder.packing, self.arms.encoder and self.arms.encoder.packing)
+        return Packings(self.encoder.packing, self.arms.encoder.packing if self.arms.encoder else None)
 
     def check_learns(self) -> None:
         """Refuses to change a policy that has lost its replay buffer."""
@@ -58,10 +58,10 @@ class Snapshot(NamedTuple):
 
 def started(agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[str, str | None]) -> Snapshot:
     """Returns a policy that has learned nothing."""
-    packings = Packings(encoder.packing, arms.encoder and arms.encoder.packing)
-    record, arm = (p and np.zeros((1, p.width + len(p.categories)), np.float32) for p in packings)
-    state = agent.init(jax.random.key(seed), packings.context(record[0], arm))  # type: ignore[index]
-    return Snapshot(agent, state, encoder, arms, seed, roles)
+    blank = Snapshot(agent, None, encoder, arms, seed, roles)  # type: ignore[arg-type]
+    record, arm = (p and np.zeros((1, p.width + len(p.categories)), np.float32) for p in blank.packings)
+    context = blank.packings.context(np.asarray(record)[0], arm)
+    return blank._replace(state=agent.init(jax.random.key(seed), context))
 
 
 def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any) -> Wishes:
@@ -73,23 +73,16 @@ def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int)
     """Starts a policy from its arms and one record."""
     record = {str(name): value for name, value in as_mapping(example, "example").items()}
     fields = tuple(field_of_example(name, [value], wishes) for name, value in record.items())
-    described, encoder = (), None
+    described = None
     if isinstance(arms, Mapping):
         rows = [as_mapping(features, f"The arm {name!r}") for name, features in arms.items()]
         names = dict.fromkeys(name for row in rows for name in row)
-        described = tuple(field_of_example(str(name), [row.get(name) for row in rows], wishes) for name in names)
-        encoder = Encoder((*described, wishes.identity(IDENTITY, len(arms))), wishes.missing, ".", False)
-    present = [field.name for field in (*fields, *described)]
+        described = [field_of_example(str(name), [row.get(name) for row in rows], wishes) for name in names]
+    present = [field.name for field in (*fields, *(described or ()))]
     if unknown := [name for name in wishes.categorical if spelling([name], present) is None]:
         raise ValueError(f"categorical names {listed(unknown)}, but the fields are {listed(present) or 'none'}.")
-    wishes.check_names([*fields, *(encoder.fields if encoder else ())])
-    return started(
-        agent,
-        Encoder(fields, wishes.missing, ".", wishes.standardises),
-        Arms({}, encoder=encoder).adding(arms),
-        seed,
-        {},
-    )
+    encoder, arm_encoder = wishes.encoders(fields, described, len(arms))
+    return started(agent, encoder, Arms({}, encoder=arm_encoder).adding(arms), seed, {})
 
 
 def with_arms(snapshot: Snapshot, added: Any) -> Snapshot:

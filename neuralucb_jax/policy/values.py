@@ -29,7 +29,7 @@ def as_scalar(value: Any) -> str | int | float | None:
         return value
     if is_absent(value):
         return None
-    if isinstance(value, list | tuple | dict | set) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | dict | set) or getattr(value, "ndim", 0) > 0:
         raise ValueError("is not a single value")
     if isinstance(value, str):
         return str.__str__(value)  # an enum's own `str` would give its name

@@ -89,7 +89,7 @@ class Columns:
         self.refuse(name, (lengths != width) & (lengths > 0), f"is not a list of {width} numbers", remedy)
         vectors = np.full((len(self), width), np.nan, np.float32)
         vectors[lengths > 0] = entries.reshape(-1, width)
-        self.refuse(name, (np.abs(vectors) > limits.MAX_NUMBER).any(axis=1), *_TOO_LARGE)
+        self.refuse(name, np.asarray((np.abs(vectors) > limits.MAX_NUMBER).any(axis=1)), *_TOO_LARGE)
         return vectors
 
     def texts(self, name: str) -> Texts:

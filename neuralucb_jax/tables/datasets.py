@@ -123,7 +123,7 @@ def _arms(columns: Columns, name: str) -> tuple[np.ndarray, int]:
 
 
 def _features(columns: Columns, names: list[str], texts: list[str]) -> tuple[dict[str, _Feature], list[str]]:
-    """Reads the useful columns, with notes. A missing number becomes its column's median, and missing text a category."""
+    """Reads the useful columns, with notes. A missing number becomes the median, and missing text a category."""
     features, useless, missing = {}, [], 0
     for name in names:
         if reason := ("empty" * columns.is_empty(name) if name in texts else columns.no_use(name)):

@@ -209,7 +209,8 @@ def _from_npz(file: Any) -> Source:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise ValueError(f"its arrays must all have one entry for each row, but they are {shapes}.")
     check_size(cells=sum(array.size for array in arrays.values()))
-    names, columns = [], []
+    names: list[str] = []
+    columns: list[pa.Array] = []
     for name, array in arrays.items():
         flat = array.reshape(len(array), -1).T
         names += [name] if len(flat) == 1 else [f"{name}[{index}]" for index in range(len(flat))]

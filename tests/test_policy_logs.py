@@ -1,0 +1,139 @@
+"""A policy that is made from logs, and its file."""
+
+import gzip
+import json
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import neuralucb_jax as nj
+from neuralucb_jax._core import sizes
+from neuralucb_jax.policy import storage
+from tests.helpers import ROOT, SMALL, assert_close, assert_same, output_of, python
+from tests.logs import RECORD, logs, share_of_best
+from tests.saved import policy_choices
+
+LOGS = logs(600)
+FIXTURES = ROOT / "tests" / "policies"
+
+
+def fitted(source=LOGS, **options):
+    return nj.Policy.from_logs(source, **{"agent": nj.LinUCB, **options})
+
+
+def test_files_frames_and_dicts_teach_the_same(tmp_path, monkeypatch):
+    frame = LOGS.astype({"user_id": "Int64"})
+    for index, name in enumerate(RECORD):
+        frame.loc[index::50, name] = None
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    expected, records = fitted(frame), frame.to_dict("records")
+    for source in (tmp_path / "a.csv", tmp_path / "a.parquet", records):
+        assert_same(fitted(source).state, expected.state)
+    one_by_one, in_parts = fitted(frame), fitted(frame)
+    for record in records:
+        one_by_one.update(nj.Choice(record["action"], 1.0, record), record["reward"])
+    monkeypatch.setattr(sizes, "ROWS_IN_PART", 300)
+    in_parts.learn(frame[frame.columns[::-1]])
+    assert_close(one_by_one.state.params, in_parts.state.params)
+
+
+def test_the_default_learns_beside_50000_ids_and_goes_on_from_its_file(tmp_path):
+    frame = logs(3000).assign(user_id=np.random.default_rng(0).integers(50_000, size=3000), at="2025-03-01 10:00")
+    policy = nj.Policy.from_logs(frame, capacity={"user_id": 65_536})
+    assert (policy.fields, policy.agent.loss) == (tuple(RECORD), "logistic") and share_of_best(policy) > 0.8
+    policy.save(tmp_path / "whole.npz")
+    policy.save(tmp_path / "light.npz", serving_only=True)
+    resumed, light = (nj.Policy.load(tmp_path / name) for name in ("whole.npz", "light.npz"))
+    assert policy_choices(light) == policy_choices(resumed) == policy_choices(policy)
+    private = np.float32(frame.tokens[-50:])
+    for name, share in {"whole.npz": 1, "light.npz": 0}.items():
+        assert np.mean([value.tobytes() in (tmp_path / name).read_bytes() for value in private]) == share
+    with pytest.raises(ValueError, match="serving_only"):
+        light.update(light.select(RECORD), 1)
+    with pytest.raises(ValueError, match=r"column 'reward', row 1: '2' is not from 0 to 1"):
+        policy.learn(frame.assign(reward=2))
+    for each in (policy, resumed):
+        each.learn(frame.assign(user_id=frame.user_id + 1))
+    assert_same(resumed.state, policy.state)
+
+
+def test_later_logs_bring_new_arms_and_a_bad_one_changes_nothing():
+    policy = fitted()
+    before = policy.state
+    with pytest.raises(ValueError, match="column 'tokens', row 600: 'many' is not a number"):
+        policy.learn(LOGS.assign(tokens=[*map(str, LOGS.tokens[1:]), "many"]))
+    with pytest.raises(ValueError, match="no column 'country'"):
+        policy.learn(LOGS.drop(columns="country"))
+    assert policy.state is before
+    policy.add_arms(["NA"])
+    policy.drop_arms(["medium"])
+    policy.learn(LOGS.replace({"action": {"small": "NA", "=big": "'=big"}}).drop(columns="propensity"))
+    assert policy.arms == ("=big", "small", "NA") and policy.num_late == np.sum(LOGS.action == "medium")
+
+
+def test_the_played_arms_own_columns_are_refused_until_they_are_named():
+    cost = LOGS.action.map({"small": 1.0, "medium": 2.0, "=big": 3.0})
+    frame = LOGS.assign(cost=cost, reward=4 - cost)[["country", "cost", "action", "reward", "propensity"]]
+    for source in (frame, frame.drop(columns="propensity")):
+        with pytest.raises(ValueError, match=r"column 'cost' gives the logged action away.*arm_features.*drop"):
+            fitted(source)
+    policy = fitted(frame, arm_features=["cost"], epsilon=0, capacity=6)
+    assert policy.select(RECORD).arm == "small"
+    assert policy.select(RECORD, {"dear": {"cost": 2.9}, "cheap": {"cost": 1.1}}).arm == "cheap"
+
+
+def test_a_column_that_the_logging_policy_follows_is_no_leak():
+    follows = np.where(np.arange(600) % 10, LOGS.country, LOGS.country[::-1])
+    frame = LOGS.assign(action=follows, propensity=np.where(follows == LOGS.country, 0.9 + 0.1 / 3, 0.1 / 3))
+    assert fitted(frame).fields == fitted(frame.drop(columns="propensity")).fields == tuple(RECORD)
+
+
+def test_another_process_chooses_alike_without_pandas_or_arrow(tmp_path):
+    policy = fitted(epsilon=0.5)
+    policy.save(tmp_path / "policy.npz")
+    program = f"""
+import sys, neuralucb_jax as nj
+policy = nj.Policy.load(sys.argv[1])
+print([policy.select({RECORD}).arm for _ in range(30)], {{"pyarrow", "pandas", "chardet"}} & set(sys.modules))
+"""
+    printed = output_of(python("-c", program, tmp_path / "policy.npz", PYTHONHASHSEED="1"))
+    assert printed == f"{[policy.select(RECORD).arm for _ in range(30)]} set()\n"
+
+
+def test_a_file_that_cannot_be_written_or_opened_says_why(tmp_path, monkeypatch):
+    path, policy = tmp_path / "policy.npz", nj.Policy(["a", "b"], agent=nj.KernelUCB(buffer_size=8))
+    with pytest.raises(ValueError, match="cannot be left out"):
+        policy.save(path, serving_only=True)
+    nj.save(path, policy.state)
+    with pytest.raises(ValueError, match="no policy"):
+        nj.Policy.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "VERSION", storage.VERSION + 1)
+        policy.save(path)
+    with pytest.raises(ValueError, match="newer policy version"):
+        nj.Policy.load(path)
+    with pytest.raises(ValueError, match=r"Policy\.load"):
+        nj.load(path, policy.state)
+
+
+def test_an_agent_with_its_users_code_must_be_given_again(tmp_path):
+    agent = nj.NeuralUCB(**{**SMALL, "network": nn.Dense(2)})
+    (policy := nj.Policy(["a", "b"], {"x": 1.0}, agent=agent)).save(tmp_path / "policy.npz")
+    with pytest.raises(ValueError, match="agent="):
+        nj.Policy.load(tmp_path / "policy.npz")
+    assert_same(nj.Policy.load(tmp_path / "policy.npz", agent).state, policy.state)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.npz.gz")), ids=lambda path: path.parent.name + path.name)
+def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
+    (tmp_path / "policy.npz").write_bytes(gzip.decompress(path.read_bytes()))
+    policy = nj.Policy.load(tmp_path / "policy.npz")
+    expected = json.loads((path.parent / "choices.json").read_text())[path.name]
+    assert [list(policy.arms), policy.num_late, int(policy.state.num_observations)] == expected["counts"]
+    assert [arm for arm, _ in policy_choices(policy)] == expected["arms"]
+
+
+def test_the_present_version_has_fixtures():
+    assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 2
