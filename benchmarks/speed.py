@@ -51,12 +51,12 @@ def best_in_turn(processes, repeats=10):
     return [min(results, key=lambda result: result["round"]) for results in zip(*turns[1:], strict=True)]
 
 
-def peers_python(folder):
-    """Sets up the peers' own environment once."""
+def environment(folder, installs):
+    """Sets up another library's own environment once, and returns its Python."""
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for packages in PEER_PACKAGES:
+        for packages in installs:
             subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, stdout=sys.stderr)
         (folder / "ready").touch()
     return python
@@ -97,7 +97,7 @@ def main():
         rows.append(row("LinUCB, one seed", single["lin"], "a NumPy loop", single["numpy lin"]))
         rows.append(row("NeuralUCB, one seed", single["neural"], "a NumPy loop", single["numpy neural"]))
     if "peers" in options.parts:
-        python, rounds = peers_python(options.out / "peers"), options.out / "rounds.npz"
+        python, rounds = environment(options.out / "peers", PEER_PACKAGES), options.out / "rounds.npz"
         np.savez(
             rounds,
             **{name: np.array(x, "f" if name == "contexts" else None) for name, x in ours("peer_rounds").items()},

@@ -20,7 +20,7 @@ def main(num_rows=8000):
     warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in logs[:3]))
 
     results = {}
-    for method in ("ips", "snips", "doubly_robust"):
+    for method in ("ips", "snips", "doubly_robust", "shrunk_doubly_robust"):
         value, stderr, size = nj.offline.evaluate(agent, warm, *(column[half:] for column in logs), method=method)
         results[method] = value
         print(f"{method}: {value:.3f} ± {stderr:.3f}, from {size:.0f} effective samples")

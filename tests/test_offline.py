@@ -12,6 +12,7 @@ from benchmarks import coverage
 from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.offline import evaluate, warm_start
 from neuralucb_jax.offline.estimators import ESTIMATORS, Rounds
+from neuralucb_jax.offline.replay import thinning_floor
 from tests.helpers import AGENTS, ARMS, KEY, assert_close, blobs, feedback, trained
 
 ENV, LIN = blobs(20_000), AGENTS["lin"]
@@ -48,6 +49,31 @@ def test_one_tiny_propensity_leaves_replay_most_of_its_rounds_and_the_risk_is_re
     assert kept > 800 and caught[0].filename == __file__
 
 
+def test_replay_keeps_more_rounds_where_rare_clicks_make_it_noisy():
+    rng = np.random.default_rng(0)
+    policy = rng.dirichlet([0.5] * ARMS, 3000)
+    actions = (rng.random((3000, 1)) > policy.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    with pytest.warns(UserWarning, match="risks a bias"):
+        rare, common = (
+            thinning_floor(policy[np.arange(3000), actions], ARMS, 1.0 * (rng.random(3000) < rate))
+            for rate in (0.005, 0.5)
+        )
+    assert rare > 2 * common
+
+
+@pytest.mark.parametrize("method", ["shrunk_doubly_robust", "ips", "snips", "replay"])
+def test_an_agent_that_met_no_click_still_gets_an_interval(method):
+    contexts, actions, _, propensities = logs(3000, 0)
+    propensities = np.maximum(propensities, 0.6)  # only those of the first arm matter
+    agent, clicks = nj.LinUCB(ARMS), 1.0 * ((actions == 1) & (np.arange(3000) % 50 == 0))
+    only_first = np.broadcast_to(np.arange(ARMS) == 0, (3000, ARMS))
+    with pytest.warns(UserWarning, match="all paid the same"):
+        value, stderr, size = evaluate(
+            agent, agent.init(KEY, contexts[0]), contexts, actions, clicks, propensities, method=method, mask=only_first
+        )
+    assert value == 0 and 2 < 1.96 * stderr * size < 4  # the rule of three
+
+
 def test_the_estimators_are_their_formulas():
     contexts, actions, rewards, propensities = columns = logs(1000, 0)
     agent = LIN.replace(rule=nj.rules.UCB(0.2))
@@ -71,6 +97,7 @@ def test_the_default_interval_is_never_wider_than_that_of_ips(seed, rows, rate):
     assert np.isfinite(value) and stderr <= ESTIMATORS["ips"](rounds)[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*effective sample size")
 def test_estimated_propensities_undo_what_the_logging_policy_knew():
     world, found = coverage.World(sharpness=1.5), []
     agent = nj.LinUCB(coverage.ARMS, rule=nj.rules.UCB(0.5))

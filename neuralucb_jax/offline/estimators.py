@@ -77,10 +77,17 @@ def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
     plain = _ips(rounds)
     if not stderr < plain[1] < np.inf:
         return plain
-    # Where rewards are rare, few of them also means a small spread. As in the interval of Agresti and Coull (1998), a
-    # few more are imagined, of a typical size and weight.
-    unseen = _typical((rewards - rewards.mean()) ** 2) * (_typical(weights) / len(terms)) ** 2
-    return float(terms.mean()), min(float(np.sqrt(stderr**2 + tuning.IMAGINED_ROUNDS * unseen)), plain[1])
+    return float(terms.mean()), min(float(np.hypot(stderr, unseen_error(weights, rewards))), plain[1])
+
+
+def unseen_error(weights: np.ndarray, rewards: np.ndarray) -> float:
+    """Returns the error that a few more rare rewards would bring, of a typical size and weight.
+
+    Where rewards are rare, few of them also means a small spread. The remedy follows Agresti and Coull (1998).
+    """
+    return (
+        (tuning.IMAGINED_ROUNDS * _typical((rewards - rewards.mean()) ** 2)) ** 0.5 * _typical(weights) / len(weights)
+    )
 
 
 def _typical(sizes: np.ndarray) -> float:
@@ -97,8 +104,8 @@ ESTIMATORS: dict[str, Callable[[Rounds], tuple[float, float]]] = {
 }
 
 
-def effective_size(method: str, weights: np.ndarray, rewards: np.ndarray) -> float:
-    """Returns the effective sample size, and warns if the logs say too little about the policy."""
+def effective_size(subject: str, weights: np.ndarray, rewards: np.ndarray) -> float:
+    """Returns the effective sample size, and warns if the logs say too little for the estimate called `subject`."""
     effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
     # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
     missed, problem = 1 - weights.mean(), ""
@@ -114,5 +121,5 @@ def effective_size(method: str, weights: np.ndarray, rewards: np.ndarray) -> flo
         problem = f"can expect only {rare:.1f} of the rare rewards among its {effective:.0f} effective samples"
     if problem:
         advice = "so neither it nor its standard error can be trusted. Log more rounds, or explore more in them."
-        warnings.warn(f"The {method} estimate {problem}, {advice}", stacklevel=4)
+        warnings.warn(f"{subject} {problem}, {advice}", stacklevel=4)
     return effective

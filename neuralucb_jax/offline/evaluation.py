@@ -19,7 +19,7 @@ from neuralucb_jax.agents.base import overrides
 from neuralucb_jax.contexts.structure import Field, Structure, fields_of, values_of
 from neuralucb_jax.offline import models
 from neuralucb_jax.offline.chunks import as_columns, chunks
-from neuralucb_jax.offline.estimators import ESTIMATORS, Estimate, Rounds, effective_size, mean_of
+from neuralucb_jax.offline.estimators import ESTIMATORS, Estimate, Rounds, effective_size, mean_of, unseen_error
 from neuralucb_jax.offline.replay import replay, thinning_floor
 
 METHODS = (*ESTIMATORS, "replay")
@@ -97,14 +97,17 @@ class Evaluation:
     def estimate(self, method: str) -> Estimate:
         """Applies one of `METHODS`."""
         propensities = self._fitted[3] if self._logged is None else self._logged
+        rewards = self._rewards
         if method == "replay":
-            floor = thinning_floor(propensities, np.sum(self._masks, axis=1).clip(1), np.ptp(self._rewards))
-            columns = self._contexts, self._masks, self._actions, self._rewards, floor / propensities
+            floor = thinning_floor(propensities, np.sum(self._masks, axis=1).clip(1), rewards)
+            columns = self._contexts, self._masks, self._actions, rewards, floor / propensities
             kept = replay(self._key, self._agent, self._state, *columns)
-            return Estimate(*mean_of(self._rewards[kept]), effective_size(method, kept / floor, self._rewards))
-        chosen, predicted, expected = self._fitted[:3] if self._logged is None or method == "direct" else self._own
-        rounds = Rounds(chosen / propensities, self._rewards, predicted, expected)
-        return Estimate(*ESTIMATORS[method](rounds), effective_size(method, rounds.weights, self._rewards))
+            subject, weights, (value, stderr) = "The replay estimate", kept / floor, mean_of(rewards[kept])
+        else:
+            chosen, *model = self._fitted[:3] if self._logged is None or method == "direct" else self._own
+            subject, weights = "The estimate", chosen / propensities
+            value, stderr = ESTIMATORS[method](Rounds(weights, rewards, *model))
+        return Estimate(value, stderr or unseen_error(weights, rewards), effective_size(subject, weights, rewards))
 
     @functools.cached_property
     def _own(self) -> np.ndarray:

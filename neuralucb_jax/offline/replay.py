@@ -15,24 +15,25 @@ from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.offline.chunks import chunks
 
 
-def thinning_floor(propensities: np.ndarray, num_arms: np.ndarray, reward_range: float) -> float:
+def thinning_floor(propensities: np.ndarray, num_arms: np.ndarray, rewards: np.ndarray) -> float:
     """Returns the c for which a round is kept with the chance c / propensity, and warns of any bias that it risks.
 
     With c at the least propensity, the kept actions look uniform and replay is unbiased, but one rare action leaves
     hardly any rounds. A higher c keeps about c · rows, and misses a share of the actions that are rarer. This c has the
-    least squared error: that share squared, plus 1 over the rounds kept.
+    least squared error: that of missing this share of typical rewards, plus the variance of the kept rounds' mean.
     """
     floors = np.unique(np.quantile(propensities, np.linspace(0, 1, tuning.REPLAY_FLOORS), method="lower"))
     # Two estimates of the missed share: the rare rounds' weight that is cut off, and the weight that is not there.
     cut = np.array([np.mean(np.maximum(1 / propensities - 1 / c, 0) / num_arms) for c in floors])
     covered = np.array([np.mean(1 / np.maximum(propensities, c) / num_arms) for c in floors])
-    best = np.argmin(np.minimum(cut, np.maximum(1 - covered, 0)) ** 2 + 1 / (floors * covered * len(propensities)))
+    bias = np.minimum(cut, np.maximum(1 - covered, 0)) * np.abs(rewards - rewards.mean()).mean()
+    best = np.argmin(bias**2 + rewards.var() / (floors * covered * len(rewards)))
     if best:
         share = min(cut[best], max(1 - covered[best], cut[best] / 2), 1)
         warnings.warn(
             f"To keep enough rounds, replay thins the logs only down to the propensity {floors[best]:.3g}, and "
             f"{np.sum(propensities < floors[best]):,} of them lie below that. It may miss about {share:.1%} of the "
-            f"agent's choices, which risks a bias of up to {share * reward_range:.2g}.",
+            f"agent's choices, which risks a bias of up to {share * np.ptp(rewards):.2g}.",
             stacklevel=4,
         )
     return float(floors[best])
