@@ -90,8 +90,3 @@ class Results:
                 file.write(json.dumps(self.known).encode())
             print(f"{name}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
         return np.array(self.known[name])
-
-
-def with_error(values, form=",.0f"):
-    """Formats a mean and its standard error."""
-    return f"{np.mean(values):{form}} ± {np.std(values, ddof=1) / np.sqrt(len(values)):{form}}"

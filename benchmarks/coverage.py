@@ -7,7 +7,7 @@ import numpy as np
 
 import neuralucb_jax as nj
 from benchmarks import common
-from neuralucb_jax.cli.report import table
+from neuralucb_jax._core.text import table
 from neuralucb_jax.offline.evaluation import Evaluation
 
 FEATURES, ARMS = 6, 5

@@ -16,7 +16,7 @@ import pyarrow.csv
 import neuralucb_jax as nj
 from benchmarks import common, coverage
 from benchmarks.speed import environment, result_of, start
-from neuralucb_jax.cli.report import table
+from neuralucb_jax._core.text import table
 
 # obp pins old versions of Python and of its dependencies, which its estimators do not need.
 OBP_PACKAGES = [

@@ -1,110 +1,89 @@
-"""The experiments of Zhou, Li and Gu, shrunk to a small machine. It goes on where it stopped."""
+"""The experiments of Zhou, Li and Gu, at their horizons and network sizes. It goes on where it stopped."""
 
 import jax
-import numpy as np
-from matplotlib.figure import Figure
 
 import neuralucb_jax as nj
 from benchmarks import common
-from benchmarks.baselines import GLMUCB, Bootstrap
+from benchmarks.baselines import GLMUCB
 from neuralucb_jax.cli.catalog import task_for
-from neuralucb_jax.cli.report import Curve, draw_curves, table
 
-FUNCTIONS, DATASETS = ["square", "quadratic", "cosine"], ["covertype", "magic", "shuttle", "mnist"]
+FUNCTIONS, DATASETS = ["square", "quadratic", "cosine"], ["magic", "shuttle", "covertype", "mnist"]
 GAMMAS, EPSILONS = {"exploration": [0.01, 0.1, 1.0, 10.0]}, {"rule.epsilon": [0.001, 0.01, 0.1, 0.2]}
-POINTS = 100  # kept of each curve
 
 
-def network_agent(task, num_arms):
+def network_agent(task):
     """Returns the paper's network, Z and training for a task, with a constant γ."""
-    shared = {"radius": None, "mean_loss": True, "regularization": 0.01, "num_arms": num_arms, "exploration": 0.1}
+    shared = {"radius": None, "mean_loss": True, "regularization": 0.01, "exploration": 0.1, "learning_rate": 0.01}
     if task in FUNCTIONS:
-        return nj.NeuralUCB.paper(20, 2, unit_norm=False, train_every=50, train_steps=1000, batch_size=50, **shared)
-    return nj.NeuralUCB.paper(100, 2, covariance="diagonal", train_every=100, train_steps=300, batch_size=50, **shared)
+        return nj.NeuralUCB.paper(20, 2, unit_norm=False, train_every=50, train_steps=None, batch_size=50, **shared)
+    schedule = {"train_every": 100, "train_steps": 1000, "batch_size": 500, "buffer_size": 15_000}
+    return nj.NeuralUCB.paper(100, 2, covariance="diagonal", **schedule, **shared)
 
 
-def contenders(network, num_arms, num_rounds):
-    """Returns each method with its grid."""
+def contenders(network, num_arms):
+    """Returns each method with its grid. Those with `num_arms` play the same rounds with a shared context."""
     greedy = network.replace(covariance="last_layer", exploration=0, rule=nj.rules.EpsilonGreedy(0))  # Z goes unread
-    plain = nj.networks.NTKMLP(network.network.width, unit_norm=network.network.unit_norm)
-    frozen = nj.NeuralUCB0(num_arms, network=plain, covariance="dual" if num_arms else "full", buffer_size=num_rounds)
+    width, unit_norm = network.network.width, network.network.unit_norm
+    frozen = nj.NeuralUCB0(network=nj.networks.NTKMLP(width, unit_norm=unit_norm), covariance="full")
+    ensemble = nj.Ensemble(num_arms, network=nj.networks.MLP((width,)), rule=nj.rules.Thompson())
     return {
         "NeuralUCB": (network, GAMMAS),
         "neural ε-greedy": (greedy, EPSILONS),
-        "neural greedy": (greedy, {}),
-        "bootstrap": (Bootstrap(greedy.replace(covariance="diagonal"), train_every=network.train_every), {}),
+        "bootstrap": (ensemble, {"exploration": [0.1, 0.3, 1.0, 3.0]}),
         "NeuralUCB₀": (frozen, GAMMAS),
         "ε-greedy₀": (frozen.replace(rule=nj.rules.EpsilonGreedy()), EPSILONS),
-        "KernelUCB": (nj.KernelUCB(num_arms, buffer_size=num_rounds), GAMMAS),
+        "KernelUCB": (nj.KernelUCB(num_arms), GAMMAS),
         "GLM-UCB": (GLMUCB(num_arms=num_arms), GAMMAS),
         "LinUCB": (nj.LinUCB(num_arms), GAMMAS),
         "our default": (nj.NeuralUCB(num_arms), {}),
     }
 
 
-def at_best_point(agent, grid, env, num_rounds):
-    """Tunes on one short run, under a seed that the reported runs do not use."""
-    if not grid:
-        return {}
-    ((name, values),) = grid.items()
-    return {
-        name: values[nj.simulate(jax.random.key(1), agent, env, num_rounds, sweep=grid).regret.sum(axis=-1).argmin()]
-    }
+def tuned(agent, grid, env, num_rounds, folder):
+    """Returns the agent at the best point of a grid, on one run under a seed that the reported runs do not use."""
+    for name, values in grid.items():
+        trace = nj.simulate(jax.random.key(1), agent, env, num_rounds, sweep={name: values}, checkpoint=folder)
+        best = values[trace.regret.sum(axis=-1).argmin()]
+        print(f"{type(agent).__name__}: {name} = {best}", flush=True)
+        agent = (
+            agent.replace(rule=agent.rule.replace(epsilon=best)) if "rule" in name else agent.replace(**{name: best})
+        )
+    return agent
 
 
-def curves_of(task, options, results):
-    """Returns each method's cumulative regret: [seeds, POINTS]."""
+def traces_of(task, options):
+    """Returns each method's trace."""
     jax.clear_caches()  # or the programs of every task would stay in memory
     if task in FUNCTIONS:
-        env, num_arms = nj.envs.Synthetic(task), None
+        shared = per_arm = nj.envs.Synthetic(task)
+        num_arms, num_rounds, rates = None, options.rounds or 10_000, [0.001, 0.01, 0.1]
     else:
-        env = common.dataset(task, options.data_dir)
-        env, num_arms = task_for(nj.LinUCB(), env), env.num_arms
-    num_rounds, num_seeds = options.rounds // (2 if task == "mnist" else 1), options.seeds
-    label, network = f"{task}, {num_rounds} rounds", network_agent(task, num_arms)
-
-    def best_rate():
-        rates = {"learning_rate": [0.001, 0.01, 0.03, 0.1] if task in FUNCTIONS else [0.002, 0.005, 0.02, 0.05]}
-        return at_best_point(network.replace(learning_rate=0.01), rates, env, num_rounds // 2)["learning_rate"]
-
-    def curves(agent, grid):
-        best = {name: [value] for name, value in at_best_point(agent, grid, env, num_rounds // 2).items()}
-        trace = nj.simulate(jax.random.key(0), agent, env, num_rounds, num_seeds, sweep=best)
-        return trace.cumulative_regret.reshape(num_seeds, -1)[:, np.linspace(0, num_rounds - 1, POINTS).astype(int)]
-
-    network = network.replace(learning_rate=results.get(f"{label}, learning rate", best_rate))
-    methods = {
-        name: method for name, method in contenders(network, num_arms, num_rounds).items() if name in options.methods
-    }
-    return num_rounds, {
-        name: results.get(f"{label}, {name}, {num_seeds} seeds", lambda m=method: curves(*m))
-        for name, method in methods.items()
-    }
+        shared = task_for(nj.LinUCB(), common.dataset(task, options.data_dir))
+        per_arm, num_arms = shared.replace(per_arm=True), shared.num_arms
+        num_rounds, rates = options.rounds or 15_000, [0.005, 0.02, 0.05, 0.2]
+    folder, players = options.out / "paper", {}
+    network = tuned(network_agent(task), {"learning_rate": rates}, per_arm, num_rounds // 2, folder)
+    for name, (agent, grid) in contenders(network, num_arms).items():
+        if name in options.methods:
+            env = shared if agent.num_arms else per_arm
+            pair = tuned(agent, grid, env, num_rounds // 2, folder), env
+            players[name] = lambda _, pair=pair: pair
+    found = nj.compare(jax.random.key(0), players, {task: shared}, num_rounds, options.seeds, checkpoint=folder)
+    print(found, end="\n\n", flush=True)
+    return found.traces[task]
 
 
 def main(arguments=None):
-    names, flags = list(contenders(network_agent("square", None), None, 1)), common.parser(__doc__)
-    flags.add_argument("--tasks", nargs="+", choices=FUNCTIONS + DATASETS, default=FUNCTIONS + DATASETS)
+    names, flags = list(contenders(network_agent("square"), None)), common.parser(__doc__)
+    flags.add_argument("--tasks", nargs="+", choices=FUNCTIONS + DATASETS, default=FUNCTIONS + DATASETS[:2])
     flags.add_argument("--methods", nargs="+", choices=names, default=names)
-    flags.add_argument("--rounds", type=int, default=4000, help="half as many on mnist")
-    flags.add_argument("--seeds", type=int, default=4)
+    flags.add_argument("--rounds", type=int, help="by default 10,000 on the functions, and 15,000 on the data sets")
+    flags.add_argument("--seeds", type=int, default=5)
     options = flags.parse_args(arguments)
     common.use_every_core()
-    results = common.Results(options.out / "paper.json")
-    runs = {task: curves_of(task, options, results) for task in options.tasks}
-
-    rows = [
-        [name, *(common.with_error(curves[name][:, -1]) for _, curves in runs.values())] for name in options.methods
-    ]
-    print(f"{common.machine()}\n\n{table(['method', *runs], rows)}")
-    figure = Figure(figsize=(15, 7), layout="constrained")
-    panels = figure.subplots(2, 4).ravel()
-    for axes, (task, (num_rounds, curves)) in zip(panels, runs.items(), strict=False):
-        draw_curves(axes, task, {name: Curve.of(curve) for name, curve in curves.items()}, num_rounds)
-    for axes in panels[len(runs) :]:
-        axes.axis("off")
-    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False, fontsize=12)
-    figure.savefig(options.out / "paper.png", dpi=90)
+    found = nj.Comparison({task: traces_of(task, options) for task in options.tasks})
+    print(f"{common.machine()}\n\n{found.table('markdown', wide=True)}")
+    found.plot(options.out / "paper.png")
 
 
 if __name__ == "__main__":

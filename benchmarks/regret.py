@@ -8,8 +8,8 @@ import numpy as np
 import neuralucb_jax as nj
 from benchmarks import coat, common, noisy
 from neuralucb_jax._core.machine import require
+from neuralucb_jax._core.text import table, with_error
 from neuralucb_jax.cli.catalog import features_for, task_for
-from neuralucb_jax.cli.report import table
 
 DATASETS = [*common.OPENML, "digits"]
 SYNTHETIC = {
@@ -25,10 +25,14 @@ NEURAL = {
     "exact": functools.partial(nj.NeuralUCB, covariance="dual"),
     "greedy": functools.partial(nj.NeuralUCB, exploration=0),
     "NeuralTS": nj.NeuralTS,
+    "Ensemble": nj.Ensemble,
+    "neural SquareCB": functools.partial(nj.NeuralUCB, rule=nj.rules.SquareCB()),
+    "neural Softmax": functools.partial(nj.NeuralUCB, rule=nj.rules.Softmax()),
 }
 LINUCB_GRID = {"exploration": [0.1, 0.3, 1, 3], "regularization": [1, 30]}
 WIDE_GRID = {"exploration": [0.03, 0.1, 0.3, 1, 3, 10, 30], "regularization": [1, 30]}  # for rewards in any units
-NOISY_COLUMNS = ["default", "Auto", "squared", "no context", "LinUCB", "SquareCB"]
+OTHER_WAYS = ["Ensemble", "neural SquareCB", "neural Softmax"]
+NOISY_COLUMNS = ["default", "Auto", "squared", *OTHER_WAYS, "no context", "LinUCB", "SquareCB"]
 
 
 def as_text(context):
@@ -79,10 +83,10 @@ def final_regrets(task, column, key, num_seeds, grid):
     shared = not has_candidates and context.ndim == 1
     num_arms = env.num_arms if shared else None
 
-    def play(agent, env, **options):
-        return nj.simulate(key, agent, env, num_rounds, num_seeds, **options).regret.sum(axis=-1)
+    def play(agent, env):
+        return nj.compare(key, {column: agent}, {"": env}, num_rounds, num_seeds).traces[""][column].regret.sum(axis=-1)
 
-    if column in ("default", "Auto"):
+    if column in ("default", "Auto", *OTHER_WAYS):
         return play(NEURAL[column](num_arms, loss=loss), env)
     if column in (*NEURAL, "squared"):
         return play(NEURAL.get(column, nj.NeuralUCB)(num_arms), env)
@@ -98,12 +102,13 @@ def final_regrets(task, column, key, num_seeds, grid):
         env = task_for(nj.LinUCB(), env)
     if column == "SquareCB":
         return [square_cb(seed, env, shared, num_rounds) for seed in jax.random.split(key, num_seeds)]
-    return min(play(nj.LinUCB(num_arms), env, sweep=grid).reshape(-1, num_seeds), key=np.mean)
+    swept = nj.simulate(key, nj.LinUCB(num_arms), env, num_rounds, num_seeds, sweep=grid)
+    return min(swept.regret.sum(axis=-1).reshape(-1, num_seeds), key=np.mean)
 
 
 def seeds_for(task, column, asked):
     """The wheel's rare failures need many seeds. The slowest cells get a quarter of them."""
-    if column == "exact" or (task == "mnist" and column in ("Auto", "LinUCB", "SquareCB")):
+    if column in ("exact", "Ensemble") or (task == "mnist" and column in ("Auto", "LinUCB", "SquareCB")):
         return max(asked // 4, 2)
     return 4 * asked if task.startswith("wheel") and column != "SquareCB" else asked
 
@@ -160,11 +165,11 @@ def main(arguments=None):
             return "-"
         own = regrets(task, column)
         if task in DATASETS:
-            return common.with_error(own)
+            return with_error(own, ",.0f")
         shares = 100 * own / regrets(task, "uniform")[: len(own)]  # a seed keeps its place
         if task.startswith("wheel"):
             return f"{np.median(shares):.1f} / {shares.max():.1f}"
-        return common.with_error(shares, ".1f")
+        return with_error(shares, ".1f")
 
     print(common.machine())
     for title, group, its_columns in tables:

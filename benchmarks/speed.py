@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import common
 from neuralucb_jax._core.machine import num_cores
-from neuralucb_jax.cli.report import table
+from neuralucb_jax._core.text import table
 
 PEER_PACKAGES = [
     ["torch==2.13.0", "lightning", "contextualbandits==0.3.30", "mabwiser==2.7.4"],

@@ -3,16 +3,19 @@
 from neuralucb_jax import envs, networks, offline, rules, theory
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.blends import Auto, Blend
+from neuralucb_jax.agents.ensemble import Ensemble
 from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
-from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0, Point
-from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
+from neuralucb_jax.agents.state import Decision, Point, State
 from neuralucb_jax.checkpoints.archive import load, save
 from neuralucb_jax.contexts.nodes import Candidates, Category
 from neuralucb_jax.policy.choosing import Choice
 from neuralucb_jax.policy.policy import Policy
 from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.simulation.rollout import Trace, rollout
+from neuralucb_jax.simulation.compare import compare
+from neuralucb_jax.simulation.comparison import Comparison
+from neuralucb_jax.simulation.rollout import Predictions, Trace, rollout
 from neuralucb_jax.simulation.simulate import simulate
 
 __version__ = "0.1.0"
@@ -25,8 +28,10 @@ __all__ = [
     "Candidates",
     "Category",
     "Choice",
+    "Comparison",
     "ConfidenceRadius",
     "Decision",
+    "Ensemble",
     "KernelUCB",
     "LinTS",
     "LinUCB",
@@ -36,8 +41,10 @@ __all__ = [
     "NeuralUCB0",
     "Point",
     "Policy",
+    "Predictions",
     "State",
     "Trace",
+    "compare",
     "envs",
     "load",
     "networks",

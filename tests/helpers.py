@@ -57,6 +57,8 @@ AGENTS = {
     "epsilon-diagonal-logistic": nj.NeuralEpsilonGreedy(ARMS, covariance="diagonal", loss="logistic", **SMALL),
     "blend": nj.Blend((nj.LinUCB(ARMS, discount=0.9), nj.NeuralUCB(ARMS, loss="logistic", **SMALL))),
     "auto": nj.Auto(),
+    "ensemble-square-cb": nj.Ensemble(ARMS, size=3, rule=nj.rules.SquareCB(), **SMALL),
+    "lin-softmax": nj.LinUCB(rule=nj.rules.Softmax()),
     "paper": nj.NeuralUCB.paper(4, 2, train_steps=3, buffer_size=16),
     "lin-candidates": taking(as_offer, nj.LinUCB)(),
     "kernel-records": taking(as_record, nj.KernelUCB)(buffer_size=16),

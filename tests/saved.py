@@ -73,7 +73,7 @@ def policy_choices(policy):
 def write_policies(folder):
     """Writes the default policy, and one whose arms have features, without its rows."""
     frame, expected = logs(600), {}
-    default = nj.Policy.from_logs(frame.replace({"action": {"medium": 17}}), epsilon=0)
+    default = nj.Policy.from_logs(frame.replace({"action": {"medium": "17"}}), epsilon=0)
     default.drop_arms(["small"])
     default.learn(frame[:50].assign(action="small"))
     described = frame.assign(size=frame.action.str.len(), family=frame.action.str[0])

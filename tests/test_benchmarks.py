@@ -9,16 +9,12 @@ import pytest
 
 import neuralucb_jax as nj
 from benchmarks import coat, common, peers, regret
-from benchmarks.baselines import GLMUCB, Bootstrap
+from benchmarks.baselines import GLMUCB
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
-MEMBER = nj.NeuralUCB.paper(8, 2, num_arms=ARMS, covariance="diagonal", batch_size=16, train_steps=30, buffer_size=400)
 
-
-@pytest.mark.quick("agent0")
-@pytest.mark.parametrize("agent", [GLMUCB(0.3, num_arms=ARMS), Bootstrap(MEMBER, size=3, train_every=20)])
-def test_the_papers_baselines_learn(agent):
-    assert nj.rollout(KEY, agent, blobs(), 400)[1].regret[200:].mean() < 0.2
+def test_the_papers_logistic_baseline_learns():
+    assert nj.rollout(KEY, GLMUCB(0.3, num_arms=ARMS), blobs(), 400)[1].regret[200:].mean() < 0.2
 
 
 @pytest.mark.parametrize(("loop", "most"), [(peers.numpy_linucb, 120), (peers.numpy_neuralucb, 200)])

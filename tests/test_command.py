@@ -117,6 +117,13 @@ def test_logs_without_propensities_or_context_are_fitted_and_the_estimates_are_l
     assert nj.Policy.load("policy.npz").select(arms=["small", "medium"]).arm == "medium"
 
 
+def test_choose_gives_a_row_for_every_line_of_a_single_column(command):
+    Path("r.csv").write_text("c\nDE\n\nc\nFR\n")
+    for example in ({"c": "DE"}, None):
+        nj.Policy(["a", "b"], example, agent=nj.LinUCB).save("p.npz")
+        assert len(command("choose p.npz r.csv")[1].splitlines()) == 5
+
+
 def test_linucb_gets_an_intercept_on_a_built_in_task():
     agent = nj.LinUCB(5)
     trace = nj.rollout(KEY, agent, catalog.task_for(agent, nj.envs.Wheel(delta=1)), 600)[1]

@@ -1,6 +1,6 @@
 import pytest
 
-from examples import from_logs, frozen_encoder, recommender, rl_pipeline, serving
+from examples import exploration_bonus, from_logs, frozen_encoder, pricing, recommender, rl_pipeline, serving
 from tests.helpers import import_nnx
 
 
@@ -12,6 +12,15 @@ def test_in_an_rl_pipeline_the_bandit_beats_uniform_picks():
 def test_in_serving_it_beats_uniform_picks():
     rates = serving.main(num_requests=200)
     assert rates["NeuralUCB"] > 1.5 * rates["uniform"]
+
+
+def test_uncertainty_finds_a_reward_that_random_play_does_not():
+    shares = exploration_bonus.main(size=8, num_episodes=300, num_seeds=4)
+    assert shares.pop("uncertainty") > 0.5 > 3 * max(shares.values())
+
+
+def test_prices_come_close_to_the_best():
+    assert pricing.main(num_seeds=3).mean() > 0.93
 
 
 def test_from_logs_the_estimate_is_near_the_truth():

@@ -231,3 +231,20 @@ def test_any_damage_gives_finite_data_or_a_value_error(tmp_path_factory, positio
         assert str(error).startswith("Cannot read")
     else:
         assert np.isfinite(env.features).all()
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "count"),
+    [
+        (['5" pipe'], ['"a\nb"', "e"], 3),
+        (["a", "b"] * 200, [' "a"', ' "b"'], 2),
+        ([], [f"{row}{seat}" for row in range(1, 12) for seat in "ABC"], 33),
+        ([], ['"[0.0, 0.5]"', '"[0.5, 1.0, 2.0]"', '"[2.0, 3.0]"'], 3),
+    ],
+)
+def test_odd_text_stays_categories_across_blocks(tmp_path, monkeypatch, early, late, count):
+    for name in ("FIRST_BLOCK_BYTES", "BLOCK_BYTES", "HEAD_CHARACTERS"):
+        monkeypatch.setattr(limits, name, 256)
+    cells = early + late * 90
+    env = read(tmp_path, "c\\Email(,label\n" + "".join(f"{cell},{i % 2}\n" for i, cell in enumerate(cells)))
+    assert env.features.shape == (len(cells), count) and (env.features.sum(axis=1) == 1).all()

@@ -11,7 +11,7 @@ import neuralucb_jax as nj
 from neuralucb_jax._core import sizes
 from neuralucb_jax.policy import storage
 from tests.helpers import ROOT, SMALL, assert_close, assert_same, output_of, python
-from tests.logs import RECORD, logs, share_of_best
+from tests.logs import NAMES, RECORD, logs, share_of_best
 from tests.saved import policy_choices
 
 LOGS = logs(600)
@@ -47,7 +47,7 @@ def test_the_default_learns_beside_50000_ids_and_goes_on_from_its_file(tmp_path)
     policy.save(tmp_path / "light.npz", serving_only=True)
     resumed, light = (nj.Policy.load(tmp_path / name) for name in ("whole.npz", "light.npz"))
     assert policy_choices(light) == policy_choices(resumed) == policy_choices(policy)
-    private = np.float32(frame.tokens[-50:])
+    private = np.float32([x for x in frame.tokens[-50:] if x % 0.25])  # a round number may be anywhere
     for name, share in {"whole.npz": 1, "light.npz": 0}.items():
         assert np.mean([value.tobytes() in (tmp_path / name).read_bytes() for value in private]) == share
     with pytest.raises(ValueError, match="serving_only"):
@@ -137,3 +137,48 @@ def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
 
 def test_the_present_version_has_fixtures():
     assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 2
+
+
+def test_arms_that_are_equal_only_as_numbers_are_refused_and_numbers_stay_numbers():
+    def renamed(*names):
+        return LOGS.assign(action=LOGS.action.map(dict(zip(NAMES, names, strict=True))))
+
+    with pytest.raises(ValueError, match=r"'1\.10?' and '1\.10?', which are equal as numbers"):
+        fitted(renamed("1.1", "1.10", "1.2"))
+    assert fitted(renamed(0.5, 1.5, 2.0)).arms == (0.5, 1.5, 2)
+    assert fitted(renamed("3.5", "4", "mini")).arms == ("3.5", "4", "mini")
+
+
+def test_logs_without_a_retired_arm_give_nothing_away():
+    frame = logs(3000)
+    assert fitted(frame[frame.action != "small"]).fields == tuple(RECORD)
+
+
+@pytest.mark.parametrize("leak", ["vector", "copy with a gap", "cost with gaps"])
+def test_a_column_that_gives_the_action_away_in_part_is_named(leak):
+    frame, is_kept = logs(900), np.arange(900) % 10 > 0
+    if leak == "vector":
+        frame["hint"] = [[0.5, float(action == "small")] for action in frame.action]
+    else:
+        copy = frame.action if leak == "copy with a gap" else frame.action.str.len() * 0.5
+        frame = frame.drop(columns="propensity").assign(hint=copy.where(is_kept))
+    with pytest.raises(ValueError, match="the column 'hint' gives the logged action away"):
+        fitted(frame)
+
+
+def test_odd_columns_mean_the_same_in_a_file_a_frame_and_a_record(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = LOGS[["action", "reward"]].assign(
+        counts=rng.integers(3, size=(600, 3)).tolist(),
+        text=[[0.5, None], *LOGS.text[1:]],
+        app=rng.choice(["1.2.3", "2.0.1"], 600),
+        heat=rng.choice([-99.9, 1.5, 3.5], 600),
+    )
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    policy, twin = (fitted(source, missing=["-99.9"]) for source in (tmp_path / "a.csv", frame))
+    assert policy.fields == ("counts", "text", "app", "heat")
+    assert_same(policy.state, twin.state)
+    record = {"counts": [1, 0, 2], "text": "[0.5, None]", "app": "1.2.3", "heat": -99.9}
+    assert policy.select(record).record == record | {"text": [0.5, None], "heat": None}
+    waits = LOGS.assign(wait=np.arange(600) % 7 * np.timedelta64(500, "ms"))
+    assert fitted(waits).select(waits.iloc[3]).record["wait"] == 1.5

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from neuralucb_jax._core.forward import forward_only
 from neuralucb_jax._core.meshes import varying
 
 T = TypeVar("T")
@@ -15,7 +16,13 @@ T = TypeVar("T")
 def fori_loop(count: Array | int, step: Callable[[Array, T], T], value: T) -> T:
     """Applies `step(i, value)` for i from 0 to `count` − 1."""
     first = 0 if isinstance(count, int) else jnp.zeros((), count.dtype)
-    return lax.fori_loop(first, count, lambda i, value: varying(step(i, value)), varying(value))
+    result = lax.fori_loop(first, count, lambda i, value: varying(step(i, value)), varying(value))
+    if isinstance(count, int):
+        return result
+    leaves, structure = jax.tree.flatten(result)
+    changed = [i for i, old in enumerate(jax.tree.leaves(value)) if leaves[i] is not old]
+    guarded = dict(zip(changed, forward_only([leaves[i] for i in changed]), strict=True))
+    return jax.tree.unflatten(structure, [guarded.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def scan(step: Callable[[T, Any], tuple[T, Any]], value: T, inputs: Any) -> tuple[T, Any]:

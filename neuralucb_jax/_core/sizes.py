@@ -19,6 +19,12 @@ ARMS_APPRAISED = 2**24  # the most arms, over all held-out rows, that `fit` scor
 FEWEST_OFFERED = 8  # a policy pads smaller offers of arms to this size
 VALUES_IN_MODEL = 2**24  # the most numbers in the rows to which the models of a log are fitted
 ROWS_SCORED = 64  # rows of such a chunk whose policies are evaluated together
+ROWS_MONITORED = 256  # that `diagnose` judges. It is part of the file format
+
+# The search of a box of actions.
+BOX_POINTS, BOX_CLIMBERS, BOX_STEPS = 256, 8, 16  # random points, the best of them that climb, and their steps
+BOX_MARGIN = 0.05  # of the box's width. Points are drawn this far beyond it, and then clipped
+BOX_SHRINKING, BOX_GROWTH = 0.5, 1.2  # of a step, as its gradient's sign turns or holds
 
 # Which way Z is stored and updated.
 LARGEST_FULL_Z = 2_000  # the most parameters for which "auto" keeps the whole matrix: 32 MB, and about 1 ms a round
@@ -46,6 +52,7 @@ SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long 
 OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so that sums of squares stay finite
 LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
 LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
+LEAST_SCALE_ROUNDINGS = 4  # rewards whose spread is below this many roundings of their mean count as equal
 LONGEST_PLAIN_SUM = 2**21  # rows in a sum without compensation, beyond which it is faded so that new ones still count
 LARGEST_ERROR = 1e4  # in standard units, so that sums of squared errors stay finite
 LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would overflow in a product

@@ -113,6 +113,11 @@ GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's do
 NEWCOMER_OPTIMISM = 5.0  # added as a share for an arm from `add_arms`, which missed the large γ of the first rounds
 NEWCOMER_ROWS = 1_000  # that addition fades by a factor of e in this many observations
 
+# Ensembles, and what every agent notes.
+ENSEMBLE_EXPLORATION = {"squared": 1.0, "logistic": 1.0}  # in standard deviations of the members' predictions
+SCALE_ROWS = 5_000  # in which a reward's weight in the rewards' standard deviation fades by a factor of e
+INTERVAL_STDERRS = 1.96  # to each side of a 95% interval
+
 # Blends.
 BLEND_TEMPERATURE = 8.0  # four times Bayes' rule for normal errors, since neither member's model is the truth
 # Of a network's default in `Auto`. Under the logistic loss no jackpot can be hidden, and the regression explores too.

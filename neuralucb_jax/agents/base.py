@@ -17,8 +17,9 @@ from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import Settings, check_count, check_key, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents import inputs, rounds
+from neuralucb_jax.agents import continuous, diagnosis, inputs, rounds
 from neuralucb_jax.agents.changing import fixed_arms, with_arms
+from neuralucb_jax.agents.derivatives import differentiable
 from neuralucb_jax.agents.designs import (
     checked,
     in_dtype,
@@ -28,7 +29,8 @@ from neuralucb_jax.agents.designs import (
     posterior_of,
     signature_for,
 )
-from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.agents.monitor import Monitor
+from neuralucb_jax.agents.state import Decision, Point, State, with_monitor
 from neuralucb_jax.contexts.structure import num_rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
@@ -47,7 +49,7 @@ class Agent(Settings):
         regularization: λ in Z = λI + Σ g gᵀ. It enters the state at `init`.
         radius: a `ConfidenceRadius` for the theory's γ_t, or None for γ = 1. `NeuralUCB` scales either by the
             rewards, under `normalize`.
-        rule: turns means and widths into scores. See `neuralucb_jax.rules`.
+        rule: turns means and widths into a choice. See `neuralucb_jax.rules`.
         discount: below 1, each observation fades the older ones by this factor. λI never fades.
     """
 
@@ -83,7 +85,9 @@ class Agent(Settings):
         posterior = assemble(in_dtype(self, row.dtype)).posterior
         if variables is not None and not posterior.has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
-        return posterior.init(key, signature_for(self, row), row.dtype, variables)
+        state = posterior.init(key, signature_for(self, row), row.dtype, variables)
+        num_trained = sum(member.model.is_trained for member in posterior.models(state))
+        return with_monitor(state, Monitor.create(row, self.num_arms, num_trained))
 
     @compiled
     def select(self, key: Array, state: State, context: Any, mask: ArrayLike | None = None) -> Decision:
@@ -129,6 +133,45 @@ class Agent(Settings):
         masks = inputs.as_mask("mask", mask, (parts.layout.num_arms(contexts),))[None]
         noise = rounds.draw_noise(parts, jax.random.split(key, check_count("k", k)), masks.shape[1])
         return rounds.pick(parts, noise, state, rounds.predict(parts, state, contexts), masks)
+
+    def select_continuous(self, key: Array, state: State, shared: Any, low: ArrayLike, high: ArrayLike) -> Point:
+        """Chooses the action in a box whose bound is highest, for the rules `UCB` and `EpsilonGreedy`.
+
+        Make the state with `init(key, Candidates(shared, jnp.zeros((1, dimensions))))`, and learn from the point with
+        `update(state, Candidates(shared, point.context[None]), 0, reward)`. `low` and `high` are numbers, or have an
+        entry for each dimension. The search climbs from the best of many random points. With the probability
+        `rule.epsilon`, the point is a uniform one instead.
+        """
+        continuous.check_order(low, high)
+        return _select_continuous(self, key, state, shared, low, high)
+
+    @compiled
+    def uncertainty(self, state: State, context: Any) -> Array:
+        """Returns each arm's √(gᵀZ⁻¹g): [arms]. It is the width without exploration · γ, so it has no units.
+
+        It is differentiable with respect to the context. A blend gives the weighted mean of its members'.
+        """
+
+        def function(fixed: tuple[Agent, State], contexts: Any) -> Array:
+            return rounds.uncertainty(assemble(fixed[0]), fixed[1], contexts)
+
+        return differentiable(function, (checked(self, state), state), self._prepare(state, context, batched=False)[1])
+
+    @compiled
+    def diagnose(self, state: State) -> dict[str, Array]:
+        """Says how well the agent predicts its last 256 rewards. Before the first, those figures are NaN.
+
+        Returns:
+            error: the root mean square error of predictions made without the row. A trained model's were made before
+                it learned from the row, and a ridge regression leaves the row out.
+            noise: σ, the part of that error which the uncertainty does not explain.
+            coverage: the share of the newer half within mean ± 1.96 σ √(1 + gᵀZ⁻¹g), where σ comes from the rows
+                before. It should be near 0.95, and it drops when the rewards change.
+            penalty: the c with which c‖θ‖²/2 is added to the summed loss. A blend has one for each member.
+            plays: [arms], the rewards that each arm has had, if the agent has `num_arms`.
+            weights: [members], in a blend.
+        """
+        return diagnosis.diagnose(assemble(checked(self, state)), state)
 
     @compiled
     def gradients(self, state: State, context: Any) -> Array:
@@ -214,7 +257,12 @@ def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
     posterior = posterior_of(agent, discounts, agent.regularization, agent.discount, agent.radius)
     # Past the jitted `train`, a loop could not see that the replay buffer and Z stay as they are, and would copy them.
     train = agent.train if overrides(agent, "train") else posterior.train
-    return rounds.Parts(layout_of(agent), posterior, sampler_for(agent.rule), lambda state: train(state, None))
+    return rounds.Parts(
+        layout_of(agent),
+        posterior,
+        sampler_for(agent.rule, posterior.in_reward_units),
+        lambda state: train(state, None),
+    )
 
 
 def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
@@ -234,6 +282,12 @@ def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
 @functools.lru_cache
 def _needs_training(structure: Any) -> bool:
     return assemble(placeholder(structure), discounts=False).posterior.is_trained
+
+
+@compiled
+def _select_continuous(agent: Agent, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
+    check_key(key)
+    return continuous.select_continuous(assemble, checked(agent, state), key, state, shared, low, high)
 
 
 @compiled

@@ -17,7 +17,7 @@ from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import tree_where, zeroed
-from neuralucb_jax.agents.posterior import JointPicks, Picks, Posterior
+from neuralucb_jax.agents.posterior import JointPicks, Member, Picks, Posterior
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
 from neuralucb_jax.means.base import Prediction, Rows
 
@@ -72,6 +72,14 @@ class Mixture:
         predictions = tuple(member.predict(own, contexts, heads) for member, own in self._each(state))
         means = [_expected(member, p.mean) for member, p in zip(self.members, predictions, strict=True)]
         return Prediction(_mixed(mean_state(state).record.weights, means), predictions)
+
+    def models(self, state: State, prediction: Prediction | None = None) -> list[Member]:
+        predictions = [None] * len(self.members) if prediction is None else prediction.features
+        return [
+            inner._replace(weight=weight * inner.weight)
+            for member, own, predicted, weight in self._each(state, predictions, mean_state(state).record.weights)
+            for inner in member.models(own, predicted)
+        ]
 
     def vectors(self, prediction: Prediction) -> Array:
         raise ValueError("A blend has a Z for each member, so it has no single vector for an arm.")

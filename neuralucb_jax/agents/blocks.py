@@ -15,6 +15,7 @@ from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, overrides
 from neuralucb_jax.agents.designs import checked, is_built_in
 from neuralucb_jax.agents.inputs import as_arrays, as_contexts
+from neuralucb_jax.agents.state import Decision
 
 
 class Block(NamedTuple):
@@ -42,22 +43,33 @@ def block_size(agent: Any, discounts: bool) -> int:
     return -(-steady // pieces) if steady > 1 else sizes.ROUNDS_DRAWN
 
 
-def play_block(agent: Any, discounts: bool, state: Any, block: Block, limit: Array) -> tuple[Any, Array, Array]:
-    """Plays up to `limit` rounds. Returns the state, the actions [rounds] and how many were played."""
+def play_block(
+    agent: Any, discounts: bool, state: Any, block: Block, limit: Array, records: bool
+) -> tuple[Any, tuple[Array, ...], Array]:
+    """Plays up to `limit` rounds. Returns the state, what was decided, and how many rounds were played.
+
+    What was decided is the actions [rounds], and if it `records`, the means and the bonuses [rounds, arms].
+    """
+    blank = jnp.zeros(len(block.rewards), jnp.int32), *[jnp.zeros_like(block.rewards)] * (2 * records)
+
+    def kept(state: Any, decision: Any) -> tuple[Any, tuple[Array, ...]]:
+        fields = zip(Decision._fields, blank, strict=False)
+        return state, tuple(jnp.asarray(getattr(decision, name), like.dtype) for name, like in fields)
+
     if _plays_its_own_way(agent):
-        return _one_by_one(lambda state, row: _public_round(agent, state, row), state, block, limit)
+        return _one_by_one(lambda state, row: kept(*_public_round(agent, state, row)), state, block, limit, blank)
     parts = assemble(checked(agent, state), discounts)
     contexts = as_contexts(_as_batch(block.contexts), state, parts.layout, batched=True)
     if (arms := parts.layout.num_arms(contexts)) != block.rewards.shape[1]:
         raise ValueError(f"The context is for {arms} arms, but there are {block.rewards.shape[1]} rewards.")
     rows = rounds.draw_noise(parts, block.keys, arms), contexts, block.rewards.astype(state.gamma.dtype), block.masks
 
-    def at_once(state: Any, rows: tuple[Any, ...], count: Array | int) -> tuple[Any, Array]:
+    def at_once(state: Any, rows: tuple[Any, ...], count: Array | int) -> tuple[Any, tuple[Array, ...]]:
         noise, contexts, rewards, masks = rows
-        return rounds.play(parts, noise, state, contexts, rewards, masks, jnp.arange(len(masks)) < count)
+        return kept(*rounds.play(parts, noise, state, contexts, rewards, masks, jnp.arange(len(masks)) < count))
 
     if parts.posterior.steady_rounds == 1:
-        return _one_by_one(lambda state, row: at_once(state, row, 1), state, rows, limit)
+        return _one_by_one(lambda state, row: at_once(state, row, 1), state, rows, limit, blank)
     count = jnp.minimum(limit, parts.posterior.steady_rounds_left(state))
     return *at_once(state, rows, count), count
 
@@ -71,20 +83,18 @@ def _plays_its_own_way(agent: Any) -> bool:
     return not is_built_in(agent) or overrides(agent, "select", "observe", "train", "update")
 
 
-def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: Array) -> tuple[Any, Array, Array]:
-    """Calls `play` with the state and each of `rows` in turn, as a block of one round."""
+def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: Array, blank: Any) -> Any:
+    """Calls `play` with the state and each of `rows` in turn, as a block of one round, and fills in `blank`."""
 
-    def step(i: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        state, action = play(carry[0], take(rows, i, keepdims=True))
-        return state, put(carry[1], i, jnp.asarray(action, jnp.int32))
+    def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, decided = play(carry[0], take(rows, i, keepdims=True))
+        return state, put(carry[1], i, decided)
 
-    actions = jnp.zeros(len(jax.tree.leaves(rows)[0]), jnp.int32)
-    state, actions = fori_loop(limit, step, (state, actions))
-    return state, actions, limit
+    return *fori_loop(limit, step, (state, blank)), limit
 
 
-def _public_round(agent: Any, state: Any, row: Block) -> tuple[Any, Array]:
+def _public_round(agent: Any, state: Any, row: Block) -> tuple[Any, Any]:
     """The fallback for a user's agent, and for a subclass that overrides a step of the round."""
     key, context, rewards, mask = jax.tree.map(lambda x: x[0], row)
-    action = agent.select(key, state, context, mask).action
-    return agent.update(state, context, action, rewards[action]), action
+    decision = agent.select(key, state, context, mask)
+    return agent.update(state, context, decision.action, rewards[decision.action]), decision

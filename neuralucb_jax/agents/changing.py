@@ -8,7 +8,7 @@ import jax
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.designs import checked, given_members, in_dtype, posterior_of, signature_for
-from neuralucb_jax.agents.state import State, signature_of, with_signature
+from neuralucb_jax.agents.state import State, monitor_of, signature_of, with_monitor, with_signature
 from neuralucb_jax.networks import MLP
 from neuralucb_jax.networks.fitting import check_has_own_heads
 
@@ -41,4 +41,5 @@ def _changed_state(agent: Any, new: Any, state: State, change: ArmChange) -> Sta
     agents = in_dtype(agent, dtype), in_dtype(new, dtype)
     old, posterior = (posterior_of(one, False, one.regularization, 1, one.radius) for one in agents)
     like = posterior.init(jax.random.key(0), signature, dtype, None)
-    return with_signature(old.with_arms(state, posterior, like, change), signature)
+    state = with_signature(old.with_arms(state, posterior, like, change), signature)
+    return with_monitor(state, monitor_of(state).with_arms(change))

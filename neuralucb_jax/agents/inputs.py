@@ -13,7 +13,7 @@ from neuralucb_jax.agents.state import Decision, State, signature_of
 from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.nodes import Candidates, Category, check_index, is_category
 from neuralucb_jax.contexts.structure import Structure, map_sequences
-from neuralucb_jax.rules import UCB, EpsilonGreedy
+from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
 _SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimization_term")
@@ -48,7 +48,7 @@ def check_scalars(agent: Any) -> None:
     """Refuses a stack of agents outside `vmap`, whose settings would otherwise broadcast against the arms."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(agent):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        is_users = name.startswith("rule.") and not isinstance(agent.rule, UCB | EpsilonGreedy)
+        is_users = name.startswith("rule.") and not isinstance(agent.rule, UCB | EpsilonGreedy | Softmax | SquareCB)
         if jnp.ndim(leaf) and not is_users and name.split(".")[0] in _NUMERIC:
             raise ValueError(
                 f"{name} has shape {jnp.shape(leaf)}, but it must be one number. "

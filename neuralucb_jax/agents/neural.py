@@ -1,31 +1,25 @@
 """NeuralUCB: a trained network gives the mean, and its gradient the width."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import optax
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
-from neuralucb_jax._core.settings import check_choice, check_count, static
-from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.designs import Design, design, layout_of
-from neuralucb_jax.means.calibrator import Calibrator
+from neuralucb_jax._core.settings import check_choice, static
+from neuralucb_jax.agents.designs import Design, design
+from neuralucb_jax.agents.trained import TrainedAgent, network_mean
 from neuralucb_jax.means.losses import LOSSES
-from neuralucb_jax.means.network import NetworkMean
-from neuralucb_jax.means.normalizer import Normalizer, Raw, Standardizer
-from neuralucb_jax.means.online import OnlineTrainer
+from neuralucb_jax.means.normalizer import Standardizer
 from neuralucb_jax.means.paper import PaperTrainer
-from neuralucb_jax.means.training import Trainer
-from neuralucb_jax.networks import MLP, NTKMLP
-from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.variables import as_paths
+from neuralucb_jax.networks import NTKMLP
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.widths.forms import FORMS
 
 
-class NeuralUCB(Agent, kw_only=True):
+class NeuralUCB(TrainedAgent, kw_only=True):
     """Plays the highest f(x; θ) + exploration · γ · √(gᵀZ⁻¹g), where g is the gradient of the network f.
 
     It takes the settings of `Agent`, and these.
@@ -53,56 +47,15 @@ class NeuralUCB(Agent, kw_only=True):
             weighted sample of the older ones, three quarters as large.
     """
 
-    exploration: float = None  # type: ignore[assignment]
-    regularization: float = None  # type: ignore[assignment]
-    network: Any = static(default=MLP())
-    trainable: Sequence[str] | None = static(default=None)
     covariance: str = static(default="auto")
-    loss: str = static(default="squared")
-    normalize: bool = static(default=True)
-    optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
-    learning_rate: float | optax.Schedule | None = None
-    train_every: int = static(default=10)
-    train_steps: int = static(default=10)
-    batch_size: int = static(default=64)
-    buffer_size: int = static(default=10_000)
 
     def __post_init__(self) -> None:
-        check_choice("loss", self.loss, LOSSES)
-        for name, value in self._defaults().items():
-            if getattr(self, name) is None:
-                self._set(name, value)
         super().__post_init__()
-        check_network(self.network)
-        self._set("trainable", as_paths(self.trainable))
         check_choice("covariance", self.covariance, FORMS)
-        self._flag("normalize")
-        if not callable(self.optimizer):
-            raise ValueError("optimizer must be a function of the learning rate: optax.sgd, and not optax.sgd(0.1).")
-        self._count("train_every")
-        self._count("buffer_size")
-        self._check_steps()
 
-    def _defaults(self) -> dict[str, float]:
-        exploration, learning_rate, *_ = LOSSES[self.loss].defaults
-        regularization = 1.0
-        if self.loss == "squared" and self.covariance in ("full", "dual"):
-            exploration = tuning.EXACT_EXPLORATION
-        if self.num_arms is None:
-            regularization, learning_rate = tuning.PER_ARM_REGULARIZATION, learning_rate / tuning.PER_ARM_SLOWDOWN
-            exploration *= tuning.PER_ARM_EXPLORATION
-        else:
-            arms = min(max(check_count("num_arms", self.num_arms), tuning.FEW_ARMS), tuning.MANY_ARMS)
-            exploration *= (arms / tuning.FEW_ARMS) ** 0.25
-        return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
-
-    def _check_steps(self) -> None:
-        if callable(self.learning_rate):
-            self._function("learning_rate")
-        else:
-            self._number("learning_rate", "[0, inf)")
-        self._count("train_steps", least=0)
-        self._count("batch_size")
+    def _usual_exploration(self) -> float:
+        is_exact = self.loss == "squared" and self.covariance in ("full", "dual")
+        return tuning.EXACT_EXPLORATION if is_exact else super()._usual_exploration()
 
     @classmethod
     def paper(cls, width: int, depth: int, *, unit_norm: bool = True, **settings: Any) -> "NeuralUCB":
@@ -178,12 +131,12 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
 
 @design.register
 def _neural(agent: NeuralUCB, discount: AnyDiscount) -> Design:
-    return Design("NeuralUCB", _network_mean(agent, discount, _online_trainer(agent)))
+    return Design("NeuralUCB", network_mean(agent, discount, form=FORMS[agent.covariance]))
 
 
 @design.register
 def _ntk(agent: NTKUCB, discount: AnyDiscount) -> Design:
-    return Design("NTKUCB", _network_mean(agent, discount, _online_trainer(agent), gradients_at_start=True))
+    return Design("NTKUCB", network_mean(agent, discount, form=FORMS[agent.covariance], gradients_at_start=True))
 
 
 @design.register
@@ -191,30 +144,6 @@ def _paper(agent: PaperNeuralUCB, discount: AnyDiscount) -> Design:
     steps = agent.optimizer, agent.learning_rate, agent.train_steps, agent.batch_size
     trainer = PaperTrainer(*steps, agent.mean_loss, agent.network.width, agent.network.depth)
     error = functools.partial(trainer.error, constant=agent.optimization_constant) if agent.optimization_term else None
-    return Design("NeuralUCB.paper", _network_mean(agent, discount, trainer), error)
-
-
-def _online_trainer(agent: NeuralUCB) -> OnlineTrainer:
-    return OnlineTrainer(agent.optimizer, agent.learning_rate, agent.train_steps, agent.batch_size, agent.train_every)
-
-
-def _network_mean(
-    agent: NeuralUCB, discount: AnyDiscount, trainer: Trainer, gradients_at_start: bool = False
-) -> NetworkMean:
-    loss, is_paper = LOSSES[agent.loss], isinstance(trainer, PaperTrainer)
-    normalizer: Normalizer = Standardizer(discount, loss.has_units) if is_paper else Calibrator(loss, discount)
-    return NetworkMean(
-        network=agent.network,
-        num_heads=layout_of(agent).num_heads,
-        loss=loss._replace(curvature=None) if is_paper else loss,
-        form=FORMS[agent.covariance],
-        normalizer=normalizer if agent.normalize else Raw(loss.defaults),
-        trainer=trainer,
-        discount=discount,
-        train_every=agent.train_every,
-        buffer_size=agent.buffer_size,
-        sampled_rows=0 if is_paper else int(tuning.SAMPLE_SHARE * agent.buffer_size),
-        gradients_at_start=gradients_at_start,
-        has_arm_rows=agent.num_arms is None,
-        trainable=as_paths(agent.trainable),
-    )
+    loss = LOSSES[agent.loss]._replace(curvature=None)
+    parts = {"loss": loss, "normalizer": Standardizer(discount, loss.has_units), "trainer": trainer, "sampled_rows": 0}
+    return Design("NeuralUCB.paper", network_mean(agent, discount, form=FORMS[agent.covariance], **parts), error)

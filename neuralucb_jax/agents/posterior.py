@@ -26,6 +26,15 @@ class JointPicks(NamedTuple):
         return JointPicks(tuple(picks.count(slot, row, arm, valid) for picks in self.members))
 
 
+class Member(NamedTuple):
+    """One of the models within a posterior, with its part of a state and of a prediction."""
+
+    model: Any  # a `MeanAndWidth`
+    state: State
+    prediction: Any
+    weight: Array | float  # its share in the means
+
+
 class Posterior(Protocol):
     """Gives each arm a mean and a width, and learns from rewards."""
 
@@ -38,6 +47,9 @@ class Posterior(Protocol):
 
     def predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         """Evaluates the `heads` [rows, arms] of `contexts` [rows, ...]."""
+
+    def models(self, state: State, prediction: Prediction | None = None) -> list[Member]:
+        """Lists the models within it, through any depth of blends."""
 
     def vectors(self, prediction: Prediction) -> Array:
         """Returns each arm's g: [rows, arms, n]."""

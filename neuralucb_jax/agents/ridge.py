@@ -1,7 +1,7 @@
 """Agents whose mean is the ridge regression on their features, which differ only in what those features are."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,25 +13,11 @@ from neuralucb_jax._core.tracing import compiled, exact
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.designs import Design, checked, design, layout_of
 from neuralucb_jax.agents.ellipsoid import most_optimistic
-from neuralucb_jax.agents.state import State, signature_of
+from neuralucb_jax.agents.state import Point, State, signature_of
 from neuralucb_jax.means.feature_maps import KERNELS, KernelMap, LinearMap, TangentMap
 from neuralucb_jax.means.ridge import RIDGES, DualRidge, PrimalRidge
 from neuralucb_jax.networks import NTKMLP
 from neuralucb_jax.networks.adapters import check_network
-
-
-class Point(NamedTuple):
-    """A choice from an infinite set.
-
-    Attributes:
-        context: [features], the point to play.
-        mean: its predicted reward.
-        bonus: its optimism.
-    """
-
-    context: Array
-    mean: Array
-    bonus: Array
 
 
 class LinUCB(Agent):

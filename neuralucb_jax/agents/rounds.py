@@ -10,8 +10,9 @@ from jax import Array
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import take, zeroed
+from neuralucb_jax.agents.monitor import moments_with, scale_of
 from neuralucb_jax.agents.posterior import Posterior
-from neuralucb_jax.agents.state import Decision, State
+from neuralucb_jax.agents.state import Decision, State, monitor_of, with_monitor
 from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.structure import are_sound
 from neuralucb_jax.means.base import Prediction, Rows
@@ -36,7 +37,14 @@ def predict(parts: Parts, state: State, contexts: Any) -> Prediction:
 def estimate(parts: Parts, state: State, prediction: Prediction, mask: Array) -> Estimates:
     """Returns what the rule sees of a single context."""
     width = parts.posterior.width(state, prediction, parts.posterior.scratch(state, prediction, 1), 0)
-    return Estimates(prediction.mean[0], width, state.num_observations, mask)
+    return Estimates(prediction.mean[0], width, state.num_observations, mask, scale_of(monitor_of(state).moments))
+
+
+def uncertainty(parts: Parts, state: State, contexts: Any) -> Array:
+    """Returns √(gᵀZ⁻¹g) for the arms of a single context. A blend mixes its members' as it mixes their means."""
+    members = parts.posterior.models(state, predict(parts, state, contexts))
+    terms = [weight * model.uncertainty(own, model.scratch(state, own, 1), 0) for model, state, own, weight in members]
+    return jnp.where(parts.layout.are_sound(contexts)[0], sum(terms[1:], terms[0]), jnp.nan)
 
 
 def decide(parts: Parts, noise: Any, estimates: Estimates) -> Decision:
@@ -66,19 +74,22 @@ def pick(
     accepted, is_slate = parts.posterior.accepts(state, prediction, rewards), batch < num_picks
 
     def turn(carry: Any, inputs: tuple[Array, Any]) -> tuple[Any, Decision]:
-        (scratch, count, free), (slot, noise) = carry, inputs
+        (scratch, count, moments, free), (slot, noise) = carry, inputs
         row = jnp.zeros_like(slot) if is_slate else slot
         width = parts.posterior.width(state, prediction, scratch, row)
-        decision = decide(parts, noise, Estimates(prediction.mean[row], width, count, masks[row] & free))
+        decision = decide(
+            parts, noise, Estimates(prediction.mean[row], width, count, masks[row] & free, scale_of(moments))
+        )
         arm = jnp.maximum(decision.action, 0).astype(jnp.uint32)  # an unsigned index needs no test of its sign
         counted = (decision.action >= 0) & accepted[row, arm]
         if is_slate:
             free &= jnp.arange(arms) != decision.action
         if rewards is not None:
-            count = saturating_add(count, counted)
-        return (scratch.count(slot, row, arm, counted), count, free), decision
+            count, moments = saturating_add(count, counted), moments_with(moments, rewards[row, arm], counted[None])
+        return (scratch.count(slot, row, arm, counted), count, moments, free), decision
 
-    start = parts.posterior.scratch(state, prediction, num_picks), state.num_observations, jnp.ones(arms, bool)
+    scratch = parts.posterior.scratch(state, prediction, num_picks)
+    start = scratch, state.num_observations, monitor_of(state).moments, jnp.ones(arms, bool)
     return scan(turn, start, (jnp.arange(num_picks, dtype=jnp.uint32), noise))[1]
 
 
@@ -110,6 +121,9 @@ def observe(
         num_observations=saturating_add(state.num_observations, taken),
         num_rejected=saturating_add(state.num_rejected, valid & ~taken),
     )
+    trained = [member for member in parts.posterior.models(state, played) if member.model.is_trained]
+    forecasts = tuple(jnp.nan_to_num(model.mean.loss.expected(own.mean[:, 0])) for model, _, own, _ in trained)
+    state = with_monitor(state, monitor_of(state).add(rows, forecasts, taken))
     return parts.posterior.learn(state, rows, played, taken)
 
 
@@ -130,12 +144,13 @@ def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
 
 def play(
     parts: Parts, noise: Any, state: State, contexts: Any, rewards: Array, masks: Array, valid: Array
-) -> tuple[State, Array]:
-    """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn. Returns the state and the actions.
+) -> tuple[State, Decision]:
+    """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn. Returns the state and the decisions.
 
     The result is that of `select` and `update`, as long as nothing but Z would change before the last round.
     """
     prediction = predict(parts, state, contexts)
-    actions = pick(parts, noise, state, prediction, masks, rewards).action
-    paid = _of_arms(rewards, jnp.maximum(actions, 0))[:, 0]
-    return train_if_due(parts, state, observe(parts, state, contexts, actions, paid, valid, prediction), 1), actions
+    decisions = pick(parts, noise, state, prediction, masks, rewards)
+    paid = _of_arms(rewards, jnp.maximum(decisions.action, 0))[:, 0]
+    observed = observe(parts, state, contexts, decisions.action, paid, valid, prediction)
+    return train_if_due(parts, state, observed, 1), decisions

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,7 +12,7 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax.agents.posterior import JointPicks, Picks
+from neuralucb_jax.agents.posterior import JointPicks, Member, Picks
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
 from neuralucb_jax.means.base import Batch, Mean, Prediction, Pretrainable, Rows, TrainedMean
 from neuralucb_jax.rules.radius import ConfidenceRadius
@@ -41,6 +42,9 @@ class MeanAndWidth:
     def predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         return self.mean.predict(mean_state(state), state.covariance, contexts, heads)
 
+    def models(self, state: State, prediction: Prediction | None = None) -> list[Member]:
+        return [Member(self, state, prediction, 1.0)]
+
     def vectors(self, prediction: Prediction) -> Array:
         if prediction.features.kernel is not None:
             raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
@@ -53,10 +57,13 @@ class MeanAndWidth:
         return JointPicks((own, *(IdScratch.create(ids, num_picks) for ids in prediction.ids)))
 
     def width(self, state: State, prediction: Prediction, picks: JointPicks, row: Any) -> Array:
+        return self.exploration * state.gamma * self.uncertainty(prediction, picks, row)
+
+    def uncertainty(self, prediction: Prediction, picks: Any, row: Any) -> Array:
+        """Returns the widths [arms] of one row, without their multipliers."""
         own, *categories = picks.members
         # Widths are added, and not variances, so that one which all arms share does not drown their differences.
-        width = sum((ids.width(row) for ids in categories), jnp.sqrt(own.variance(row)))
-        width = self.exploration * state.gamma * width
+        width = sum((ids.width(row) for ids in categories), _root(own.variance(row)))
         return width if prediction.stretch is None else width * prediction.stretch[row]
 
     def in_reward_units(self, mean: Array, width: Array) -> tuple[Array, Array]:
@@ -132,6 +139,15 @@ class MeanAndWidth:
         if self.optimization_error:
             gamma += self.optimization_error(state.num_observations, covariance.regularization)
         return state.replace(gamma=jnp.asarray(gamma, state.gamma.dtype))
+
+
+@jax.custom_jvp
+def _root(variance: Array) -> Array:
+    """Returns the square root, whose derivative at 0 is taken to be 0."""
+    return jnp.sqrt(variance)
+
+
+_root.defjvps(lambda change, root, variance: change * jnp.where(root > 0, 0.5 / root, 0))
 
 
 class _OnePick(NamedTuple):

@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax.agents.monitor import Monitor
 from neuralucb_jax.contexts.structure import Structure
 
 
@@ -36,6 +37,7 @@ class Signature:
     num_rejected="num_rejected",
     num_diverged="num_diverged",
     _mean="mean",
+    _monitor="monitor",
 )
 class State(struct.PyTreeNode):
     """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
@@ -58,6 +60,7 @@ class State(struct.PyTreeNode):
     num_rejected: Array
     num_diverged: Array
     _mean: Any  # the mean's state, less its `params`
+    _monitor: Any
     _signature: Signature = struct.field(pytree_node=False, repr=False)
 
 
@@ -65,9 +68,9 @@ class State(struct.PyTreeNode):
 
 
 def blank_state(signature: Signature, dtype: Any) -> State:
-    """Returns a state that has no mean and no Z yet."""
+    """Returns a state that has no mean, no Z and no monitor yet."""
     zero = jnp.zeros((), jnp.int32)
-    return State(None, None, jnp.ones((), dtype), zero, zero, zero, None, signature)
+    return State(None, None, jnp.ones((), dtype), zero, zero, zero, None, None, signature)
 
 
 def signature_of(state: State) -> Signature:
@@ -90,6 +93,16 @@ def with_mean_state(state: State, mean: Any) -> State:
     return state.replace(params=mean.params, _mean=mean.replace(params=None))
 
 
+def monitor_of(state: State) -> Monitor:
+    """Returns the notes on its rounds."""
+    return state._monitor  # noqa: SLF001
+
+
+def with_monitor(state: State, monitor: Monitor | None) -> State:
+    """Puts those notes back."""
+    return state.replace(_monitor=monitor)
+
+
 class Decision(NamedTuple):
     """An agent's choice, and the grounds for it.
 
@@ -104,3 +117,17 @@ class Decision(NamedTuple):
     mean: Array
     bonus: Array
     propensity: Array
+
+
+class Point(NamedTuple):
+    """A choice from an infinite set.
+
+    Attributes:
+        context: [features], the point to play.
+        mean: its predicted reward.
+        bonus: its optimism.
+    """
+
+    context: Array
+    mean: Array
+    bonus: Array

@@ -73,7 +73,7 @@ def restore(
     leaves = {name: leaf for name, leaf in every.items() if not is_left_out(name)}
     _check_settings(path, header, _settings(like))
     saved = Contents(header["settings"], arrays)
-    contents = migrate(header["version"], saved, leaves.keys())
+    contents = migrate(header["version"], saved, leaves)
     mismatches = list(differences({name: entry.layout for name, entry in contents.arrays.items()}, _layout(leaves)))
     outdated = outdated_z(header["version"], saved, [name for name, _, _ in mismatches])
 

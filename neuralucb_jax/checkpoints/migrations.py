@@ -4,7 +4,7 @@ A migration knows names and arrays only, and none of the library's classes, so i
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -41,8 +41,8 @@ class Contents(NamedTuple):
         return {prefix: self.settings[f"{prefix}agent"] for prefix in prefixes}
 
 
-def migrate(version: int, contents: Contents, wanted: Collection[str]) -> Contents:
-    """Returns the contents in the current format. `wanted` are the names of the pytree that they are read into."""
+def migrate(version: int, contents: Contents, wanted: Mapping[str, Any]) -> Contents:
+    """Returns the contents in the current format. `wanted` names the arrays of the pytree that they are read into."""
     for step in range(version, VERSION):
         contents = _MIGRATIONS[step](contents, wanted)
     return contents
@@ -65,7 +65,7 @@ _NAMES_2 = {
 }
 
 
-def _from_1(contents: Contents, wanted: Collection[str]) -> Contents:
+def _from_1(contents: Contents, wanted: Mapping[str, Any]) -> Contents:
     """Format 1 named arrays after attributes, kept a regression's rewards in Z, and had residues for Z's root only."""
     arrays = contents.arrays
     for prefix, kind in contents.states().items():
@@ -78,6 +78,8 @@ def _from_1(contents: Contents, wanted: Collection[str]) -> Contents:
                 arrays[f"{prefix}mean/newness"] = Entry.of(np.zeros((*gamma.shape, int(arms)), gamma.dtype))
         elif root := arrays.get(f"{prefix}covariance/root"):
             arrays[f"{prefix}mean/residue"] = Entry.of(np.zeros_like(root.array[..., 0]))
+        noted = (name for name in wanted if name.startswith(f"{prefix}monitor/"))  # it starts empty
+        arrays = arrays | {name: Entry.of(np.zeros(wanted[name].shape, wanted[name].dtype)) for name in noted}
     return contents._replace(arrays=_z_from_1(arrays, wanted))
 
 
@@ -140,7 +142,7 @@ def _calibration_from_1(old: dict[str, np.ndarray], count: np.ndarray, loss: str
     }
 
 
-def _z_from_1(old: dict[str, Entry], wanted: Collection[str]) -> dict[str, Entry]:
+def _z_from_1(old: dict[str, Entry], wanted: Mapping[str, Any]) -> dict[str, Entry]:
     """Finds each Z by its arrays, since a user may have saved one without its state."""
     arrays = dict(old)
     for prefix in [name.removesuffix("regularization") for name in old if name.endswith("regularization")]:
@@ -162,4 +164,4 @@ def _renamed(arrays: dict[str, Entry], old: str, new: str) -> dict[str, Entry]:
     return {new + name.removeprefix(old) if below.match(name) else name: entry for name, entry in arrays.items()}
 
 
-_MIGRATIONS: dict[int, Callable[[Contents, Collection[str]], Contents]] = {1: _from_1}
+_MIGRATIONS: dict[int, Callable[[Contents, Mapping[str, Any]], Contents]] = {1: _from_1}

@@ -37,6 +37,10 @@ AGENTS: dict[str, Callable[[int | None], Any]] = {
     "neural-ts": nj.NeuralTS,
     "neural-epsilon-greedy": nj.NeuralEpsilonGreedy,
     "neural-greedy": lambda num_arms: nj.NeuralUCB(num_arms, exploration=0),
+    "neural-square-cb": lambda num_arms: nj.NeuralUCB(num_arms, rule=nj.rules.SquareCB()),
+    "neural-softmax": lambda num_arms: nj.NeuralUCB(num_arms, rule=nj.rules.Softmax()),
+    "ensemble": nj.Ensemble,
+    "ensemble-ts": lambda num_arms: nj.Ensemble(num_arms, rule=nj.rules.Thompson()),
     "ntk-ucb": nj.NTKUCB,
     "neural-ucb0": nj.NeuralUCB0,
     "kernel-ucb": nj.KernelUCB,
@@ -74,6 +78,11 @@ class _WithIntercept(nj.envs.Environment):
     def draw(self, key: Array, instance: Any, t: ArrayLike) -> nj.envs.Round:
         drawn = self.inner.draw(key, instance, t)
         return drawn._replace(context=jnp.concatenate([drawn.context, jnp.ones_like(drawn.context[..., :1])], axis=-1))
+
+
+def player(agent: Any) -> Callable[[Any], tuple[Any, Any]]:
+    """Returns what `compare` takes for an agent that is to get the inputs that suit it."""
+    return lambda env: (agent, task_for(agent, env))
 
 
 def task_for(agent: Any, env: Any) -> Any:

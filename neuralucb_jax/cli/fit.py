@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -96,6 +97,8 @@ def _checked_out(out: Path | None, logs: str) -> Path:
         raise ValueError(f"Cannot write {out}: there is no folder {out.parent}, or it is read-only.")
     if out.resolve() == Path(logs).resolve():
         raise ValueError(f"The policy would replace its own logs, {out}. Give --out another name.")
+    if out.is_file() and out.stat().st_size and out.suffix != ".npz" and not zipfile.is_zipfile(out):
+        raise ValueError(f"{out} is there already, and is no policy. Give --out another name.")
     return out
 
 

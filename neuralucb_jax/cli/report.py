@@ -1,45 +1,33 @@
 """What the command prints and writes."""
 
 import contextlib
-import io
 import json
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from neuralucb_jax._core import tuning
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.settings import describe
+from neuralucb_jax._core.text import mean_and_error, table
 from neuralucb_jax.offline import Estimate
 from neuralucb_jax.offline.evaluation import ESTIMATED
 from neuralucb_jax.policy.appraisal import Appraisal
+from neuralucb_jax.simulation.comparison import Comparison
+from neuralucb_jax.simulation.rollout import Trace
 from neuralucb_jax.tables.words import counted
 
-_STDERRS = 1.96  # to each side of a 95% interval
 _DIRECT = "The direct method assumes the same, and its error leaves out the bias of its model of the rewards."
 
 
-class Curve(NamedTuple):
-    """The mean of some runs' cumulative regret, and its standard error, which is NaN for a single run."""
-
-    mean: np.ndarray
-    stderr: np.ndarray
-
-    @classmethod
-    def of(cls, runs: np.ndarray) -> Self:
-        """Summarises [seeds, rounds]."""
-        spread = runs.std(axis=0, ddof=1) if len(runs) > 1 else np.full(runs.shape[1], np.nan)
-        return cls(runs.mean(axis=0), spread / np.sqrt(len(runs)))
-
-    def final(self) -> dict[str, float | None]:
-        """Returns the last round's figures."""
-        return {"regret_mean": number(self.mean[-1]), "regret_stderr": number(self.stderr[-1])}
+def final_regret(trace: Trace) -> dict[str, float | None]:
+    """Returns the last round's figures."""
+    mean, stderr = mean_and_error(trace.cumulative_regret[:, -1])
+    return {"regret_mean": number(mean), "regret_stderr": number(stderr)}
 
 
 def number(value: float) -> float | None:
@@ -50,17 +38,6 @@ def number(value: float) -> float | None:
 def numbers(estimate: Estimate) -> dict[str, float | None]:
     """Returns an estimate as JSON's object."""
     return {field: number(value) for field, value in estimate._asdict().items()}
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Lays out a Markdown table, the same on any terminal."""
-    grid, text = Table(box=box.MARKDOWN), io.StringIO()
-    for index, name in enumerate(header):
-        grid.add_column(name, justify="right" if index else "left")
-    for row in rows:
-        grid.add_row(*row)
-    Console(file=text, width=1000, markup=False, emoji=False, color_system=None).print(grid)
-    return text.getvalue().strip()
 
 
 def regret_table(results: dict[str, Any]) -> str:
@@ -133,38 +110,18 @@ def warnings_of(name: str) -> Iterator[None]:
         print(f"Warning for {name}: {message}", file=sys.stderr)
 
 
-def write_run(folder: Path, results: dict[str, Any], agents: dict[str, Any], curves: dict[str, Curve]) -> None:
+def write_run(folder: Path, results: dict[str, Any], agents: dict[str, Any], traces: dict[str, Trace]) -> None:
     """Writes the curves, the settings with the results, and the plot."""
-    from matplotlib.figure import Figure
-
-    header = ["round", *(f"{name}_{part}" for name in curves for part in Curve._fields)]
-    columns = [np.arange(1, results["rounds"] + 1), *(part for curve in curves.values() for part in curve)]
+    header = ["round", *(f"{name}_{part}" for name in traces for part in ("mean", "stderr"))]
+    curves = (part for trace in traces.values() for part in mean_and_error(trace.cumulative_regret))
+    columns = [np.arange(1, results["rounds"] + 1), *curves]
     with replacing(folder / "curves.csv") as file:
         formats = ["%d"] + ["%.8g"] * (len(header) - 1)
         np.savetxt(file, np.transpose(columns), formats, ",", header=",".join(header), comments="")
     settings = {name: describe("agent", agent) for name, agent in agents.items()}
     with replacing(folder / "results.json") as file:
         file.write(json.dumps({**results, "settings": settings}, indent=2).encode() + b"\n")
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    draw_curves(figure.subplots(), _caption(results), curves, results["rounds"]).legend(frameon=False)
-    with replacing(folder / "regret.png") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # a file's name may be in a script that the font lacks
-        figure.savefig(file, dpi=130)
-
-
-def draw_curves(axes: Any, title: str, curves: dict[str, Curve], num_rounds: int) -> Any:
-    """Draws each curve, whose points span the rounds evenly, with a band of two standard errors."""
-    for index, (name, (mean, stderr)) in enumerate(curves.items()):
-        shown = np.unique(np.linspace(0, len(mean) - 1, 500).astype(int))
-        rounds = np.linspace(1, num_rounds, len(mean))[shown]
-        style = {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "--"}
-        axes.plot(rounds, mean[shown], label=name, **style)
-        band = (mean - 2 * stderr)[shown], (mean + 2 * stderr)[shown]
-        axes.fill_between(rounds, *band, color=style["color"], alpha=0.2, linewidth=0)
-    axes.set_title(title, parse_math=False, fontsize=11)
-    axes.set(xlabel="round", ylabel="cumulative regret (± 2 standard errors)", xlim=(0, None), ylim=(0, None))
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
+    Comparison({_caption(results): traces}).plot(folder / "regret.png")
 
 
 def _caveat(results: dict[str, Any]) -> list[str]:
@@ -172,7 +129,7 @@ def _caveat(results: dict[str, Any]) -> list[str]:
 
 
 def _interval(estimate: Estimate) -> list[float | None]:
-    return [number(estimate.value + sign * _STDERRS * estimate.stderr) for sign in (-1, 1)]
+    return [number(estimate.value + sign * tuning.INTERVAL_STDERRS * estimate.stderr) for sign in (-1, 1)]
 
 
 def _caption(results: dict[str, Any]) -> str:

@@ -47,17 +47,14 @@ def run(
         if any(progress.glob("*.npz")):
             print(f"Going on from the progress in {out}", file=sys.stderr)
 
-    curves = {}
-    for name, agent in built.items():
-        began, seen = time.perf_counter(), catalog.task_for(agent, env)
-        trace = nj.simulate(
-            jax.random.key(seed), agent, seen, rounds, seeds, progress=sys.stderr.isatty(), checkpoint=progress
-        )
-        curves[name] = report.Curve.of(trace.cumulative_regret)
-        print(f"{name}: {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
+    began, players = time.perf_counter(), {name: catalog.player(agent) for name, agent in built.items()}
+    shown = sys.stderr.isatty()
+    found = nj.compare(jax.random.key(seed), players, {task: env}, rounds, seeds, progress=shown, checkpoint=progress)
+    print(f"Played in {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
 
     sizes = {"arms": env.num_arms, "features": context.shape[-1], "rounds": rounds, "seeds": seeds, "seed": seed}
-    results = {"task": Path(task).name, **sizes, "agents": {name: curve.final() for name, curve in curves.items()}}
+    finals = {name: report.final_regret(trace) for name, trace in found.traces[task].items()}
+    results = {"task": Path(task).name, **sizes, "agents": finals}
     print(json.dumps(results, indent=2) if as_json else report.regret_table(results))
     if out and progress:
         options = {
@@ -67,7 +64,7 @@ def run(
             "missing": missing or None,
             "version": nj.__version__,
         }
-        report.write_run(out, {**results, **options}, built, curves)
+        report.write_run(out, {**results, **options}, built, found.traces[task])
         shutil.rmtree(progress, ignore_errors=True)
         print(f"Wrote curves.csv, results.json and regret.png to {out}", file=sys.stderr)
 

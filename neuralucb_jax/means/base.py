@@ -100,6 +100,9 @@ class TrainedMean(Mean, Protocol):
     def hidden_share(self, state: Any, count: Array) -> Array | float:
         """Returns the share of γ that allows for rewards far larger than any of the `count` so far."""
 
+    def penalty(self, state: Any, regularization: Array) -> Array:
+        """Returns the c with which c‖θ‖²/2 is now added to the summed loss, given λ."""
+
     def rounds_until_training(self, state: Any) -> Array:
         """Returns after how many more observations the next training is due."""
 

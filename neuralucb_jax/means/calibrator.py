@@ -89,7 +89,7 @@ class Calibrator:
         else:
             slope, shift = jnp.ones_like(ratio), state.baseline - new.baseline
         new = new.replace(errors=new.errors.rescaled(ratio))
-        gamma = self._gamma(new, count.astype(unit.dtype))
+        gamma = self.calibrated_gamma(new, count.astype(unit.dtype))
         return new.replace(gamma=gamma), jnp.stack([slope, jnp.where(carries_over, shift, 0)])
 
     def contexts(self, state: Calibration, contexts: Any) -> Any:
@@ -152,7 +152,8 @@ class Calibrator:
         rate = jnp.clip(scaler.center[-1], 0, 1)
         return state.replace(baseline=jnp.log((rows * rate + 1) / (rows * (1 - rate) + 1)))
 
-    def _gamma(self, state: Calibration, count: Array) -> Array:
+    def calibrated_gamma(self, state: Calibration, count: Array) -> Array:
+        """Returns γ for an agent without a radius."""
         early = 1 / (1 + count / tuning.EARLY_ROWS)
         deviations = tuning.OPTIMISM * growth(count)
         deviations *= (1 + tuning.EARLY_OPTIMISM * early) * (1 + tuning.NOISE_OPTIMISM * self._steadiness(state))

@@ -130,6 +130,9 @@ class EvidenceRidge:
     def clipped(self, state: EvidenceState, rewards: Array) -> Array:
         return rewards  # its few rows could take a rare reward for a wild one, so a blend goes by the network's
 
+    def penalty(self, state: EvidenceState, regularization: Array) -> Array:
+        return regularization * jnp.median(state.ridge)
+
     def rounds_until_training(self, state: EvidenceState) -> Array:
         return state.replay.rows_until_multiple(self.train_every)
 

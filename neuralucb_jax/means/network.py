@@ -25,6 +25,7 @@ from neuralucb_jax.means.normalizer import Normalizer
 from neuralucb_jax.means.replay import Replay
 from neuralucb_jax.means.statistics import spread_over
 from neuralucb_jax.means.training import Objective, Trainer
+from neuralucb_jax.networks.committee import Committee
 from neuralucb_jax.networks.fitting import fit_model
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.widths.base import Covariance
@@ -69,9 +70,10 @@ class NetworkMean:
     train_every: int
     buffer_size: int
     sampled_rows: int  # the replay buffer's further slots, for a sample of the older rows
-    gradients_at_start: bool
     has_arm_rows: bool  # each arm has a context of its own
     trainable: tuple[str, ...] | None
+    gradients_at_start: bool = False
+    num_members: int | None = None  # of an ensemble, whose Z holds only the rows since the last training
     variables: Any = None  # from which `init` starts, unless they are to be drawn
 
     has_network: ClassVar[bool] = True
@@ -136,6 +138,10 @@ class NetworkMean:
     def clipped(self, state: NetworkState, rewards: Array) -> Array:
         return self.normalizer.clipped(state.normalizer, rewards)
 
+    def penalty(self, state: NetworkState, regularization: Array) -> Array:
+        rows = self.discount.total(jnp.maximum(state.replay.stored, 1).astype(regularization.dtype))
+        return self.trainer.penalty(self.normalizer.restraint(state.normalizer, regularization, rows), regularization)
+
     def rounds_until_training(self, state: NetworkState) -> Array:
         return state.replay.rows_until_multiple(self.train_every)
 
@@ -192,6 +198,8 @@ class NetworkMean:
             tables, means = self._embeddings(model), functools.partial(self.normalizer.predictions, normalizer)
             embeddings, params = tables.fit(state.key, state.embeddings, state.params, plain)
             state = state.replace(params=params, embeddings=tables.measured(embeddings, params, inputs, means))
+        if self.num_members:
+            covariance = self._prior(state, covariance.regularization)
         newness = jax.tree.map(lambda x: x * jnp.exp(-self.train_every / tuning.NEWCOMER_ROWS), state.newness)
         return state.replace(key=state.key + jnp.uint32([1, 0]), newness=newness), covariance, diverged
 
@@ -246,7 +254,8 @@ class NetworkMean:
         return self.form(model).create(example, regularization, self.buffer_size)
 
     def _fitted(self, context: Structure) -> Model:
-        return fit_model(self.network, self.num_heads, context, self.trainable, embeds=True)
+        model = fit_model(self.network, self.num_heads, context, self.trainable, embeds=not self.num_members)
+        return Committee.of(model, self.num_members) if self.num_members else model
 
     def _model(self, state: NetworkState) -> Model:
         return self._fitted(Structure.of(state.replay.rows.contexts, state.replay.rows.rewards.dtype))

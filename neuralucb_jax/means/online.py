@@ -14,6 +14,7 @@ from jax import Array
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax.means import optimizers
+from neuralucb_jax.means.normalizer import Restraint
 from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 
 
@@ -54,6 +55,9 @@ class OnlineTrainer:
 
     def rescaled(self, state: OnlineState, rescale: Callable[[Any], Any]) -> OnlineState:
         return state.replace(offset=rescale(state.offset), anchor=rescale(state.anchor))
+
+    def penalty(self, restraint: Restraint, regularization: Array) -> Any:
+        return restraint.penalty
 
     def fit(self, key: Array, objective: Objective, params: Any, state: OnlineState, num_steps: Any) -> Fit:
         num_steps, n = self.num_steps if num_steps is None else num_steps, objective.weight

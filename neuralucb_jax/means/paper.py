@@ -12,6 +12,7 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import batch_max, fori_loop
 from neuralucb_jax.means import optimizers
+from neuralucb_jax.means.normalizer import Restraint
 from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
 from neuralucb_jax.rules.radius import optimization_error, stable_learning_rate
 
@@ -35,6 +36,9 @@ class PaperTrainer:
 
     def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:
         return state
+
+    def penalty(self, restraint: Restraint, regularization: Array) -> Any:
+        return self.width * regularization
 
     def fit(self, key: Array, objective: Objective, params: Any, state: Any, num_steps: Any) -> Fit:
         rate, scale = self._step_size(objective.weight, objective.regularization)

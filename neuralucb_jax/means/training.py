@@ -39,6 +39,7 @@ class Objective(NamedTuple):
     regularization: Array  # λ
     num_observations: Array
     restraint: Callable[[Array, Array], Restraint]  # given λ and n
+    resampling: Callable[[Array], Array | float] = lambda ages: 1.0  # multiplies the weights of rows of these ages
 
     @property
     def stored(self) -> Array:
@@ -54,7 +55,8 @@ class Objective(NamedTuple):
         """Reads rows, in the shape of `ages`."""
         rows = self.standardise(self.replay.take(ages.reshape(-1)))
         rows = jax.tree.map(lambda x: x.reshape(*ages.shape, *x.shape[1:]), rows)
-        return Minibatch(rows, jnp.ones_like(rows.rewards) * self.replay.importance(ages))
+        weights = jnp.ones_like(rows.rewards) * self.replay.importance(ages) * self.resampling(ages)
+        return Minibatch(rows, weights.astype(rows.rewards.dtype))
 
     def losses(self, theta: Any, batch: Minibatch) -> Array:
         """Returns each row's weighted loss."""
@@ -91,6 +93,9 @@ class Trainer(Protocol):
 
     def rescaled(self, state: Any, rescale: Callable[[Any], Any]) -> Any:
         """Applies to any changes of θ that it holds what a change of the rewards' unit does to θ."""
+
+    def penalty(self, restraint: Restraint, regularization: Array) -> Any:
+        """Returns the c with which it adds c‖θ‖²/2 to the summed loss."""
 
     def fit(self, key: Array, objective: Objective, params: Any, state: Any, num_steps: Any) -> Fit:
         """Trains for `num_steps`, or for its own number if that is None."""

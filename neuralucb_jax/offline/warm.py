@@ -93,6 +93,6 @@ def _with_z_of(agent: Any, state: State, other: State) -> State:
 
 def _for_networks(agent: Any, function: Callable[..., State], state: State, other: State) -> State:
     def merge(part: MeanAndWidth, own: State, theirs: State) -> State:
-        return function(part, own, theirs) if isinstance(part.mean, NetworkMean) else own
+        return function(part, own, theirs) if isinstance(part.mean, NetworkMean) and not part.mean.num_members else own
 
     return assemble(checked(agent, state)).posterior.merge(merge, state, other)

@@ -9,20 +9,22 @@ import optax
 from neuralucb_jax._core import tuning
 from neuralucb_jax.agents.blends import Auto, Blend
 from neuralucb_jax.agents.designs import given_members, is_built_in
+from neuralucb_jax.agents.ensemble import Ensemble
 from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB, PaperNeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
+from neuralucb_jax.agents.trained import TrainedAgent
 from neuralucb_jax.networks import MLP, NTKMLP
-from neuralucb_jax.rules import UCB, EpsilonGreedy, Thompson
+from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB, Thompson
 from neuralucb_jax.rules.radius import ConfidenceRadius
 
 # These names are part of the file format.
 _CLASSES: dict[str, type] = {
     **{"Auto": Auto, "Blend": Blend, "LinUCB": LinUCB, "LinTS": LinTS, "KernelUCB": KernelUCB},
     **{"NeuralUCB": NeuralUCB, "NeuralTS": NeuralTS, "NeuralEpsilonGreedy": NeuralEpsilonGreedy},
-    **{"NeuralUCB.paper": PaperNeuralUCB, "NeuralUCB0": NeuralUCB0, "NTKUCB": NTKUCB},
+    **{"NeuralUCB.paper": PaperNeuralUCB, "NeuralUCB0": NeuralUCB0, "NTKUCB": NTKUCB, "Ensemble": Ensemble},
     **{"UCB": UCB, "EpsilonGreedy": EpsilonGreedy, "Thompson": Thompson, "ConfidenceRadius": ConfidenceRadius},
-    **{"MLP": MLP, "NTKMLP": NTKMLP},
+    **{"Softmax": Softmax, "SquareCB": SquareCB, "MLP": MLP, "NTKMLP": NTKMLP},
 }
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
 _TUNED = ("exploration", "regularization", "learning_rate")  # a network's defaults depend on the arms and the loss
@@ -58,7 +60,7 @@ def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
     changes: dict[str, Any] = {"num_arms": num_arms}
     if is_logistic and hasattr(agent, "loss") and not isinstance(agent, PaperNeuralUCB):
         changes["loss"] = "logistic"
-    if isinstance(agent, NeuralUCB):
+    if isinstance(agent, TrainedAgent):
         default = agent.replace(**dict.fromkeys(_TUNED))
         changes |= {name: None for name in _TUNED if getattr(agent, name) == getattr(default, name)}
     return agent.replace(**changes)

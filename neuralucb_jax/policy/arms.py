@@ -15,6 +15,7 @@ from neuralucb_jax.tables.words import listed, unescaped
 
 Name = str | int | float
 IDENTITY = "(arm)"  # the categorical field by which two arms with the same features may still differ
+_WHOLE, _FRACTION = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?", re.ASCII), re.compile(r"-?\d+\.\d+", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +117,9 @@ def keyed(arms: Any) -> dict[str, Name]:
     return names
 
 
-def name_in_log(cell: Any) -> Name:
-    """Reads an arm's name from a cell. A whole number is an int, whatever the format made of it."""
-    text = unescaped(str(cell).strip())
-    return int(text.removesuffix(".0")) if re.fullmatch(r"(0|-?[1-9]\d{0,30})(\.0)?", text, re.ASCII) else text
+def names_in_log(cells: Iterable[Any]) -> list[Name]:
+    """Reads arms' names from a column's distinct cells. They are numbers if all are, in any format."""
+    texts = [unescaped(str(cell).strip()) for cell in cells]
+    if not all(_WHOLE.fullmatch(text) or (_FRACTION.fullmatch(text) and str(float(text)) == text) for text in texts):
+        return list(texts)
+    return [int(text.removesuffix(".0")) if _WHOLE.fullmatch(text) else float(text) for text in texts]

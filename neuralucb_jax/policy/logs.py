@@ -10,7 +10,7 @@ import numpy as np
 
 from neuralucb_jax.offline.warm import warm_start
 from neuralucb_jax.policy.agents import agent_for, needs_unit_rewards
-from neuralucb_jax.policy.arms import IDENTITY, Arms, Name, name_in_log
+from neuralucb_jax.policy.arms import IDENTITY, Arms, Name, names_in_log
 from neuralucb_jax.policy.encoder import Encoder, column_for
 from neuralucb_jax.policy.fields import Field, Number, Vocabulary
 from neuralucb_jax.policy.schema import Wishes, expected_values, field_of_column
@@ -21,7 +21,7 @@ from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.formats import open_table
 from neuralucb_jax.tables.logs import Roles, expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
-from neuralucb_jax.tables.words import as_names, find_each, spelling
+from neuralucb_jax.tables.words import as_names, find_each, fold, spelling
 
 
 def all_fields(snapshot: Snapshot) -> list[Field]:
@@ -81,22 +81,16 @@ def later_log(logs: Any, named: Mapping[str, str | None], snapshot: Snapshot, dr
 def _encoders(log: Log, names: list[str], described: list[str], wishes: Wishes) -> tuple[Encoder, Any, list[str]]:
     """Returns the encoders of the records and of the arms, and a note on the columns that are of no use."""
     sample, (_, propensities) = log.sample, read_feedback(log.sample, log.roles)
-    actions = sample.categories(log.roles.action)[0]
+    written, codes = played(sample, log.roles)
+    actions = np.unique(list(map(key_of, written)), return_inverse=True)[1][codes]
     found = {name: field_of_column(sample, name, wishes) for name in names}
     fields = {name: field for name, field in found.items() if not isinstance(field, str)}
     shared = tuple(field for name, field in fields.items() if name not in described)
-    refuse_leaks({field.name: _comparable(sample, field) for field in shared}, actions, propensities)
+    refuse_leaks(sample, {field.name: isinstance(field, Vocabulary) for field in shared}, actions, propensities)
     own = [fields[name] for name in described if name in fields] if described else None
     useless = [f"{name!r} ({reason})" for name, reason in found.items() if isinstance(reason, str)]
     encoders = wishes.encoders(shared, own, expected_values(actions), sample.mark or ".")
     return *encoders, [f"dropped {', '.join(useless)}"] * bool(useless)
-
-
-def _comparable(columns: Columns, field: Field) -> np.ndarray:
-    if isinstance(field, Vocabulary):
-        return columns.categories(field.name)[0]
-    values = columns.numbers(field.name) if isinstance(field, Number) else columns.vectors(field.name)
-    return field.encode_all(values)[:, 0]
 
 
 def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str, Name], bool]:
@@ -118,7 +112,15 @@ def _in_order(names: dict[str, Name]) -> dict[str, Name]:
 def played(columns: Columns, roles: Roles) -> tuple[list[Name], np.ndarray]:
     """Returns the arms' names as they are written, and each row's place among them."""
     cells, codes = columns.distinct(roles.action)
-    return list(map(name_in_log, cells)), codes
+    names, spellings = names_in_log(cells), dict[str, str]()
+    for name in names:
+        written = fold(str(name)).removesuffix(".0")
+        if (other := spellings.setdefault(key_of(name), written)) != written:
+            raise ValueError(
+                f"column {roles.action!r} has the arms {other!r} and {written!r}, which are equal as numbers. "
+                "Write them alike if they are one arm, or else rename one."
+            )
+    return names, codes
 
 
 def with_logged_arms(snapshot: Snapshot, columns: Columns, roles: Roles) -> Snapshot:

@@ -1,5 +1,6 @@
 """What one value of a record means. Files, data frames and dicts all pass through here, so they agree."""
 
+import datetime
 import hashlib
 import math
 import numbers
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.words import TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
 _DECIMAL = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d{1,3}))?", re.ASCII)
 _PATTERNS = {mark: re.compile(pattern) for mark, pattern in WRITTEN_WITH.items()}
@@ -66,6 +67,8 @@ def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> flo
         value = text.translate(str.maketrans(TO_PLAIN[fitting[0]]))
     elif is_absent(value):
         return None
+    elif isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
     try:
         number = float(value if not getattr(value, "ndim", 0) else None)  # type: ignore[arg-type]
     except (TypeError, ValueError):
@@ -74,14 +77,14 @@ def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> flo
         number = math.inf
     if abs(number) > limits.MAX_NUMBER:
         raise ValueError("is too large to compute with")
-    return None if number != number or (number % 1 == 0 and str(int(number)) in missing) else number
+    return None if number != number or str(number).removesuffix(".0") in missing else number
 
 
 def as_vector(value: Any, missing: Collection[str] = ()) -> np.ndarray | None:
     """Reads a list of numbers, which may be given as text such as "[0.5, 2]". A missing entry is NaN."""
     if isinstance(value, str):
         inner = value.strip("[] \t\r\n")
-        value = None if fold(inner) in missing else inner.replace(",", " ").split()
+        value = None if fold(inner) in missing else re.sub(NO_ENTRY, "nan", inner).replace(",", " ").split()
     if is_absent(value):
         return None
     try:

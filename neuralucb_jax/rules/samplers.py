@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,16 +14,25 @@ from neuralucb_jax._core import sizes
 
 
 class Estimates(NamedTuple):
-    """What a rule decides on."""
+    """What a rule decides on.
 
-    mean: Array  # [arms]
-    width: Array  # [arms]
+    Attributes:
+        mean: [arms], the predicted rewards.
+        width: [arms], their bonuses.
+        num_observations: how many rewards the agent has seen.
+        mask: [arms], True where an arm may be played.
+        reward_scale: the standard deviation of the last several thousand rewards. It is 0 until two of them differ.
+    """
+
+    mean: Array
+    width: Array
     num_observations: Array
-    mask: Array  # [arms]
+    mask: Array
+    reward_scale: Array
 
     @property
     def allowed(self) -> Array:
-        """Marks the arms that may be played."""
+        """Marks the arms that the mask allows, and whose estimates are finite."""
         return self.mask & jnp.isfinite(self.mean + self.width)
 
 
@@ -49,7 +59,7 @@ class ExactSampler(abc.ABC):
     def _noise(self, uniform: Array) -> Array: ...
 
     @abc.abstractmethod
-    def _scores(self, noise: Array, mean: Array, width: Array) -> Array: ...
+    def _scores(self, noise: Array, estimates: Estimates) -> Array: ...
 
     @abc.abstractmethod
     def probabilities(self, estimates: Estimates) -> Array: ...
@@ -59,14 +69,15 @@ class ExactSampler(abc.ABC):
         uniform = jax.random.uniform(key, (1 + self._num_uniforms(num_arms),), jnp.float32)
         return uniform[0], self._noise(uniform[1:])
 
-    def draw_scores(self, key: Array, mean: Array, width: Array) -> Array:
-        """Returns the scores alone: [arms]."""
+    def draw_scores(self, key: Array, mean: Array, width: Array, num_observations: Array) -> Array:
+        """Returns the scores alone, as if every arm were allowed: [arms]."""
         uniform = jax.random.uniform(key, (self._num_uniforms(len(mean)),), jnp.float32)
-        return self._scores(self._noise(uniform), mean, width)
+        estimates = Estimates(mean, width, num_observations, jnp.ones(len(mean), bool), jnp.ones((), mean.dtype))
+        return self._scores(self._noise(uniform), estimates)
 
     def choose(self, noise: tuple[Array, Array], estimates: Estimates) -> tuple[Array, Array]:
         tie, rest = noise
-        action = _one_of(_best_arms(self._scores(rest, estimates.mean, estimates.width), estimates.allowed), tie)
+        action = _one_of(_best_arms(self._scores(rest, estimates), estimates.allowed), tie)
         probabilities = jnp.maximum(self.probabilities(estimates), jnp.finfo(estimates.mean.dtype).tiny)
         return action, jnp.where(action >= 0, probabilities[action], 0)
 
@@ -84,12 +95,16 @@ class EpsilonSampler(ExactSampler):
     def _noise(self, uniform: Array) -> Array:
         return uniform[0] < self.epsilon
 
-    def _scores(self, noise: Array | bool, mean: Array, width: Array) -> Array:
-        return jnp.where(noise, 0, mean + width if self.is_optimistic else mean)
+    def _scores(self, noise: Array, estimates: Estimates) -> Array:
+        return jnp.where(noise, 0, self.score(estimates.mean, estimates.width))
+
+    def score(self, mean: Array, width: Array) -> Array:
+        """Returns what it maximises when it does not choose at random."""
+        return mean + width if self.is_optimistic else mean
 
     def probabilities(self, estimates: Estimates) -> Array:
-        (mean, width, *_), allowed = estimates, estimates.allowed
-        best = _best_arms(self._scores(False, mean, width), allowed)
+        mean, allowed = estimates.mean, estimates.allowed
+        best = _best_arms(self.score(mean, estimates.width), allowed)
         return (1 - self.epsilon) * _shares(best, mean.dtype) + self.epsilon * _shares(allowed, mean.dtype)
 
 
@@ -103,8 +118,8 @@ class NormalSampler(ExactSampler):
         # The middle of each step between uniform numbers, so that no draw is infinite.
         return jnp.sqrt(2.0) * erfinv(2 * uniform - 1 + float(jnp.finfo(uniform.dtype).eps))
 
-    def _scores(self, noise: Array, mean: Array, width: Array) -> Array:
-        return mean + width * noise.astype(mean.dtype)
+    def _scores(self, noise: Array, estimates: Estimates) -> Array:
+        return estimates.mean + estimates.width * noise.astype(estimates.mean.dtype)
 
     def probabilities(self, estimates: Estimates) -> Array:
         """Cuts the range of the winning score into intervals, and shares each among the arms by their hazards."""
@@ -123,6 +138,32 @@ class NormalSampler(ExactSampler):
         mass = jnp.exp(jnp.sum(log_below[1:], axis=1)) * -jnp.expm1(-total)
         wins = jnp.sum((mass / jnp.maximum(total, sizes.LEAST_SCALE))[:, None] * hazards, axis=0)
         return jnp.where(jnp.any(allowed), wins / jnp.sum(wins), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProbabilitySampler(ExactSampler):
+    """Draws from the probabilities that a rule gives, as the highest of their logarithms plus Gumbel noise."""
+
+    weights: Callable[[Estimates], Array]
+    in_reward_units: Callable[[Array, Array], tuple[Array, Array]]
+
+    def _num_uniforms(self, num_arms: int) -> int:
+        return num_arms
+
+    def _noise(self, uniform: Array) -> Array:
+        return -jnp.log(-jnp.log(uniform + float(jnp.finfo(uniform.dtype).eps) / 2))
+
+    def _scores(self, noise: Array, estimates: Estimates) -> Array:
+        return jnp.log(self.probabilities(estimates)) + noise.astype(estimates.mean.dtype)
+
+    def probabilities(self, estimates: Estimates) -> Array:
+        allowed = estimates.allowed
+        mean, width = self.in_reward_units(*(jnp.where(jnp.isfinite(x), x, 0) for x in estimates[:2]))
+        weights = jnp.asarray(self.weights(estimates._replace(mean=mean, width=width, mask=allowed)), mean.dtype)
+        if weights.shape != mean.shape:
+            raise ValueError(f"The rule gave probabilities of shape {weights.shape}. Return one per arm: {mean.shape}.")
+        weights = jnp.where(allowed & jnp.isfinite(weights) & (weights > 0), weights, 0)
+        return weights / jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +188,7 @@ class BlackBoxSampler:
         return self._frequencies(jax.random.key(0), estimates)
 
     def _winners(self, key: Array, estimates: Estimates) -> Array:
-        mean, width, num_observations, _ = estimates
+        mean, width, num_observations, *_ = estimates
         scores = jnp.asarray(self.rule(key, mean, width, num_observations))
         if scores.shape != mean.shape:
             raise ValueError(f"The rule gave scores of shape {scores.shape}. Return one per arm: {mean.shape}.")

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import map_drawing
 from neuralucb_jax._core.machine import device_memory
-from neuralucb_jax.simulation.rollout import Trace, advance, first_state
+from neuralucb_jax.simulation.rollout import Options, Outcome, advance, first_state
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
@@ -49,13 +49,26 @@ def off_mesh(tree: Any) -> Any:
 
 def _map_plain(move: Callable[[Any], Any], tree: Any) -> Any:
     """Moves each array, and each key's data, since only plain arrays can be sent across hosts."""
+    return data_as_keys(jax.tree.map(move, keys_as_data(tree)), tree)
 
-    def one(leaf: Any) -> Any:
-        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(move(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
-        return move(leaf)
 
-    return jax.tree.map(one, tree)
+def keys_as_data(tree: Any) -> Any:
+    """Replaces each key by its data, which NumPy can hold."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+
+
+def data_as_keys(tree: Any, like: Any) -> Any:
+    """Undoes `keys_as_data`, given the tree as it was."""
+
+    def one(data: Any, like: Any) -> Any:
+        is_key = _is_key(like)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), like.dtype))) if is_key else data
+
+    return jax.tree.map(one, tree, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
 
 
 def gather(tree: Any) -> Any:
@@ -81,14 +94,14 @@ def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any, variables: Any)
     return _over_runs(mesh, lambda run, shared: first_state(*run, *shared), (keys, agents), (env, variables))
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "discounts"), donate_argnames="states")
+@functools.partial(jax.jit, static_argnames=("mesh", "options"), donate_argnames="states")
 def play_chunk(
-    mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any, discounts: bool
-) -> tuple[Any, Trace]:
+    mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any, options: Options
+) -> tuple[Any, Outcome]:
     """Plays up to a chunk of rounds of each run. Every chunk of every batch is this one program."""
 
-    def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Trace]:
+    def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Outcome]:
         (key, agent, state), (env, start, count) = run, shared
-        return advance(key, agent, env, state, start, count, sizes.ROUNDS_IN_CHUNK, discounts)
+        return advance(key, agent, env, state, start, count, sizes.ROUNDS_IN_CHUNK, options)
 
     return _over_runs(mesh, one, (keys, agents, states), (env, start, count))

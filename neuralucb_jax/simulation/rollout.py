@@ -39,6 +39,30 @@ class Trace(NamedTuple):
         return jnp.cumsum(self.regret, axis=-1)
 
 
+class Predictions(NamedTuple):
+    """What an agent expected of each arm in each round, beside the truth. The last two axes are [rounds, arms].
+
+    Attributes:
+        means: the predicted rewards.
+        bonuses: their optimism.
+        expected_rewards: the environment's.
+    """
+
+    means: Any
+    bonuses: Any
+    expected_rewards: Any
+
+
+class Options(NamedTuple):
+    """What decides which program plays a run."""
+
+    discounts: bool  # from `may_discount`
+    records: bool = False  # the predictions are kept
+
+
+Outcome = tuple[Trace, Predictions | None]
+
+
 class _Keys(NamedTuple):
     agent: Array
     instance: Array
@@ -95,34 +119,41 @@ def first_state(key: Array, agent: Any, env: Any, variables: Any) -> Any:
 
 
 @numerics
-def blank_trace(key: Array, env: Any) -> Trace:
-    """Returns one round's entry in a trace, for its dtypes."""
-    return _outcome(_first_round(key, env), jnp.int32(0))
+def blank_outcome(key: Array, env: Any, records: bool) -> Outcome:
+    """Returns one round's outcome, for its shapes and dtypes."""
+    drawn = _first_round(key, env)
+    return _outcome(drawn, jnp.int32(0), *[drawn.rewards] * (2 * records))
 
 
 @numerics
 def advance(
-    key: Array, agent: Any, env: Any, state: Any, start: Array, count: Array, most: int, discounts: bool
-) -> tuple[Any, Trace]:
-    """Plays `count` rounds, which may be traced, into a trace of `most`. `discounts` is from `may_discount`."""
+    key: Array, agent: Any, env: Any, state: Any, start: Array, count: Array, most: int, options: Options
+) -> tuple[Any, Outcome]:
+    """Plays `count` rounds, which may be traced, into an outcome of `most` rounds."""
     keys = _Keys(*jax.random.split(key, 4))
+    discounts, records = options
     instance, size = env.init(keys.instance), min(block_size(agent, discounts), max(most, 1))
 
-    def next_block(done: Array, state: Any) -> tuple[Array, Any, Trace]:
+    def next_block(done: Array, state: Any) -> tuple[Array, Any, Outcome]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
         times = start + done + jnp.arange(size, dtype=jnp.int32)
         rounds = map_drawing(key, lambda t: _draw(keys, env, instance, t), times)
         decisions = map_drawing(key, lambda t: jax.random.fold_in(keys.decisions, t), times)
         block = Block(decisions, rounds.context, rounds.rewards, rounds.mask)
-        state, actions, played = play_block(agent, discounts, state, block, jnp.minimum(count - done, size))
-        return done + played, state, jax.vmap(_outcome)(rounds, actions)
+        state, decided, played = play_block(agent, discounts, state, block, jnp.minimum(count - done, size), records)
+        return done + played, state, jax.vmap(_outcome)(rounds, *decided)
 
-    def step(carry: tuple[Array, Any, Trace]) -> tuple[Array, Any, Trace]:
+    def step(carry: tuple[Array, Any, Outcome]) -> tuple[Array, Any, Outcome]:
         before, state, trace = carry
         done, state, part = next_block(before, state)
-        return done, state, jax.tree.map(lambda all_, new: lax.dynamic_update_slice(all_, new, (before,)), trace, part)
+        return (
+            done,
+            state,
+            jax.tree.map(lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, before, 0), trace, part),
+        )
 
-    empty = jax.tree.map(lambda x: jnp.zeros(most + size, x.dtype), jax.eval_shape(blank_trace, key, env))
+    blank = jax.eval_shape(lambda: blank_outcome(key, env, records))
+    empty = jax.tree.map(lambda x: jnp.zeros((most + size, *x.shape), x.dtype), blank)
     carry = varying((jnp.int32(0), state, empty))
     _, state, trace = lax.while_loop(lambda c: batch_max(count - c[0]) > 0, lambda c: varying(step(c)), carry)
     return state, jax.tree.map(lambda x: x[:most], trace)
@@ -133,7 +164,9 @@ def _rollout(
     key: Array, agent: Any, env: Any, state: Any, variables: Any, start: Any, num_rounds: int, discounts: bool
 ) -> tuple[Any, Trace]:
     state = first_state(key, agent, env, variables) if state is None else state
-    return advance(key, agent, env, state, start.astype(jnp.int32), jnp.int32(num_rounds), num_rounds, discounts)
+    start, count = start.astype(jnp.int32), jnp.int32(num_rounds)
+    state, (trace, _) = advance(key, agent, env, state, start, count, num_rounds, Options(discounts))
+    return state, trace
 
 
 def _first_round(key: Array, env: Any) -> Round:
@@ -154,10 +187,11 @@ def _draw(keys: _Keys, env: Any, instance: Any, t: Array) -> Round:
     return Round(drawn.context, expected, rewards, mask)
 
 
-def _outcome(drawn: Round, action: Array) -> Trace:
+def _outcome(drawn: Round, action: Array, *predicted: Array) -> Outcome:
     """An agent that passes, or plays a masked arm, earns nothing and has the regret of the worst allowed arm."""
     expected, mask = drawn.expected_rewards, jnp.asarray(drawn.mask)
     played = mask & (jnp.arange(len(mask)) == action)
     earned = jnp.min(expected, where=jnp.where(jnp.any(played), played, mask), initial=jnp.inf)
     regret = jnp.where(jnp.any(mask), jnp.max(expected, where=mask, initial=-jnp.inf) - earned, 0)
-    return Trace(action, jnp.sum(drawn.rewards, where=played), regret)
+    trace = Trace(action, jnp.sum(drawn.rewards, where=played), regret)
+    return trace, Predictions(*predicted, expected_rewards=expected) if predicted else None  # type: ignore[misc]

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.agents.blocks import may_discount
 from neuralucb_jax.simulation import devices
 from neuralucb_jax.simulation.resume import Journal
-from neuralucb_jax.simulation.rollout import Trace, blank_trace, check_players, first_state
+from neuralucb_jax.simulation.rollout import Options, Predictions, Trace, blank_outcome, check_players, first_state
 from neuralucb_jax.simulation.sweep import stack_agents
 
 
@@ -50,18 +50,55 @@ def simulate(
     Returns:
         A trace of NumPy arrays [*sweep, seeds, rounds].
     """
+    with reporter(progress) as report:
+        runs = play(key, agent, env, num_rounds, num_seeds, sweep, report, checkpoint, variables)
+    return runs.trace
+
+
+class Runs(NamedTuple):
+    """NumPy arrays whose first axes are over the runs."""
+
+    trace: Trace
+    predictions: Predictions | None
+    states: Any
+
+
+def play(
+    key: Array,
+    agent: Any,
+    env: Any,
+    num_rounds: int,
+    num_seeds: int,
+    sweep: Mapping[str, Any] | None,
+    report: Callable[[float], None],
+    folder: str | os.PathLike[str] | None,
+    variables: Any,
+    records: bool = False,
+    keeps_states: bool = False,
+) -> Runs:
+    """Does `simulate`, and may keep the predictions and the final states too."""
     check_key(key)
     check_players(agent, env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
-    with jax.set_mesh(None), _reporter(progress) as report:  # it has a mesh of its own, over all devices
+    with jax.set_mesh(None):  # it has a mesh of its own, over all devices
         key, agent, env, variables = devices.off_mesh((key, agent, env, variables))
         seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
         agents, grid = stack_agents(agent, sweep or {})
-        shape, blank = (math.prod(grid) * num_seeds, num_rounds), jax.eval_shape(blank_trace, key, env)
-        trace = jax.tree.map(lambda x: np.zeros(shape, x.dtype), blank)
-        state_bytes = num_bytes(jax.eval_shape(first_state, key, agent, env, variables))
-        trace = _play_all(seeds, agents, env, variables, trace, state_bytes, checkpoint, report)
-    return jax.tree.map(lambda x: x.reshape(*grid, num_seeds, num_rounds), trace)
+        state = jax.eval_shape(first_state, key, agent, env, variables)
+        outcome = jax.eval_shape(lambda: blank_outcome(key, env, records))
+        num_runs, kept = (
+            math.prod(grid) * num_seeds,
+            jax.eval_shape(devices.keys_as_data, state) if keeps_states else None,
+        )
+        trace, predictions = _zeros(outcome, num_runs, num_rounds)
+        runs = Runs(trace, predictions, _zeros(kept, num_runs))
+        runs = _play_all(seeds, agents, env, variables, runs, num_bytes(state), folder, report)
+    runs = jax.tree.map(lambda x: x.reshape(*grid, num_seeds, *x.shape[1:]), runs)
+    return runs._replace(states=devices.data_as_keys(runs.states, state)) if keeps_states else runs
+
+
+def _zeros(tree: Any, *leading: int) -> Any:
+    return jax.tree.map(lambda x: np.zeros((*leading, *x.shape), x.dtype), tree)
 
 
 def _play_all(
@@ -69,53 +106,60 @@ def _play_all(
     agents: Any,
     env: Any,
     variables: Any,
-    trace: Trace,
+    runs: Runs,
     state_bytes: int,
     folder: str | os.PathLike[str] | None,
     report: Callable[[float], None],
-) -> Trace:
-    """Fills `trace` [runs, rounds], a batch of runs at a time and a chunk of rounds at a time."""
-    (num_runs, num_rounds), mesh = trace.actions.shape, devices.all_devices()
+) -> Runs:
+    """Fills `runs`, a batch of them at a time and a chunk of rounds at a time."""
+    (num_runs, num_rounds), mesh = runs.trace.actions.shape, devices.all_devices()
     width = devices.batch_width(mesh, num_runs, state_bytes)
     env, variables = devices.place(mesh, (env, variables), by_run=False)
 
     def batch(first: int) -> tuple[Array, Any]:
-        runs = np.minimum(first + np.arange(width), num_runs - 1)  # a short batch repeats its last run
-        chosen = seeds[runs % len(seeds)], jax.tree.map(lambda x: x[runs // len(seeds)], agents)
+        members = np.minimum(first + np.arange(width), num_runs - 1)  # a short batch repeats its last run
+        chosen = seeds[members % len(seeds)], jax.tree.map(lambda x: x[members // len(seeds)], agents)
         return devices.place(mesh, chosen, by_run=True)
 
-    first, start, states, journal, discounts = 0, 0, None, None, may_discount(agents)
+    first, start, states, journal = 0, 0, None, None
+    options = Options(may_discount(agents), runs.predictions is not None)
     if folder is not None:
-        runs = batch(0)
-        states = devices.first_states(mesh, *runs, env, variables)
-        starting = devices.first_states.lower(mesh, *runs, env, variables)
-        playing = devices.play_chunk.lower(mesh, *runs, states, env, np.int32(0), np.int32(0), discounts)
-        journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, np.int64(num_rounds)))
-        if finished := journal.read("done", trace):
+        members = batch(0)
+        starting = devices.first_states.lower(mesh, *members, env, variables)
+        states = devices.first_states(mesh, *members, env, variables)
+        playing = devices.play_chunk.lower(mesh, *members, states, env, np.int32(0), np.int32(0), options)
+        sizes_asked = np.array([num_rounds, runs.states is None])
+        journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, sizes_asked))
+        if finished := journal.read("done", runs):
             return finished
-        if saved := journal.read("partial", (np.zeros(2, np.int64), states, trace)):
-            (first, start), states, trace = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
+        if saved := journal.read("partial", (np.zeros(2, np.int64), states, runs)):
+            (first, start), states, runs = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
     while first < num_runs:
-        runs, real = batch(first), min(width, num_runs - first)
-        states = devices.first_states(mesh, *runs, env, variables) if states is None else states
+        members, real = batch(first), min(width, num_runs - first)
+        states = devices.first_states(mesh, *members, env, variables) if states is None else states
         while start < num_rounds:
             count = min(sizes.ROUNDS_IN_CHUNK, num_rounds - start)
-            states, chunk = devices.play_chunk(mesh, *runs, states, env, np.int32(start), np.int32(count), discounts)
-            for whole, new in zip(trace, devices.gather(chunk), strict=True):
+            states, chunk = devices.play_chunk(mesh, *members, states, env, np.int32(start), np.int32(count), options)
+            for whole, new in zip(jax.tree.leaves(runs[:2]), jax.tree.leaves(devices.gather(chunk)), strict=True):
                 whole[first : first + real, start : start + count] = new[:real, :count]
             start += count
             if journal and journal.is_due:
-                journal.write("partial", (np.array([first, start], np.int64), states, trace))
+                journal.write("partial", (np.array([first, start], np.int64), states, runs))
             report((first + real * start / num_rounds) / num_runs)
+        if runs.states is not None:
+            final = jax.tree.leaves(devices.gather(devices.keys_as_data(states)))
+            for whole, new in zip(jax.tree.leaves(runs.states), final, strict=True):
+                whole[first : first + real] = new[:real]
         first, start, states = first + width, 0, None
     if journal:
-        journal.write("done", trace)
+        journal.write("done", runs)
         journal.keep_only("done")
-    return trace
+    return runs
 
 
 @contextlib.contextmanager
-def _reporter(progress: bool | Callable[[float], None]) -> Iterator[Callable[[float], None]]:
+def reporter(progress: bool | Callable[[float], None]) -> Iterator[Callable[[float], None]]:
+    """Gives the function that is told the share done."""
     if progress is not True:
         yield progress or (lambda share: None)
         return

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import Batch, Source, as_arrow, as_numpy, check_size
-from neuralucb_jax.tables.words import TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}(e[+-]?\d+)?$"  # where a point may also separate thousands
 
@@ -103,7 +104,7 @@ def _cast(column: pa.ChunkedArray, missing: Collection[str]) -> np.ndarray | Non
 
 
 def _is_among(texts: Any, words: Collection[str]) -> Any:
-    return pc.match_substring_regex(texts, "^(?:" + "|".join(rf"\Q{word}\E" for word in words) + ")$", ignore_case=True)
+    return pc.match_substring_regex(texts, "^(?:" + "|".join(map(re.escape, words)) + ")$", ignore_case=True)
 
 
 class Texts:
@@ -184,7 +185,8 @@ def as_vectors(column: pa.ChunkedArray, missing: Collection[str]) -> tuple[np.nd
             is_gap = _is_among(inner, missing)
             if not pc.all(pc.or_(is_gap, pc.match_substring_regex(texts, r"(?s)^\[.*\]$"))).as_py():
                 return None
-            column = pc.ascii_split_whitespace(pc.replace_substring(pc.if_else(is_gap, None, inner), ",", " "))
+            entries = pc.replace_substring_regex(pc.if_else(is_gap, None, inner), NO_ENTRY, "nan")
+            column = pc.ascii_split_whitespace(pc.replace_substring(entries, ",", " "))
         lengths = as_numpy(pc.list_value_length(column).fill_null(0))
         return as_numpy(pc.list_flatten(column).cast(pa.float32(), safe=False)), lengths
     return None

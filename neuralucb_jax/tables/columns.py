@@ -24,6 +24,7 @@ _MOMENTS = {
     "dates": r"[ ,./-]+".join([rf"(\d{{4}}|{_MONTH})", _MONTH, r"\d{1,4}([ t]\d.*)?"]),
     "times of day": r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)?",
 }
+_VERSION = r"\d\d?\.\d\d?\.\d"
 _FEATURE_REMEDY = "Write plain numbers in that column, or leave it out with `drop`. If it is text, use `categorical`."
 _TOO_LARGE = "is too large to compute with", "Rescale the column, or empty the cell."
 
@@ -62,8 +63,10 @@ class Columns:
         if pa.types.is_nested(self.table.columns[name].type):
             return "vector"
         sample = self._sample(name)
-        if (sample.match(r"\[[^\]]*[\d.] ?[, ][^\]]*\]") | sample.gaps).all() and sample.match(r".*\d\.\d.*").any():
-            return "category" if as_vectors(self.table.columns[name], self._missing) is None else "vector"
+        is_listed = (sample.match(r"\[[^\]]*\S ?[, ][^\]]*\]") | sample.gaps).all() and not sample.gaps.all()
+        if is_listed and (read := as_vectors(self.table.columns[name], self._missing)):
+            is_even = len(np.unique(read[1][read[1] > 0])) == 1
+            return "vector" if is_even or sample.match(r".*\d\.\d.*").any() else "category"
         return "number" if _is_numeric(sample) else "category"
 
     def numbers(self, name: str, remedy: str = _FEATURE_REMEDY) -> np.ndarray:
@@ -148,11 +151,17 @@ class Columns:
         """Says whether every value is missing."""
         return bool(self.gaps(name).all() if self._is_plain(name) else self._sample(name).gaps.all())
 
+    def holds_few_lists(self, name: str) -> bool:
+        """Says whether a column of text has so few different lists that they may as well be categories."""
+        is_text = self.kind(name) == "vector" and not pa.types.is_nested(self.table.columns[name].type)
+        return is_text and len(self.texts(name).written) <= limits.MANY_VALUES
+
     def holds_dates(self, name: str) -> bool:
         """Says whether every value is a date, however few they are."""
         if self.kind(name) != "category":
             return False
-        return bool((self._sample(name).match(_MOMENTS["dates"]) | self._sample(name).gaps).all())
+        sample = self._sample(name)
+        return bool(((sample.match(_MOMENTS["dates"]) & ~sample.match(_VERSION)) | sample.gaps).all())
 
     def no_use(self, name: str) -> str | None:
         """Says why a column would only add noise, if it would."""
@@ -223,7 +232,9 @@ def _is_numeric(texts: Texts) -> bool:
     is_number = ~np.isnan(texts.numbers["."]) | ~np.isnan(texts.numbers[","]) | texts.match(_WITH_SIGN)
     if (has_unit := texts.match(_WITH_UNIT) & ~is_number).sum() > limits.MANY_VALUES:
         units = pc.replace_substring_regex(texts.values.take(as_arrow(np.flatnonzero(has_unit))), r"[\d., '+-]", "")
-        is_number |= has_unit & (len(pc.unique(units)) <= limits.FEW_UNITS)
+        units = set(pc.unique(units).to_pylist())
+        are_codes = len(units) > limits.FEW_UNITS or (len(units) > 1 and units <= set("abcdef"))  # such as seats
+        is_number |= has_unit & (not are_codes)
     if is_number.sum() >= limits.NUMBERS_PER_WORD * max(np.sum(~is_number), 1):
         return True
     return bool(2 * is_number[texts.codes].sum() >= (~texts.gaps[texts.codes]).sum())

@@ -95,8 +95,7 @@ def read_logs(
         rewards, propensities = read_feedback(columns, roles)
         actions, num_arms = _arms(columns, roles.action)
         features, notes = _features(columns, names, texts)
-        firsts = {name: values.reshape(len(values), -1)[:, 0] for name, (values, _) in features.items()}
-        refuse_leaks(firsts, actions, propensities)
+        refuse_leaks(columns, {name: bool(size) for name, (_, size) in features.items()}, actions, propensities)
         contexts = _matrix(features, len(actions))
     summary = _summary(path, source, notes + propensity_hint(names, roles), contexts, f"{num_arms} {roles}")
     return Logs(contexts, actions, rewards, propensities, summary)
@@ -128,7 +127,7 @@ def _features(columns: Columns, names: list[str], texts: list[str]) -> tuple[dic
     for name in names:
         if reason := ("empty" * columns.is_empty(name) if name in texts else columns.no_use(name)):
             useless.append(f"{name!r} ({reason})")
-        elif name in texts or (kind := columns.kind(name)) == "category":
+        elif name in texts or (kind := columns.kind(name)) == "category" or columns.holds_few_lists(name):
             features[name], gaps = _Feature(*columns.categories(name, as_text=True)), columns.gaps(name)
             missing += int(gaps.sum())
         else:

@@ -60,7 +60,6 @@ def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bo
         width=max(collections.Counter(lengths or [0]).most_common(1)[0][0], len(names)),
         has_quotes=has_quotes,
         keeps_gaps=keeps_gaps,
-        is_spaced=' "' in head and bool(re.search(rf'(^|[{delimiter}]) +"[^"{delimiter}]', head, re.MULTILINE)),
         notes=[f"skipped the lines above the header in row {header.row}"] * header.has_title,
     )
     return Source(
@@ -118,7 +117,6 @@ class _Text:
     width: int  # of most rows, which may end in more empty cells than the header does
     has_quotes: bool
     keeps_gaps: bool
-    is_spaced: bool  # spaces stand before opening quotation marks, where Arrow does not look for them
     notes: list[str]
     hints: Hints = dataclasses.field(default_factory=Hints)
     are_quotes_sound: bool = False
@@ -129,13 +127,16 @@ class _Text:
         for batch, text, first_row in self._parsed():
             if self.has_quotes and any(_has_line_break(column) for column in batch.data.columns):
                 self._check_quotes()
-            if self.is_spaced:
+            # Arrow does not look for an opening quotation mark after spaces.
+            if ' "' in text and re.search(rf'(^|[{self.delimiter}]) +"[^"{self.delimiter}]', text, re.MULTILINE):
                 batch = batch._replace(data=pa.table(list(map(_unquoted, batch.data.columns)), batch.data.column_names))
             for column in batch.data.columns[len(names) :]:
                 if not (is_blank := _equals(column, "")).all():
                     raise self.header.wrong_length(batch.rows[np.argmin(is_blank)], self.width)
             batch = batch._replace(data=pa.table(batch.data.columns[: len(names)], names))
             blank, repeated = _rows_like(batch.data, [""] * len(names)), _rows_like(batch.data, self.header.cells)
+            if self.keeps_gaps and len(names) == 1:  # every line is a record, whatever it holds
+                blank[:], repeated[:] = False, False
             if self.keeps_gaps and blank.any():
                 lines = _records(io.StringIO(text, newline=""), self.delimiter, strict=False)
                 blank &= np.isin(batch.rows, [first_row + row - 1 for row, cells in lines if not cells])
@@ -155,7 +156,7 @@ class _Text:
                     raise ValueError(f"a row is longer than the limit of {limits.MAX_ROW_CHARACTERS:,} characters.")
                 if "\0" in text:
                     raise ValueError(_NOT_TEXT)
-                if '"' in text and text.count('"') % 2:
+                if '"' in text and _ends_in_quotes(text, self.delimiter):
                     text += _rest_of_cell(file)
                 batch, count = self._parse(text.encode(), row)
                 yield batch, text, row
@@ -216,8 +217,15 @@ class _Text:
         self.are_quotes_sound = True
 
 
+def _ends_in_quotes(text: str, delimiter: str) -> bool:
+    """Says whether a quoted cell is still open. A mark that opens no cell, as in 5" pipe, does not count."""
+    ends = rf"{delimiter}\r\n"
+    cell = rf'(?:"(?:[^"]|"")*")?(?:[^"{ends}][^{ends}]*)?'
+    return not pc.match_substring_regex(text, rf"^(?:{cell}[{ends}])*{cell}$").as_py()
+
+
 def _rest_of_cell(file: io.TextIOWrapper) -> str:
-    """Reads on to the line that closes a quotation. If none does, the mark was a stray one, as in 5" pipe."""
+    """Reads on to the line that closes a quotation."""
     rest = io.StringIO(newline="")
     while rest.tell() < limits.BLOCK_BYTES and (line := file.readline(limits.MAX_ROW_CHARACTERS)):
         rest.write(line)
@@ -241,7 +249,7 @@ def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _equals(column: pa.ChunkedArray, cell: str) -> np.ndarray:
     if column.type != pa.string():
         return np.zeros(len(column), bool) if cell or not column.null_count else as_numpy(column.is_null())
-    pattern = rf"^[\s\x{{feff}}\x{{a0}}\x1a]*\Q{cell.strip()}\E[\s\x{{a0}}]*$"
+    pattern = rf"^[\s\x{{feff}}\x{{a0}}\x1a]*{re.escape(cell.strip())}[\s\x{{a0}}]*$"
     return as_numpy(pc.match_substring_regex(column, pattern))
 
 

@@ -125,6 +125,9 @@ def _plain(column: Any) -> Any:
         return pc.if_else(column, "True", "False")
     if types.is_timestamp(kind):  # without its zone, for which Arrow would need a database
         return column.cast(pa.timestamp(kind.unit)).cast(pa.string())
+    if types.is_duration(kind):  # in seconds
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, np.timedelta64(1, "s") / np.timedelta64(1, kind.unit))
     if types.is_floating(kind) or types.is_nested(kind) or types.is_integer(kind):
         return column
     if "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
@@ -214,6 +217,7 @@ def _from_npz(file: Any) -> Source:
     for name, array in arrays.items():
         flat = array.reshape(len(array), -1).T
         names += [name] if len(flat) == 1 else [f"{name}[{index}]" for index in range(len(flat))]
+        flat = flat.astype(float) if flat.dtype == np.longdouble else flat
         columns += map(pa.array, flat.astype(flat.dtype.newbyteorder("=") if flat.dtype.kind in "iuf" else str))
     return _in_memory(names, columns, np.arange(1, len(columns[0]) + 1))
 

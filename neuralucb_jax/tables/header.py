@@ -50,7 +50,7 @@ def find_header(sample: list[Record], expected: Sequence[str]) -> Header:
     least = max(min(max(filled), 2), statistics.median(filled) - 1)
     first_full = next(index for index, count in enumerate(filled) if count >= least)
     named = row_naming(sample[: first_full + limits.HEADER_SLACK], expected)
-    if named is None and max(filled) < 2:
+    if expected and named is None and max(filled) < 2:
         raise ValueError("it has one column. Separate the columns with commas, semicolons, tabs or bars.")
     start = first_full if named is None else named
     row, cells = sample[start]
@@ -66,7 +66,7 @@ def _is_data(cells: list[str], body: list[list[str]]) -> bool:
     """All but the last cell are numbers, or every cell is a number or comes again in its column."""
     numbers = [bool(_LIKE_A_NUMBER.fullmatch(fold(cell))) for cell in cells]
     recurring = [any(other[index : index + 1] == [cell] for other in body) for index, cell in enumerate(cells)]
-    return all(numbers[:-1]) or all(map(max, numbers, recurring))
+    return all(numbers[:-1] or numbers) or all(map(max, numbers, recurring))
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

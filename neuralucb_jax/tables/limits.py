@@ -34,6 +34,7 @@ FEW_UNITS = 3  # numbers with up to this many different words beside them are am
 
 # When a column of a log gives the action away.
 LEAK_ROWS = 50_000  # that are looked at
+LEAK_ENTRIES = 32  # of a vector, likewise
 LEAK_REPEATS = 10  # with fewer rows for an arm or a value, they may go together by chance
 LEAK_BINS = 4  # for each arm, into which a quantity is cut
 LEAK_NATS, LEAK_STDERRS = 0.05, 4  # by which the column must predict the action better than the propensities do

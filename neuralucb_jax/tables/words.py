@@ -11,6 +11,7 @@ LOG_COLUMNS = {
     "reward": ("reward", "click", "label"),
     "propensity": ("propensity", "propensity_score", "pscore"),
 }
+NO_ENTRY = "None|null"  # within a list, as Python and JSON write it
 TRUTHS = {"false": "0", "true": "1"}
 
 # These patterns match folded text, and mean the same to Python and to Arrow.
@@ -23,7 +24,10 @@ WRITTEN_WITH = {
 TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark, other in (".,", ",.")}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
-_ID_NAME = re.compile(r"(.*[ _.-])?(id|uuid|index)|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__")
+_ID_NAME = re.compile(
+    r"(.*[ _.-])?(id|uuid|index)|id[ _.-].*|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__"
+    r"|(user|item|customer|client|account|session|product|movie)(id|[ _.-]no)"
+)
 # A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 

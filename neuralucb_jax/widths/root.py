@@ -19,6 +19,7 @@ from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import in_pieces, put, take
 
 T = TypeVar("T")
+Z = TypeVar("Z", bound="RootCovariance")
 
 
 class Gain(NamedTuple):
@@ -81,7 +82,7 @@ class RootCovariance(struct.PyTreeNode):
     def variance(self, features: Features) -> Array:
         return jnp.sum(features.whitened**2, axis=-1)
 
-    def add(self, features: Features, valid: Array, kept: Array | float) -> "RootCovariance":
+    def add(self, features: Features, valid: Array, kept: Array | float) -> Self:
         faded, features = self.faded(kept), features.where(valid)
         if len(valid) > 1 and len(self.root) <= sizes.BLOCKS_ADDED:
             return _add_at_once(faded, features, is_prepared=faded is self)
@@ -176,12 +177,12 @@ def _placed(covariance: RootCovariance, features: Features) -> tuple[Array, Arra
     return jnp.argmax(one_hot, axis=-1).astype(jnp.int32), jnp.max(one_hot, axis=-1, keepdims=True) * vectors
 
 
-def _add_at_once(covariance: RootCovariance, features: Features, is_prepared: bool) -> RootCovariance:
+def _add_at_once(covariance: Z, features: Features, is_prepared: bool) -> Z:
     """Adds many g gᵀ with matrix products. They pass over every block, but once for many rows."""
     (num_blocks, n, _), total = covariance.root.shape, features.shape[0]
     num_pieces = -(-total // sizes.ROWS_ADDED)
 
-    def piece(z: RootCovariance, rows: Features) -> tuple[RootCovariance, None]:
+    def piece(z: Z, rows: Features) -> tuple[Z, None]:
         blocks = _placed(z, rows)[0]
         size, stacked = len(blocks), z.root.reshape(-1, n)
         own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]

@@ -1,0 +1,31 @@
+"""Figures and tables as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def mean_and_error(values: Any) -> tuple[Any, Any]:
+    """Returns the mean along the first axis, and its standard error, which is NaN for a single value."""
+    values = np.asarray(values, float)
+    spread = values.std(axis=0, ddof=1) if len(values) > 1 else np.full(values.shape[1:], np.nan)
+    return values.mean(axis=0), spread / np.sqrt(len(values))
+
+
+def with_error(values: Any, form: str = "") -> str:
+    """Shows a mean and its standard error. Unless given a `form`, small figures get more decimals."""
+    mean, error = mean_and_error(values)
+    size = np.nanmax([abs(mean), error, 0])
+    form = form or f",.{int(np.clip(2 - np.floor(np.log10(size)), 0, 6)) if size else 0}f"
+    return f"{mean:{form}}" + f" ± {error:{form}}" * bool(np.isfinite(error))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], style: str = "github", labels: int = 1) -> str:
+    """Lays out a table in one of tabulate's styles, by default Markdown. The first columns are `labels`."""
+    from tabulate import tabulate
+
+    if style == "github":
+        header, *rows = ([cell.replace("|", "\\|") for cell in row] for row in (header, *rows))
+    sides = ["left"] * labels + ["right"] * (len(header) - labels)
+    return tabulate(rows, header, style, disable_numparse=True, colalign=sides)

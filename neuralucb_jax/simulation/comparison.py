@@ -1,0 +1,93 @@
+"""The result of `compare`, and its tables."""
+
+import base64
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from neuralucb_jax._core import text
+from neuralucb_jax._core.machine import require
+from neuralucb_jax._core.settings import check_choice
+from neuralucb_jax.simulation import plots
+from neuralucb_jax.simulation.rollout import Predictions, Trace
+
+_STYLES = {"text": "simple", "markdown": "github", "latex": "latex_booktabs", "html": "html", "frame": ""}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """What `compare` found. In a notebook, it shows as its table and its plot.
+
+    Attributes:
+        traces: by task and then by agent, a `Trace` of NumPy arrays [seeds, rounds].
+        states: likewise the final states, stacked over the seeds, if they were kept.
+        predictions: likewise `Predictions` [seeds, rounds, arms], if they were kept.
+    """
+
+    traces: dict[str, dict[str, Trace]]
+    states: dict[str, dict[str, Any]] | None = None
+    predictions: dict[str, dict[str, Predictions]] | None = None
+
+    def table(self, format: str = "text", *, baseline: str | None = None, wide: bool = False) -> Any:
+        """Shows each agent's final regret on each task, and its difference from a baseline's, with standard errors.
+
+        The differences are taken seed by seed, so what the seeds have in common does not enter their errors.
+
+        Args:
+            format: "text", "markdown", "latex" (for booktabs) or "html" for a string, or "frame" for a pandas frame.
+            baseline: an agent's name. By default the first.
+            wide: gives a row for each agent and a column for each task, without the differences.
+        """
+        check_choice("format", format, _STYLES)
+        names = list(next(iter(self.traces.values())))
+        baseline = names[0] if baseline is None else baseline
+        check_choice("baseline", baseline, names)
+        finals = list(self._finals(baseline))
+        if format == "frame":
+            rows = [[*labels, *text.mean_and_error(own), *text.mean_and_error(gap)] for *labels, own, gap in finals]
+            columns = ["task", "agent", "regret", "stderr", "difference", "difference_stderr"]
+            frame = require("pandas", "frames").DataFrame(rows, columns=columns)
+            return frame.pivot_table(["regret", "stderr"], "agent", "task", sort=False) if wide else frame
+        if wide:
+            header = ["agent", *self.traces]
+            rows = [[name, *(text.with_error(own) for _, n, own, _ in finals if n == name)] for name in names]
+        else:
+            header = ["task", "agent", "regret", f"minus {baseline}"]
+            rows = [[t, n, text.with_error(own), text.with_error(gap) * (n != baseline)] for t, n, own, gap in finals]
+        header, *rows = (list(map(str, row)) for row in (header, *rows))
+        shown = text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
+        return shown.replace("±", r"$\pm$") if format == "latex" else shown
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, kind: str = "regret") -> Any:
+        """Draws a panel for each task, with bands of two standard errors, and returns the Matplotlib figure.
+
+        Args:
+            path: a file to write, in the format of its suffix.
+            kind: "regret", or "bounds" for the share of the arms whose expected reward was at most mean + bonus. That
+                needs `keep_predictions`.
+        """
+        check_choice("kind", kind, ("regret", "bounds"))
+        if kind == "regret":
+            return plots.panels(self.traces, plots.regret_curve, "cumulative regret", path)
+        if self.predictions is None:
+            raise ValueError("The bounds were not kept. Call compare with keep_predictions=True.")
+        return plots.panels(self.predictions, plots.bound_curve, "share of bounds that held", path, top=1.01)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        with contextlib.suppress(ImportError):
+            picture = base64.b64encode(plots.as_bytes(self.plot(), "png")).decode()
+            return f'{self.table("html")}<img alt="The regret curves" src="data:image/png;base64,{picture}">'
+        return self.table("html")
+
+    def _finals(self, baseline: str) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+        """Yields each task and agent, with each seed's regret and its difference from the baseline's."""
+        for task, traces in self.traces.items():
+            finals = {name: trace.regret.sum(axis=-1, dtype=float) for name, trace in traces.items()}
+            yield from ((task, name, own, own - finals[baseline]) for name, own in finals.items())
