@@ -85,7 +85,8 @@ def measure(reader, path):
         app(["fit", path, "--out", f"{path}.npz"], standalone_mode=False)
 
     reads = {"ours": lambda: nj.envs.from_file(path, quiet=True), "pyarrow": lambda: pyarrow.csv.read_csv(path)}
-    jax.numpy.zeros(1).block_until_ready()
+    if reader in reads:  # starting JAX is no part of reading
+        jax.numpy.zeros(1).block_until_ready()
     before, seconds = peak(), timeit.timeit(reads.get(reader, fit), number=1)
     found = {"first": seconds, "memory": peak() - before, "peak": peak()}
     print(json.dumps(found | ({"best": min(timeit.repeat(reads[reader], number=1))} if reader in reads else {})))

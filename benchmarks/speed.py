@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ PEER_PACKAGES = [
     ["torch==2.13.0", "lightning", "contextualbandits==0.3.30", "mabwiser==2.7.4"],
     ["--no-deps", "calvera==1.0.2"],
 ]
+RELEASE = "3e33d86"
 HEADER = ["work", "µs", "compile, s", "regret", "against", "its µs", "its regret", "ratio"]
 
 
@@ -38,17 +40,68 @@ def result_of(process):
     return json.loads(output.splitlines()[-1])
 
 
-def best_in_turn(processes, repeats=10):
-    """Has processes that measure on request take turns, so that a slow spell of the machine falls on all of them."""
+def best_in_turn(turns, repeats=10):
+    """Has processes that measure on request take turns, so that a slow spell of the machine falls on all of them.
 
-    def ask(process):
-        process.stdin.write("\n")
+    `turns` pairs each process with a request. The first time round, they compile.
+    """
+
+    def ask(process, request):
+        process.stdin.write(f"{request}\n")
         return json.loads(process.stdout.readline())
 
-    turns = [[ask(process) for process in processes] for _ in range(1 + repeats)]
-    for process in processes:
+    results = [[ask(*turn) for turn in turns] for _ in range(1 + repeats)]
+    for process in {process for process, _ in turns}:
         process.communicate()
-    return [min(results, key=lambda result: result["round"]) for results in zip(*turns[1:], strict=True)]
+    best = [min(rest, key=lambda result: result["round"]) for rest in zip(*results[1:], strict=True)]
+    return [
+        each | {"compile": max(first["seconds"] - each["seconds"], 0)}
+        for first, each in zip(results[0], best, strict=True)
+    ]
+
+
+def against_the_release(rounds, folder):
+    """Returns the rows in which this version, the first release and bare JAX take turns on one core."""
+    root, script = Path(__file__).parent.parent.resolve(), Path(__file__).with_name("contest.py")
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--upgrade",
+            "--target",
+            folder,
+            f"git+{root.as_uri()}@{RELEASE}",
+        ],
+        check=True,
+    )
+    new, old = (start(sys.executable, script, rounds, cores=1, PYTHONPATH=str(path)) for path in (root, folder))
+    both = ["neural", "linear", "select", "loop"]
+    turns = [(process, name) for name in both for process in (new, old)]
+    turns += [(new, name) for name in ("discount", "auto", "bare", "empty")]
+    found = dict(zip(turns, best_in_turn(turns, 5), strict=True))
+    labels = ["NeuralUCB, per seed of 16", "LinUCB, one seed", "`select` from Python", "the README's loop"]
+    rows = [
+        row(
+            label,
+            found[new, name],
+            f"the release, which compiles in {found[old, name]['compile']:.1f} s",
+            found[old, name],
+            True,
+        )
+        for label, name in zip(labels, both, strict=True)
+    ]
+    for label, name, against, other in [
+        ("`discount=0.999`", "discount", "none", "neural"),
+        ("`Auto`", "auto", "NeuralUCB", "neural"),
+        (labels[1], "linear", "a bare scan", "bare"),
+        (labels[2], "select", "an empty jitted call", "empty"),
+    ]:
+        rows.append(row(label, found[new, name], against, found[new, other], cost=True))
+    return rows
 
 
 def environment(folder, installs):
@@ -79,7 +132,7 @@ def row(work, ours, against, theirs, cost=False):
 
 def main():
     flags = common.parser(__doc__)
-    parts = ["numpy", "peers", "large", "updates", "contexts", "devices", "growth"]
+    parts = ["release", "numpy", "peers", "large", "updates", "contexts", "devices", "growth"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options, rows, notes = flags.parse_args(), [], []
     options.out.mkdir(parents=True, exist_ok=True)
@@ -93,15 +146,16 @@ def main():
         return result_of(start_ours(*arguments, **keywords))
 
     single = ours("single_runs") if {"numpy", "peers"} & set(options.parts) else {}
+    if {"release", "peers"} & set(options.parts):
+        rounds, arrays = options.out / "rounds.npz", ours("peer_rounds")
+        np.savez(rounds, **{name: np.array(x, "f" if name == "contexts" else None) for name, x in arrays.items()})
+    if "release" in options.parts:
+        rows += against_the_release(rounds, options.out / "release")
     if "numpy" in options.parts:
         rows.append(row("LinUCB, one seed", single["lin"], "a NumPy loop", single["numpy lin"]))
         rows.append(row("NeuralUCB, one seed", single["neural"], "a NumPy loop", single["numpy neural"]))
     if "peers" in options.parts:
-        python, rounds = environment(options.out / "peers", PEER_PACKAGES), options.out / "rounds.npz"
-        np.savez(
-            rounds,
-            **{name: np.array(x, "f" if name == "contexts" else None) for name, x in ours("peer_rounds").items()},
-        )
+        python = environment(options.out / "peers", PEER_PACKAGES)
         peer = {
             name: result_of(start(python, "-m", "benchmarks.peers", name, rounds))
             for name in ("calvera", "contextualbandits", "mabwiser")
@@ -130,7 +184,7 @@ def main():
         rows.append(row("`select`, 500 `Candidates`", times["candidates"], "the same numbers tiled", times["tiled"]))
         rows.append(row("NeuralUCB, an id of 50,000", times["large"], "one of 500", times["small"], cost=True))
     if "devices" in options.parts:
-        two, one = best_in_turn([start_ours("seeds_on_request", count, count) for count in (2, 1)])
+        two, one = best_in_turn([(start_ours("seeds_on_request", count, count), "") for count in (2, 1)])
         rows.append(row("NeuralUCB, per seed of 16, two devices", two, "one core", one))
     if "growth" in options.parts:
         growth = ours("growth", cores=1)

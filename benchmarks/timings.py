@@ -77,7 +77,8 @@ def seeds_on_request(folder):
     for _ in sys.stdin:
         began = time.perf_counter()
         regret = float(nj.simulate(KEY, nj.NeuralUCB(7), env, PEER_ROUNDS, 16).regret.sum()) / 16
-        print(json.dumps({"round": (time.perf_counter() - began) / PEER_ROUNDS / 16, "regret": regret}), flush=True)
+        seconds = time.perf_counter() - began
+        print(json.dumps({"round": seconds / PEER_ROUNDS / 16, "seconds": seconds, "regret": regret}), flush=True)
 
 
 def single_runs(folder):

@@ -17,7 +17,7 @@ from neuralucb_jax._core.trees import zeroed
 class Factor(NamedTuple):
     """The vector left ⊗ right, for each row and arm. A side that all arms share has an arm axis of 1.
 
-    A dense layer's gradient is its input ⊗ its back-propagated signal. A model per arm has one-hot ⊗ x.
+    A dense layer's gradient is its input ⊗ its back-propagated signal.
     """
 
     left: Array  # [rows, arms or 1, i]
@@ -28,17 +28,21 @@ class Factor(NamedTuple):
 class Features(struct.PyTreeNode):
     """A vector g for each row and arm: its factors' products, end to end.
 
-    With a `kernel`, the right sides stand for their images in its feature space.
+    With a `kernel`, the right sides stand for their images in its feature space. With `blocks`, there is one
+    factor, whose left side is a number that multiplies a one-hot vector. Many arms then need no square array.
     """
 
     factors: tuple[Factor, ...]
     whitened: Any = None  # [rows, arms, ·], what `Covariance.prepare` worked out for them
     kernel: Callable[[Array, Array], Array] | None = struct.field(pytree_node=False, default=None)
+    blocks: Any = None  # [rows, arms], the place of that 1
+    num_blocks: int = struct.field(pytree_node=False, default=1)
 
     @classmethod
     def in_blocks(cls, vectors: Array, blocks: Array, num_blocks: int) -> Self:
         """Places `vectors` [rows, arms or 1, n] in the blocks [rows, arms] of a vector of `num_blocks` * n zeros."""
-        return cls((Factor(jax.nn.one_hot(blocks, num_blocks, dtype=vectors.dtype), vectors),))
+        factor = Factor(jnp.ones((*blocks.shape, 1), vectors.dtype), vectors)
+        return cls((factor,), blocks=blocks if num_blocks > 1 else None, num_blocks=num_blocks)
 
     @classmethod
     def whole(cls, vectors: Array) -> Self:
@@ -53,16 +57,23 @@ class Features(struct.PyTreeNode):
     @property
     def size(self) -> int:
         """The length of g."""
-        return sum(left.shape[-1] * right.shape[-1] for left, right in self.factors)
+        return self.num_blocks * sum(left.shape[-1] * right.shape[-1] for left, right in self.factors)
 
     @property
     def dtype(self) -> jnp.dtype:
         """The dtype of g."""
         return self.factors[0].right.dtype
 
+    def expanded(self) -> Self:
+        """Returns the same vectors without `blocks`."""
+        if self.blocks is None:
+            return self
+        ((left, right),), one_hot = self.factors, jax.nn.one_hot(self.blocks, self.num_blocks, dtype=self.dtype)
+        return self.replace(factors=(Factor(left * one_hot, right),), blocks=None, num_blocks=1)
+
     def flat(self) -> Array:
         """Builds g: [rows, arms, size]."""
-        products = (left[..., :, None] * right[..., None, :] for left, right in self.factors)
+        products = (left[..., :, None] * right[..., None, :] for left, right in self.expanded().factors)
         return jnp.concatenate([p.reshape(*p.shape[:2], p.shape[2] * p.shape[3]) for p in products], axis=-1)
 
     def scaled(self, factor: Array | float) -> Self:
@@ -96,6 +107,6 @@ class Features(struct.PyTreeNode):
 
         terms = [
             pairs(None, mine.left, theirs.left) * pairs(self.kernel, mine.right, theirs.right)
-            for mine, theirs in zip(self.factors, other.factors, strict=True)
+            for mine, theirs in zip(self.expanded().factors, other.expanded().factors, strict=True)
         ]
         return sum(terms[1:], terms[0])

@@ -3,8 +3,10 @@
 # How much is done at once. More shares the cost of each operation's dispatch, until the work leaves the cache.
 ROUNDS_DRAWN = 250  # for an agent that plays them one by one. It divides a chunk, so that no draw is wasted
 ROUNDS_DRAWN_FOR_USERS = 64  # the same for a user's agent, whose contexts may be of any size
+BYTES_DRAWN = 2**21  # the most that the rounds which are drawn together may hold, unless one alone holds more
 ROUNDS_AT_FIXED_PARAMS = 64  # the most rounds that share one pass of the network; each pick costs O(picks so far)
 ROUNDS_IN_CHUNK = 1_000  # rounds between two looks at the progress of `simulate`
+ROWS_PICKED = 32  # of a batch, after which their picks enter a copy of Z, so that its cost stays linear
 ROWS_ADDED = 64  # vectors that enter Z through one matrix product
 BLOCKS_ADDED = 2  # that product passes over every block of Z, so with more blocks than this a loop is faster
 STEPS_DRAWN = 16  # minibatches that are read from the replay buffer together
@@ -15,6 +17,7 @@ ARM_GROUPS = 64  # arms beyond this many share their statistics of the rewards
 ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
 ROWS_IN_PART, VALUES_IN_PART = 500_000, 2**24  # the most of a policy's log that is in memory
+LONG_LOG_BYTES = 2**24  # from which `fit` leaves more of the memory to the log
 ARMS_APPRAISED = 2**24  # the most arms, over all held-out rows, that `fit` scores
 FEWEST_OFFERED = 8  # a policy pads smaller offers of arms to this size
 VALUES_IN_MODEL = 2**24  # the most numbers in the rows to which the models of a log are fitted
@@ -44,6 +47,7 @@ FEWEST_SHARED = 16  # of the shared ones that stay when both sides are too wide
 # Memory and time.
 CPU_BATCH_BYTES = 5 * 2**20  # a CPU plays a batch of runs fastest while their states fit its cache
 STATE_SHARE_OF_MEMORY = 0.25  # of an accelerator's, which leaves room for a copy and for temporaries
+PROGRAM_SHARE_OF_MEMORY = 0.5  # of a device's, for a batch of runs with all its temporaries
 ASSUMED_MEMORY = 8 * 2**30  # where the system does not say
 LEAST_SECONDS_BETWEEN_SAVES = 1.0  # so that a short simulation does not wait for the disk
 SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long one
@@ -51,6 +55,7 @@ SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long 
 # Limits of float32.
 OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so that sums of squares stay finite
 LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
+SERIES_ROUNDINGS = 400  # Z fades by a series if the share lost, to the fourth, is below this many roundings
 LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
 LEAST_SCALE_ROUNDINGS = 4  # rewards whose spread is below this many roundings of their mean count as equal
 LONGEST_PLAIN_SUM = 2**21  # rows in a sum without compensation, beyond which it is faded so that new ones still count

@@ -161,6 +161,7 @@ SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values
 HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.3, 20  # of the rows on which `fit` tries a policy
 
 # Forgetting and warning.
+LEAST_OWED = 0.93  # a network's Z is faded when it should have lost more than the rest, so a bonus is at most 3.6% low
 FORGOTTEN_PART = 4  # a full dual form drops 1 in this many rows, so that it is rebuilt rarely
 FEW_SAMPLES = 50  # an off-policy estimate's normal interval is unreliable below this effective sample size
 FEW_REWARDS = 3  # and also if they can expect fewer of the rare rewards than this

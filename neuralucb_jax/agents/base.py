@@ -120,7 +120,7 @@ class Agent(Settings):
         parts, contexts = self._prepare(state, contexts, batched=True)
         masks = inputs.as_mask("mask", mask, (num_rows(contexts), parts.layout.num_arms(contexts)))
         noise = rounds.draw_noise(parts, jax.random.split(key, num_rows(contexts)), masks.shape[1])
-        return rounds.pick(parts, noise, state, rounds.predict(parts, state, contexts), masks)
+        return rounds.pick_batch(parts, noise, state, contexts, masks)
 
     @functools.partial(compiled, static_argnames="k")
     def select_top(self, key: Array, state: State, context: Any, k: int, mask: ArrayLike | None = None) -> Decision:

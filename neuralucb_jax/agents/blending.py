@@ -87,6 +87,14 @@ class Mixture:
     def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Picks:
         return JointPicks(tuple(m.scratch(s, p, num_picks) for m, s, p in self._each(state, prediction.features)))
 
+    def with_picks(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
+        states = [member.with_picks(own, rows, p, valid) for member, own, p in self._each(state, prediction.features)]
+        return _packed(state, states, mean_state(state).record)
+
+    def in_order(self, state: State, prediction: Prediction, counts: Array) -> Prediction:
+        each = self._each(state, prediction.features)
+        return prediction._replace(features=tuple(member.in_order(own, p, counts) for member, own, p in each))
+
     def width(self, state: State, prediction: Prediction, picks: JointPicks, row: Any) -> Array:
         bonuses = [
             member.in_reward_units(predicted.mean[row], member.width(own, predicted, own_picks, row))[1]

@@ -38,7 +38,8 @@ class Monitor(struct.PyTreeNode):
         if plays is not None:
             added = jnp.sum(valid & (rows.arms == jnp.arange(len(plays))[:, None]), axis=1, dtype=jnp.int32)
             plays = jnp.minimum(plays, jnp.iinfo(jnp.int32).max - added) + added
-        replay = self.replay.add(rows._replace(contexts=(rows.contexts, forecasts)), valid)
+        arms = rows.arms * (plays is not None)  # a place among a round's own arms means nothing later
+        replay = self.replay.add(Rows((rows.contexts, forecasts), arms, rows.rewards), valid)
         return self.replace(replay=replay, plays=plays, moments=moments_with(self.moments, rows.rewards, valid))
 
     def with_arms(self, change: ArmChange) -> Self:

@@ -145,5 +145,11 @@ def _paper(agent: PaperNeuralUCB, discount: AnyDiscount) -> Design:
     trainer = PaperTrainer(*steps, agent.mean_loss, agent.network.width, agent.network.depth)
     error = functools.partial(trainer.error, constant=agent.optimization_constant) if agent.optimization_term else None
     loss = LOSSES[agent.loss]._replace(curvature=None)
-    parts = {"loss": loss, "normalizer": Standardizer(discount, loss.has_units), "trainer": trainer, "sampled_rows": 0}
+    parts = {
+        "loss": loss,
+        "normalizer": Standardizer(discount, loss.has_units),
+        "trainer": trainer,
+        "sampled_rows": 0,
+        "least_owed": 1.0,
+    }
     return Design("NeuralUCB.paper", network_mean(agent, discount, form=FORMS[agent.covariance], **parts), error)

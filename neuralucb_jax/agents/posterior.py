@@ -57,6 +57,12 @@ class Posterior(Protocol):
     def scratch(self, state: State, prediction: Prediction, num_picks: int) -> Picks:
         """Prepares for picks among the predicted arms."""
 
+    def with_picks(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
+        """Counts picks, given as to `learn`, into a state's widths alone, as a scratch would count them."""
+
+    def in_order(self, state: State, prediction: Prediction, counts: Array) -> Prediction:
+        """Prepares for picks that are learned from in turn, where each row would be the `counts`-th [rows] to be."""
+
     def width(self, state: State, prediction: Prediction, picks: Any, row: Any) -> Array:
         """Returns the widths [arms] of one row, given the picks so far."""
 

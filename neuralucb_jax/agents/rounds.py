@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import take, zeroed
+from neuralucb_jax._core.trees import in_pieces, take, zeroed
 from neuralucb_jax.agents.monitor import moments_with, scale_of
 from neuralucb_jax.agents.posterior import Posterior
 from neuralucb_jax.agents.state import Decision, State, monitor_of, with_monitor
@@ -93,6 +94,29 @@ def pick(
     return scan(turn, start, (jnp.arange(num_picks, dtype=jnp.uint32), noise))[1]
 
 
+def pick_batch(parts: Parts, noise: Any, state: State, contexts: Any, masks: Array) -> Decision:
+    """Does `pick` for each of the contexts. A long batch goes a piece at a time, so that its cost is linear.
+
+    A Z that forgets rows takes no picks in, and so meets the whole batch at once.
+    """
+    size, models = len(masks), parts.posterior.models(state)
+    if size <= 2 * sizes.ROWS_PICKED or any(member.state.covariance.headroom() is not None for member in models):
+        return pick(parts, noise, state, predict(parts, state, contexts), masks)
+
+    def piece(state: State, places: Array) -> tuple[State, Decision]:
+        own_noise, own, own_masks = jax.tree.map(lambda x: x[places], (noise, contexts, masks))
+        prediction = predict(parts, state, own)
+        decisions = pick(parts, own_noise, state, prediction, own_masks)
+        arms = jnp.maximum(decisions.action, 0)
+        played = jax.tree.map(lambda x: _of_arms(x, arms), prediction)
+        counted = (decisions.action >= 0) & parts.posterior.accepts(state, played, None)[:, 0]
+        rows = Rows(parts.layout.played(own, arms), arms, jnp.zeros_like(played.mean[:, 0]))
+        return parts.posterior.with_picks(state, *zeroed((rows, played), unless=counted), counted), decisions
+
+    decisions = scan(piece, state, in_pieces(jnp.arange(size), -(-size // sizes.ROWS_PICKED)))[1]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:size], decisions)
+
+
 def observe(
     parts: Parts,
     state: State,
@@ -150,7 +174,8 @@ def play(
     The result is that of `select` and `update`, as long as nothing but Z would change before the last round.
     """
     prediction = predict(parts, state, contexts)
-    decisions = pick(parts, noise, state, prediction, masks, rewards)
+    in_order = parts.posterior.in_order(state, prediction, jnp.cumsum(jnp.any(masks, axis=1), dtype=jnp.int32))
+    decisions = pick(parts, noise, state, in_order, masks, rewards)
     paid = _of_arms(rewards, jnp.maximum(decisions.action, 0))[:, 0]
     observed = observe(parts, state, contexts, decisions.action, paid, valid, prediction)
     return train_if_due(parts, state, observed, 1), decisions

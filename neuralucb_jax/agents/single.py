@@ -56,6 +56,16 @@ class MeanAndWidth:
         own = _OnePick(z.variance(features)) if num_picks == 1 else z.scratch(features, num_picks)
         return JointPicks((own, *(IdScratch.create(ids, num_picks) for ids in prediction.ids)))
 
+    def with_picks(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
+        if prediction.ids:
+            state = with_mean_state(state, self.mean.with_ids(mean_state(state), rows, valid))  # type: ignore[attr-defined]
+        return state.replace(covariance=state.covariance.add(prediction.features, valid, 1.0))
+
+    def in_order(self, state: State, prediction: Prediction, counts: Array) -> Prediction:
+        if isinstance(self.discount, NoDiscount) or self.steady_rounds == 1:
+            return prediction
+        return self._trained.in_order(mean_state(state), prediction, counts)
+
     def width(self, state: State, prediction: Prediction, picks: JointPicks, row: Any) -> Array:
         return self.exploration * state.gamma * self.uncertainty(prediction, picks, row)
 
@@ -106,12 +116,11 @@ class MeanAndWidth:
 
     @property
     def steady_rounds(self) -> int:
-        # A discount fades more than Z, and a radius follows Z.
-        moves = self.radius or self.optimization_error or not isinstance(self.discount, NoDiscount)
+        moves = self.radius or self.optimization_error  # γ then follows Z
         return self._trained.train_every if self.is_trained and not moves else 1
 
     def steady_rounds_left(self, state: State) -> Array:
-        left, headroom = self._trained.rounds_until_training(mean_state(state)), state.covariance.headroom()
+        left, headroom = self._trained.steady_rounds_left(mean_state(state)), state.covariance.headroom()
         return left if headroom is None else jnp.minimum(left, headroom + 1)
 
     def trainings_due(self, before: State, state: State) -> Array:

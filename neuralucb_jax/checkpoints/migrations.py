@@ -88,6 +88,7 @@ def _network_from_1(arrays: dict[str, Entry], prefix: str, kind: str, loss: str)
     count, mean = arrays[f"{prefix}num_observations"].array, f"{prefix}mean/"
     old = {name.removeprefix(mean): entry.array for name, entry in arrays.items() if name.startswith(mean)}
     new = {"replay/count": count, "replay/stored": np.minimum(count, old["replay/rows/rewards"].shape[-1])}
+    new["unfaded"] = np.zeros_like(count)
     is_paper = kind == "NeuralUCB.paper"
     if not is_paper:
         new |= _ring_from_1(old, count) | {"trainer/count": count, "trainer/newest": np.zeros_like(count)}

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.cli import catalog, flags, report
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import exploration_of, exploring, needs_unit_rewards
@@ -53,6 +55,7 @@ def fit(
     out, named = _checked_out(out or resume, logs), {"action": action, "reward": reward, "propensity": propensity}
     design: dict[str, Any] = {"arm_features": arm_features, "categorical": categorical, "missing": missing or None}
     design |= {"capacity": capacity, "agent": agent and catalog.AGENTS[catalog.agent_name(agent)]}
+    _spare_memory(Path(logs))
     _say(f"Reading {Path(logs).name}")
     opened = (
         _resumed(resume, logs, named, drop, design, epsilon, seed)
@@ -87,6 +90,12 @@ def fit(
 
 def _say(line: str) -> None:
     print(line, file=sys.stderr)
+
+
+def _spare_memory(logs: Path) -> None:
+    """For a long log, asks for XLA's older code generator, which compiles in half the memory."""
+    if jax.__version__.startswith("0.10.") and logs.is_file() and logs.stat().st_size > sizes.LONG_LOG_BYTES:
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}".strip()
 
 
 def _checked_out(out: Path | None, logs: str) -> Path:

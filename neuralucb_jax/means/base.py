@@ -103,8 +103,11 @@ class TrainedMean(Mean, Protocol):
     def penalty(self, state: Any, regularization: Array) -> Array:
         """Returns the c with which c‖θ‖²/2 is now added to the summed loss, given λ."""
 
-    def rounds_until_training(self, state: Any) -> Array:
-        """Returns after how many more observations the next training is due."""
+    def steady_rounds_left(self, state: Any) -> Array:
+        """Returns after how many more observations a training, or a fading of Z, is due."""
+
+    def in_order(self, state: Any, prediction: Prediction, counts: Array) -> Prediction:
+        """Gives each row's vectors the weight in Z that they would have as the `counts`-th [rows] next observation."""
 
     def trainings_due(self, before: Any, state: Any) -> Array:
         """Returns how many trainings fell due since the state `before`."""

@@ -115,7 +115,10 @@ class EvidenceRidge:
         state = repeat((state.replay.count < replay.size) & (replay.count >= replay.size), settle, (state, replay))[0]
         added = self._gram(state.scaler, batch.rows, batch.valid * batch.factors**2)
         state = state.replace(gram=batch.kept * state.gram + added, replay=replay, new=state.new + jnp.sum(batch.valid))
-        return state, covariance.add(batch.features, batch.valid, 1.0)
+        # Until the next refit, every row counts in full in Z.
+        return state, covariance.add(
+            batch.features.scaled(1 / jnp.maximum(batch.factors, sizes.LEAST_KEPT)), batch.valid, 1.0
+        )
 
     def gamma(self, state: EvidenceState, radius: Array | None) -> Array:
         return state.gamma if radius is None else radius * state.noise * state.scaler.reward_scale
@@ -133,7 +136,10 @@ class EvidenceRidge:
     def penalty(self, state: EvidenceState, regularization: Array) -> Array:
         return regularization * jnp.median(state.ridge)
 
-    def rounds_until_training(self, state: EvidenceState) -> Array:
+    def in_order(self, state: EvidenceState, prediction: Prediction, counts: Array) -> Prediction:
+        return prediction
+
+    def steady_rounds_left(self, state: EvidenceState) -> Array:
         return state.replay.rows_until_multiple(self.train_every)
 
     def trainings_due(self, before: EvidenceState, state: EvidenceState) -> Array:

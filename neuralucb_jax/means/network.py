@@ -12,13 +12,13 @@ from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.arms import ArmChange
-from neuralucb_jax._core.discount import AnyDiscount
+from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.loops import fori_loop, repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.contexts.structure import Structure
-from neuralucb_jax.means.base import Batch, Prediction
+from neuralucb_jax.means.base import Batch, Prediction, Rows
 from neuralucb_jax.means.embeddings import Embeddings
 from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.means.normalizer import Normalizer
@@ -42,6 +42,7 @@ from neuralucb_jax.widths.ids import Ids
     initial="initial",
     embeddings="embeddings",
     newness="newness",
+    unfaded="unfaded",
 )
 class NetworkState(struct.PyTreeNode):
     """A network, with what its training needs."""
@@ -54,6 +55,7 @@ class NetworkState(struct.PyTreeNode):
     initial: Any  # θ₀, if the gradients are taken there
     embeddings: Any  # if the network has tables
     newness: Any  # [heads], 1 for an arm that was just added, and then fading. None if the arms have no heads
+    unfaded: Array  # the rows since a discount last faded Z
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,7 @@ class NetworkMean:
     has_arm_rows: bool  # each arm has a context of its own
     trainable: tuple[str, ...] | None
     gradients_at_start: bool = False
+    least_owed: float = tuning.LEAST_OWED  # Z is faded once the discount would leave less than this share of it
     num_members: int | None = None  # of an ensemble, whose Z holds only the rows since the last training
     variables: Any = None  # from which `init` starts, unless they are to be drawn
 
@@ -93,6 +96,7 @@ class NetworkMean:
             initial=model.theta(params) if self.gradients_at_start else None,
             embeddings=self._embeddings(model).init() if model.has_tables else None,
             newness=None if self.has_arm_rows else jnp.zeros(self.num_heads, context.dtype),
+            unfaded=jnp.int32(0),
         )
         return state, self._prior(state, regularization)
 
@@ -122,7 +126,20 @@ class NetworkMean:
             replay=state.replay.add_sampling(batch.rows, batch.valid, priority, kept),
             normalizer=self.normalizer.add(state.normalizer, batch),
         )
-        return state, covariance.add(batch.features, batch.valid, batch.kept)
+        if isinstance(self.discount, NoDiscount):
+            return state, covariance.add(batch.features, batch.valid, 1.0)
+        # Until Z is faded, a new row gets more weight in place of the old ones getting less. Only λI is then too large.
+        unfaded = state.unfaded + jnp.sum(batch.valid, dtype=jnp.int32)
+        owed = self.discount.weight(unfaded)
+        is_due = (owed < self.least_owed) & jnp.any(batch.valid)
+        features = batch.features.scaled(jnp.where(is_due, 1, jax.lax.rsqrt(jnp.maximum(owed, self.least_owed))))
+        state = state.replace(unfaded=jnp.where(is_due | (owed == 1), 0, unfaded))
+        return state, covariance.add(features, batch.valid, jnp.where(is_due, owed, 1))
+
+    def with_ids(self, state: NetworkState, rows: Rows, valid: Array) -> NetworkState:
+        """Counts the categories' values in some rows, and learns nothing from them."""
+        batch = Batch(rows, valid, rows.rewards, None, 1.0, 1.0)  # type: ignore[arg-type]
+        return state.replace(embeddings=self._embeddings(self._model(state)).add(state.embeddings, batch))
 
     def gamma(self, state: NetworkState, radius: Array | None) -> Array | float:
         return self.normalizer.gamma(state.normalizer, radius)
@@ -142,8 +159,23 @@ class NetworkMean:
         rows = self.discount.total(jnp.maximum(state.replay.stored, 1).astype(regularization.dtype))
         return self.trainer.penalty(self.normalizer.restraint(state.normalizer, regularization, rows), regularization)
 
-    def rounds_until_training(self, state: NetworkState) -> Array:
-        return state.replay.rows_until_multiple(self.train_every)
+    def steady_rounds_left(self, state: NetworkState) -> Array:
+        left = state.replay.rows_until_multiple(self.train_every)
+        if isinstance(self.discount, NoDiscount):
+            return left
+        owed = self.discount.weight(state.unfaded + jnp.arange(1, min(self.train_every, sizes.ROUNDS_AT_FIXED_PARAMS)))
+        # The counts of ids fade with every row.
+        return jnp.minimum(
+            left, 1 + jnp.sum(owed >= (self.least_owed if state.embeddings is None else 1), dtype=jnp.int32)
+        )
+
+    def in_order(self, state: NetworkState, prediction: Prediction, counts: Array) -> Prediction:
+        if prediction.ids:
+            return prediction
+        roots = jnp.maximum(self.discount.weight(state.unfaded + counts), self.least_owed) ** 0.5
+        return prediction._replace(
+            features=prediction.features.scaled(1 / roots), stretch=prediction.stretch * roots[:, None]
+        )
 
     def trainings_due(self, before: NetworkState, state: NetworkState) -> Array:
         return self.trainings_for(self.train_every * state.replay.multiples_since(before.replay, self.train_every))

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import map_drawing
-from neuralucb_jax._core.machine import device_memory
+from neuralucb_jax._core.machine import check_fits, device_memory
 from neuralucb_jax.simulation.rollout import Options, Outcome, advance, first_state
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
@@ -34,6 +34,19 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
         return mesh.size * min(range(most, most // 2, -1), key=lambda width: -per_device % width)
     num_batches = -(-per_device // most)
     return mesh.size * -(-per_device // num_batches)
+
+
+def fitting_width(mesh: Mesh, width: int, program: Any) -> int:
+    """Returns `width` if the compiled `program` fits the memory, and otherwise a smaller one that should."""
+    if (used := program.memory_analysis()) is None:
+        return width
+    needed, per_device = used.temp_size_in_bytes + used.output_size_in_bytes, width // mesh.size
+    is_shared = mesh.devices.flat[0].platform == "cpu"  # its devices have one memory between them
+    memory = device_memory() // (len(mesh.local_devices) if is_shared else 1)
+    if per_device == 1:
+        check_fits(needed, "One run needs {size}", "Use fewer arms or features, or a smaller agent.", 2 * memory)
+    budget = int(memory * sizes.PROGRAM_SHARE_OF_MEMORY)
+    return width if needed <= budget else mesh.size * max(per_device * budget // needed, 1)
 
 
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:

@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.host import warn_of_wrapping
 from neuralucb_jax._core.loops import batch_max, map_drawing
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
+from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.agents.blocks import Block, block_size, may_discount, play_block
 from neuralucb_jax.envs import Round
 
@@ -132,7 +134,8 @@ def advance(
     """Plays `count` rounds, which may be traced, into an outcome of `most` rounds."""
     keys = _Keys(*jax.random.split(key, 4))
     discounts, records = options
-    instance, size = env.init(keys.instance), min(block_size(agent, discounts), max(most, 1))
+    instance, fitting = env.init(keys.instance), sizes.BYTES_DRAWN // num_bytes(jax.eval_shape(_first_round, key, env))
+    size = max(min(block_size(agent, discounts), most, fitting), 1)
 
     def next_block(done: Array, state: Any) -> tuple[Array, Any, Outcome]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.

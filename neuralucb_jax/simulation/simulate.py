@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.machine import require
+from neuralucb_jax._core.machine import check_fits, host_memory, require
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.agents.blocks import may_discount
@@ -85,11 +85,13 @@ def play(
         seeds = jax.random.split(key, check_count("num_seeds", num_seeds))
         agents, grid = stack_agents(agent, sweep or {})
         state = jax.eval_shape(first_state, key, agent, env, variables)
-        outcome = jax.eval_shape(lambda: blank_outcome(key, env, records))
+        outcome = jax.eval_shape(lambda key, env: blank_outcome(key, env, records), key, env)
         num_runs, kept = (
             math.prod(grid) * num_seeds,
             jax.eval_shape(devices.keys_as_data, state) if keeps_states else None,
         )
+        size = num_runs * (num_rounds * num_bytes(outcome) + num_bytes(kept))
+        check_fits(size, "The results need {size}", "Ask for fewer seeds or rounds in one call.", host_memory())
         trace, predictions = _zeros(outcome, num_runs, num_rounds)
         runs = Runs(trace, predictions, _zeros(kept, num_runs))
         runs = _play_all(seeds, agents, env, variables, runs, num_bytes(state), folder, report)
@@ -121,13 +123,17 @@ def _play_all(
         chosen = seeds[members % len(seeds)], jax.tree.map(lambda x: x[members // len(seeds)], agents)
         return devices.place(mesh, chosen, by_run=True)
 
-    first, start, states, journal = 0, 0, None, None
+    first, start, journal, zero = 0, 0, None, np.int32(0)
     options = Options(may_discount(agents), runs.predictions is not None)
-    if folder is not None:
+    while True:  # only the compiler knows what the temporaries take
         members = batch(0)
-        starting = devices.first_states.lower(mesh, *members, env, variables)
         states = devices.first_states(mesh, *members, env, variables)
-        playing = devices.play_chunk.lower(mesh, *members, states, env, np.int32(0), np.int32(0), options)
+        playing = devices.play_chunk.lower(mesh, *members, states, env, zero, zero, options)
+        if (fitting := devices.fitting_width(mesh, width, playing.compile())) == width:
+            break
+        width = fitting
+    if folder is not None:
+        starting = devices.first_states.lower(mesh, *members, env, variables)
         sizes_asked = np.array([num_rounds, runs.states is None])
         journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, sizes_asked))
         if finished := journal.read("done", runs):

@@ -55,6 +55,7 @@ class DualCovariance(struct.PyTreeNode):
         tile, dtype = -(-capacity // across), example.dtype
         tile += -tile % sizes.TILE_MULTIPLE
         slots, num_tiles = across * tile, _first_tile(across)
+        example = example.expanded()
         per_slot = sum(side.shape[-1] for side in jax.tree.leaves(example.factors))
         check_fits(
             (num_tiles * tile**2 + slots * (tile + per_slot)) * dtype.itemsize,
@@ -71,7 +72,7 @@ class DualCovariance(struct.PyTreeNode):
         return len(self.inverses)
 
     def prepare(self, features: Features) -> Features:
-        return features.replace(whitened=self._whiten(features))
+        return features.expanded().replace(whitened=self._whiten(features))
 
     def variance(self, features: Features) -> Array:
         return jnp.maximum(self._left_over(features), 0) / self.regularization

@@ -1,5 +1,6 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -17,6 +18,7 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import in_pieces, put, take
+from neuralucb_jax.widths.picks import RootScratch, SlateScratch, contraction
 
 T = TypeVar("T")
 Z = TypeVar("Z", bound="RootCovariance")
@@ -37,7 +39,7 @@ class RootCovariance(struct.PyTreeNode):
     """Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative.
 
     Potter's form of Sherman–Morrison: with v = R g, adding g gᵀ to Z turns R into (I − c v vᵀ/(1 + v·v)) R,
-    with c from `_contraction`.
+    with c from `contraction`.
     """
 
     root: Array  # [blocks, n, n], Z⁻¹ = RᵀR in each block
@@ -48,7 +50,7 @@ class RootCovariance(struct.PyTreeNode):
     @classmethod
     def in_blocks(cls, example: Features, regularization: Array, capacity: int) -> Self:
         """Returns λI with a block for each of those of `Features.in_blocks`."""
-        return cls.create(example, regularization, capacity, blocks=example.factors[0].left.shape[-1])
+        return cls.create(example, regularization, capacity, blocks=example.num_blocks)
 
     @classmethod
     def create(cls, example: Features, regularization: Array, capacity: int = 0, *, blocks: int = 1) -> Self:
@@ -73,11 +75,13 @@ class RootCovariance(struct.PyTreeNode):
             return features.replace(whitened=jnp.einsum("ran,amn->ram", vectors, self.root))
         if len(self.root) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:  # transposing many vectors would cost more
             return features.replace(whitened=vectors @ self.root[0].T)
-        n = vectors.shape[-1]
-        whitened = (self.root.reshape(-1, n) @ vectors.reshape(-1, n).T).T.reshape(len(vectors), -1, n)
-        if features.shape[1] < len(self.root):
-            whitened = jnp.sum(features.factors[0].left.mT * whitened, axis=1, keepdims=True)
-        return features.replace(whitened=whitened)
+        (rows, _, n), is_played = vectors.shape, features.shape[1] < len(self.root)
+        if is_played and (rows == 1 or n < len(self.root)):  # each row's own block is then less to read than all
+            whitened = jnp.einsum("rmn,ran->ram", self.root[features.blocks[:, 0]], vectors)
+        else:
+            whitened = (self.root.reshape(-1, n) @ vectors.reshape(-1, n).T).T.reshape(rows, -1, n)
+            whitened = jnp.take_along_axis(whitened, features.blocks[..., None], axis=1) if is_played else whitened
+        return features.replace(whitened=features.factors[0].left * whitened if is_played else whitened)
 
     def variance(self, features: Features) -> Array:
         return jnp.sum(features.whitened**2, axis=-1)
@@ -88,9 +92,10 @@ class RootCovariance(struct.PyTreeNode):
             return _add_at_once(faded, features, is_prepared=faded is self)
         return faded.add_in_turn(features, faded is self, lambda gain, nothing: None, None)[0]
 
-    def scratch(self, features: Features, num_picks: int) -> "_Scratch":
+    def scratch(self, features: Features, num_picks: int) -> RootScratch | SlateScratch:
         whitened = features.whitened
-        return _Scratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
+        picks = RootScratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
+        return SlateScratch(picks, self.variance(features)[0]) if len(whitened) == 1 else picks
 
     def headroom(self) -> None:
         return None
@@ -113,7 +118,7 @@ class RootCovariance(struct.PyTreeNode):
     def dot(self, weights: Array, features: Features) -> Array:
         """Returns wᵀg [rows, arms], for w [blocks, n]."""
         if features.shape[1] < len(self.root):
-            weights = features.factors[0].left @ weights
+            weights = features.factors[0].left * weights[features.blocks]
         return jnp.sum(self.vectors(features) * weights, axis=-1)
 
     def solve(self, weights: Array) -> Array:
@@ -138,7 +143,7 @@ class RootCovariance(struct.PyTreeNode):
             v = root @ vector if v is None else v
             variance = jnp.sum(v**2)
             gain = (v / (1 + variance)) @ root
-            whole = put(whole, block, compensated_add(root, residue, -jnp.outer(_contraction(variance) * v, gain)))
+            whole = put(whole, block, compensated_add(root, residue, -jnp.outer(contraction(variance) * v, gain)))
             value = follow(Gain(i, block, vector, gain), value)
             # Reading the next block here, after the write, lets the compiler write in place.
             return whole, take(whole, following), growth + jnp.log1p(variance), value
@@ -157,15 +162,36 @@ class RootCovariance(struct.PyTreeNode):
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
         share = jnp.maximum(kept, sizes.LEAST_KEPT)
 
-        def fade(_: Array, z: Self) -> Self:
-            identity = jnp.eye(z.root.shape[-1], dtype=z.root.dtype)
+        def fade(is_slight: bool, _: Array, z: Self) -> Self:
             scaled = z.root * jnp.sqrt((1 - share) * z.regularization)
-            factor = jnp.linalg.cholesky(share * identity + scaled @ scaled.mT)
-            shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)))
-            root = jax.scipy.linalg.solve_triangular(factor, z.root, lower=True)
+            middle = share * jnp.eye(z.root.shape[-1], dtype=z.root.dtype) + scaled @ scaled.mT
+            root, shrinkage = _by_series(z.root, scaled, 1 - share) if is_slight else _by_cholesky(z.root, middle)
             return z.replace(root=root, log_det_sum=z.log_det_sum.at[0].set(jnp.maximum(z.log_det + shrinkage, 0)))
 
-        return repeat(kept < 1, fade, self)
+        if isinstance(kept, float) and kept == 1:
+            return self
+        is_slight = (1 - share) ** 4 < sizes.SERIES_ROUNDINGS * jnp.finfo(self.root.dtype).eps
+        self = repeat((kept < 1) & is_slight, functools.partial(fade, True), self)
+        return repeat(~is_slight, functools.partial(fade, False), self)
+
+
+def _by_cholesky(root: Array, middle: Array) -> tuple[Array, Array]:
+    """Returns the faded root, and the middle's log det."""
+    factor = jnp.linalg.cholesky(middle)
+    shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)))
+    return jax.scipy.linalg.solve_triangular(factor, root, lower=True), shrinkage
+
+
+def _by_series(root: Array, scaled: Array, lost: Array) -> tuple[Array, Array]:
+    """Does the same by the Taylor series of (I − E)^(−1/2) and log(I − E), where the middle is I − E.
+
+    That needs only matrix products. On a CPU a factorisation is LAPACK's, whose threads stall on a busy machine.
+    """
+    e = lost * jnp.eye(root.shape[-1], dtype=root.dtype) - scaled @ scaled.mT
+    square = e @ e
+    change = e / 2 + 3 / 8 * square + square @ (5 / 16 * e + 35 / 128 * square)
+    shrinkage = -jnp.einsum("kii->", e) - jnp.sum(e * e / 2 + square * (e / 3 + square / 4))
+    return root + change @ root, shrinkage
 
 
 def _placed(covariance: RootCovariance, features: Features) -> tuple[Array, Array]:
@@ -173,8 +199,7 @@ def _placed(covariance: RootCovariance, features: Features) -> tuple[Array, Arra
     vectors = covariance.vectors(features)[:, 0]
     if len(covariance.root) == 1:
         return jnp.zeros(len(vectors), jnp.int32), vectors
-    one_hot = features.factors[0].left[:, 0]
-    return jnp.argmax(one_hot, axis=-1).astype(jnp.int32), jnp.max(one_hot, axis=-1, keepdims=True) * vectors
+    return features.blocks[:, 0].astype(jnp.int32), features.factors[0].left[:, 0] * vectors
 
 
 def _add_at_once(covariance: Z, features: Features, is_prepared: bool) -> Z:
@@ -188,12 +213,12 @@ def _add_at_once(covariance: Z, features: Features, is_prepared: bool) -> Z:
         own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
         whitened = (rows if is_prepared and num_pieces == 1 else z.prepare(rows)).whitened
 
-        def count(scratch: _Scratch, row: Array) -> tuple[_Scratch, Array]:
+        def count(scratch: RootScratch, row: Array) -> tuple[RootScratch, Array]:
             scratch = scratch.replace(blocks=blocks[row][None])
             return scratch.count(row, row, jnp.uint32(0), jnp.bool(True)), scratch.variance(row)
 
         scratch, variances = scan(
-            count, _Scratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32)
+            count, RootScratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32)
         )
         left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
         root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
@@ -206,42 +231,3 @@ def _add_at_once(covariance: Z, features: Features, is_prepared: bool) -> Z:
 def _plus(pair: Array, step: Array) -> Array:
     """Adds to a sum that is kept with its residue: [2]."""
     return jnp.where(jnp.arange(2) == 0, *compensated_add(pair[0], pair[1], step))
-
-
-def _contraction(variance: Array) -> Array:
-    """Returns the c for which (I − c v vᵀ/(1 + v·v))² = (I + v vᵀ)⁻¹, given v·v."""
-    return 1 / (1 + lax.rsqrt(1 + variance))
-
-
-@exact
-class _Scratch(struct.PyTreeNode):
-    """The picks' contractions, multiplied out: the scratch root is (I − leftᵀ right) R, block by block."""
-
-    whitened: Array  # [rows, arms, n]
-    blocks: Array  # [arms]
-    left: Array  # [picks, n]
-    right: Array  # [picks, n]
-    picked_blocks: Array  # [picks]
-
-    @classmethod
-    def create(cls, whitened: Array, blocks: Array, num_picks: int) -> Self:
-        picks = jnp.zeros((num_picks, whitened.shape[-1]), whitened.dtype)
-        return cls(whitened, blocks, picks, picks, jnp.zeros(num_picks, jnp.int32))
-
-    def variance(self, row: Array) -> Array:
-        return jnp.sum(self._current(self.whitened[row], self.blocks) ** 2, axis=-1)
-
-    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
-        block = self.blocks[arm]
-        v = jnp.where(valid, self._current(self.whitened[row, arm][None], block[None])[0], 0)
-        variance = jnp.sum(v**2)
-        u = v * jnp.sqrt(_contraction(variance) / (1 + variance))
-        right = u - jnp.where(self.picked_blocks == block, self.left @ u, 0) @ self.right
-        return self.replace(
-            left=put(self.left, slot, u),
-            right=put(self.right, slot, right),
-            picked_blocks=put(self.picked_blocks, slot, block),
-        )
-
-    def _current(self, v: Array, blocks: Array) -> Array:
-        return v - jnp.where(blocks[:, None] == self.picked_blocks, v @ self.right.T, 0) @ self.left

@@ -1,0 +1,74 @@
+"""Times one kind of work for each name on stdin, so that `speed` can have two versions of the library take turns.
+
+It uses only what the first release had, apart from `Auto`, and so runs in that release's environment too.
+"""
+
+import json
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import neuralucb_jax as nj
+
+KEY, ROUNDS = jax.random.key(0), 1000
+
+
+@jax.jit
+def bare_linucb(contexts, rewards):
+    """LinUCB as anyone would write it in a scan, without checks, ties or propensities."""
+
+    def step(carry, row):
+        (inverses, targets), (x, paid) = carry, row
+        u = inverses @ x
+        arm = jnp.argmax(jnp.sum(u * targets, axis=1) + jnp.sqrt(u @ x))
+        inverses = inverses.at[arm].add(-jnp.outer(u[arm], u[arm]) / (1 + u[arm] @ x))
+        return (inverses, targets.at[arm].add(paid[arm] * x)), 1 - paid[arm]
+
+    arms, size = rewards.shape[1], contexts.shape[1]
+    return jax.lax.scan(step, (jnp.tile(jnp.eye(size), (arms, 1, 1)), jnp.zeros((arms, size))), (contexts, rewards))[1]
+
+
+def works(contexts, labels):
+    """Returns each function, which gives a run's regret or None, with the rounds that it plays."""
+    env, agent, rewards = nj.envs.Classification(contexts, labels, 7), nj.NeuralUCB(7), np.eye(7, dtype="f")[labels]
+    start, first, long = agent.init(KEY, contexts[0]), jax.jit(lambda x: x[0]), jax.device_put((contexts, rewards))
+
+    def seeds(agent):
+        return nj.simulate(KEY, agent, env, ROUNDS, 16).regret.sum() / 16
+
+    def calls(function):
+        for context in contexts[:ROUNDS]:
+            float(function(context))
+
+    def loop():
+        state, regret = start, 0
+        for t, context in enumerate(contexts[:ROUNDS]):
+            action = agent.select(jax.random.key(t), state, context).action
+            reward = float(action == labels[t])
+            state, regret = agent.update(state, context, action, reward), regret + 1 - reward
+        return regret
+
+    return {
+        "neural": (lambda: seeds(agent), 16 * ROUNDS),
+        "discount": (lambda: seeds(agent.replace(discount=0.999)), 16 * ROUNDS),
+        "auto": (lambda: seeds(nj.Auto(7)), 16 * ROUNDS),
+        "linear": (lambda: nj.rollout(KEY, nj.LinUCB(7), env, len(labels))[1].regret.sum(), len(labels)),
+        "bare": (lambda: bare_linucb(*long).sum(), len(labels)),
+        "select": (lambda: calls(lambda context: agent.select(KEY, start, context).action), ROUNDS),
+        "empty": (lambda: calls(first), ROUNDS),
+        "loop": (loop, ROUNDS),
+    }
+
+
+if __name__ == "__main__":
+    with np.load(sys.argv[1]) as rounds:
+        known = works(rounds["contexts"], rounds["labels"])
+    for line in sys.stdin:
+        (work, count), began = known[line.strip()], time.perf_counter()
+        regret = work()
+        found = {} if regret is None else {"regret": float(regret)}
+        seconds = time.perf_counter() - began
+        print(json.dumps(found | {"round": seconds / count, "seconds": seconds}), flush=True)
