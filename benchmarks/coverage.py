@@ -66,7 +66,7 @@ def measure(world, rows, seeds, is_logged):
 def main():
     flags = common.parser(__doc__)
     flags.add_argument("--rows", type=int, default=5_000)
-    flags.add_argument("--seeds", type=int, default=200)
+    flags.add_argument("--seeds", type=int, default=100)
     options, rows = flags.parse_args(), []
     results = common.Results(options.out / f"coverage-{options.rows}-{options.seeds}.json")
     warnings.simplefilter("ignore", UserWarning)

@@ -75,7 +75,7 @@ def traces_of(task, options):
 
 def main(arguments=None):
     names, flags = list(contenders(network_agent("square"), None)), common.parser(__doc__)
-    flags.add_argument("--tasks", nargs="+", choices=FUNCTIONS + DATASETS, default=FUNCTIONS + DATASETS[:2])
+    flags.add_argument("--tasks", nargs="+", choices=FUNCTIONS + DATASETS, default=FUNCTIONS)
     flags.add_argument("--methods", nargs="+", choices=names, default=names)
     flags.add_argument("--rounds", type=int, help="by default 10,000 on the functions, and 15,000 on the data sets")
     flags.add_argument("--seeds", type=int, default=5)
