@@ -24,7 +24,7 @@ def zeroed(tree: T, unless: Array) -> T:
 
 def all_finite(tree: Any) -> Array:
     """Says whether no leaf holds a NaN or an infinity."""
-    return jax.tree.reduce(lambda so_far, leaf: so_far & jnp.isfinite(leaf).all(), tree, jnp.bool(True))
+    return jnp.concatenate([jnp.isfinite(leaf).reshape(-1) for leaf in jax.tree.leaves(tree)]).all()  # few kernels
 
 
 def is_moderate(values: Array, ndim: int) -> Array:

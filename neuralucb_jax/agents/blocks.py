@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.loops import fori_loop
-from neuralucb_jax._core.trees import put, take
+from neuralucb_jax._core.loops import batch_max, while_loop
+from neuralucb_jax._core.trees import put
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, overrides
 from neuralucb_jax.agents.designs import checked, is_built_in
 from neuralucb_jax.agents.inputs import as_arrays, as_contexts
-from neuralucb_jax.agents.state import Decision
+from neuralucb_jax.agents.posterior import Posterior
+from neuralucb_jax.agents.state import Decision, State, monitor_of, with_monitor
+from neuralucb_jax.means.base import Rows
 
 
 class Block(NamedTuple):
@@ -34,13 +36,20 @@ def may_discount(agent: Any) -> bool:
     return _plays_its_own_way(agent) or any(isinstance(x, jax.core.Tracer) or np.any(np.asarray(x) < 1) for x in rates)
 
 
-def block_size(agent: Any, discounts: bool) -> int:
-    """Returns how many rounds to draw for a block."""
+def block_size(agent: Any, discounts: bool, most: int) -> int:
+    """Returns how many rounds to draw for a block, up to `most`."""
     if _plays_its_own_way(agent):
-        return sizes.ROUNDS_DRAWN_FOR_USERS
-    steady = assemble(agent, discounts).posterior.steady_rounds
-    pieces = -(-steady // sizes.ROUNDS_AT_FIXED_PARAMS)
-    return -(-steady // pieces) if steady > 1 else sizes.ROUNDS_DRAWN
+        return min(sizes.ROUNDS_DRAWN_FOR_USERS, most)
+    turn = _turn_size(assemble(agent, discounts).posterior)
+    return min(sizes.ROUNDS_DRAWN, most) // turn * turn or most
+
+
+def keeps_a_schedule(agent: Any, discounts: bool) -> bool:
+    """Says whether every turn within a block does the same work, so that loops of fixed length waste little."""
+    if discounts or _plays_its_own_way(agent):
+        return False
+    posterior = assemble(agent, discounts).posterior
+    return not posterior.is_trained or 1 < posterior.steady_rounds <= sizes.ROUNDS_AT_FIXED_PARAMS
 
 
 def play_block(
@@ -52,26 +61,43 @@ def play_block(
     """
     blank = jnp.zeros(len(block.rewards), jnp.int32), *[jnp.zeros_like(block.rewards)] * (2 * records)
 
-    def kept(state: Any, decision: Any) -> tuple[Any, tuple[Array, ...]]:
+    def kept(decision: Any) -> tuple[Array, ...]:
         fields = zip(Decision._fields, blank, strict=False)
-        return state, tuple(jnp.asarray(getattr(decision, name), like.dtype) for name, like in fields)
+        return tuple(jnp.asarray(getattr(decision, name), like.dtype) for name, like in fields)
+
+    def public_round(state: Any, row: Block, left: Array) -> tuple[Any, Any, int]:
+        key, context, rewards, mask = jax.tree.map(lambda x: x[0], row)
+        decision = agent.select(key, state, context, mask)
+        return agent.update(state, context, decision.action, rewards[decision.action]), kept(decision), 1
 
     if _plays_its_own_way(agent):
-        return _one_by_one(lambda state, row: kept(*_public_round(agent, state, row)), state, block, limit, blank)
+        return _in_turns(public_round, 1, state, block, limit, blank)
     parts = assemble(checked(agent, state), discounts)
     contexts = as_contexts(_as_batch(block.contexts), state, parts.layout, batched=True)
     if (arms := parts.layout.num_arms(contexts)) != block.rewards.shape[1]:
         raise ValueError(f"The context is for {arms} arms, but there are {block.rewards.shape[1]} rewards.")
-    rows = rounds.draw_noise(parts, block.keys, arms), contexts, block.rewards.astype(state.gamma.dtype), block.masks
+    rewards, size = block.rewards.astype(state.gamma.dtype), min(_turn_size(parts.posterior), len(block.rewards))
+    rows = rounds.draw_noise(parts, block.keys, arms), contexts, rewards, block.masks
 
-    def at_once(state: Any, rows: tuple[Any, ...], count: Array | int) -> tuple[Any, tuple[Array, ...]]:
+    def turn(old: State, rows: tuple[Any, ...], left: Array) -> tuple[State, Any, Array]:
+        count = jnp.minimum(left, 1 if size == 1 else jnp.minimum(size, parts.posterior.steady_rounds_left(old)))
         noise, contexts, rewards, masks = rows
-        return kept(*rounds.play(parts, noise, state, contexts, rewards, masks, jnp.arange(len(masks)) < count))
+        new, decisions = rounds.play(parts, noise, old, contexts, rewards, masks, jnp.arange(size) < count)
+        return new, (kept(decisions), monitor_of(new).replay.count != monitor_of(old).replay.count), count
 
-    if parts.posterior.steady_rounds == 1:
-        return _one_by_one(lambda state, row: at_once(state, row, 1), state, rows, limit, blank)
-    count = jnp.minimum(limit, parts.posterior.steady_rounds_left(state))
-    return *at_once(state, rows, count), count
+    end, (decided, taken), count = _in_turns(turn, size, state, rows, limit, (blank, jnp.zeros(len(rewards), bool)))
+    if parts.posterior.is_trained:
+        return end, decided, count
+    # A ridge agent's rounds are noted all at once. The compiler then drops the notes that each round took.
+    played = jnp.maximum(decided[0], 0)
+    noted = Rows(parts.layout.played(contexts, played), played, rewards[jnp.arange(len(played)), played])
+    return with_monitor(end, monitor_of(state).add(noted, (), taken)), decided, count
+
+
+def _turn_size(posterior: Posterior) -> int:
+    """Returns how many rounds share one prediction."""
+    pieces = -(-posterior.steady_rounds // sizes.ROUNDS_AT_FIXED_PARAMS)
+    return -(-posterior.steady_rounds // pieces)
 
 
 def _as_batch(contexts: Any) -> Any:
@@ -83,18 +109,23 @@ def _plays_its_own_way(agent: Any) -> bool:
     return not is_built_in(agent) or overrides(agent, "select", "observe", "train", "update")
 
 
-def _one_by_one(play: Callable[[Any, Any], Any], state: Any, rows: Any, limit: Array, blank: Any) -> Any:
-    """Calls `play` with the state and each of `rows` in turn, as a block of one round, and fills in `blank`."""
+def _in_turns(play: Callable[..., Any], size: int, state: Any, rows: Any, limit: Array, blank: Any) -> Any:
+    """Plays up to `limit` of the `rows`, and fills in `blank`.
 
-    def step(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        state, decided = play(carry[0], take(rows, i, keepdims=True))
-        return state, put(carry[1], i, decided)
+    `play` takes the state, the next `size` rows and the rounds left. It returns the state, its decisions, and how many
+    of those rows it played.
+    """
+    # A rejected reward shifts the trainings, so one turn is kept to spare. The padding lets the last turn read `size`.
+    length = len(jax.tree.leaves(blank)[0])
+    most = -(-length // size) + (size > 1)
+    if size > 1:
+        rows, blank = jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), (rows, blank))
 
-    return *fori_loop(limit, step, (state, blank)), limit
+    def step(carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
+        state, decided, done = carry
+        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, done, size, allow_negative_indices=False), rows)
+        state, new, count = play(state, own, limit - done)
+        return state, put(decided, done, new), done + count
 
-
-def _public_round(agent: Any, state: Any, row: Block) -> tuple[Any, Any]:
-    """The fallback for a user's agent, and for a subclass that overrides a step of the round."""
-    key, context, rewards, mask = jax.tree.map(lambda x: x[0], row)
-    decision = agent.select(key, state, context, mask)
-    return agent.update(state, context, decision.action, rewards[decision.action]), decision
+    state, decided, done = while_loop(lambda c: batch_max(limit - c[2]) > 0, step, (state, blank, jnp.int32(0)), most)
+    return state, jax.tree.map(lambda x: x[:length], decided), done

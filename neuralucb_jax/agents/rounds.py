@@ -163,7 +163,7 @@ def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
     if not parts.posterior.is_trained:
         return state
     due = jnp.minimum(parts.posterior.trainings_due(before, state), most)
-    return repeat(due, lambda _, state: parts.train(state), state)
+    return repeat(due, lambda _, state: parts.train(state), state, most)
 
 
 def play(

@@ -79,7 +79,7 @@ class Calibrator:
         rows = self.discount.total(jnp.minimum(replay.stored, replay.recent).astype(state.gamma.dtype))
         share = jnp.where(state.unfitted[1] > 0, tuning.HASTY_REFIT_SHARE, tuning.REFIT_SHARE)
         is_due = ~state.scaler.is_fitted | (state.unfitted[0] >= share * rows)
-        new = repeat(is_due, lambda _, both: (self._refitted(*both), both[1]), (state, replay))[0]
+        new = repeat(is_due, lambda _, both: (self._refitted(*both), both[1]), (state, replay), most=1)[0]
         old_unit, unit = state.scaler.reward_scale, new.scaler.reward_scale
         # If there was no unit yet, or only a wild value's, the outputs are no guide to the rewards.
         carries_over = state.scaler.has_unit & (old_unit < tuning.LARGEST_RESCALING * unit)

@@ -112,7 +112,8 @@ class EvidenceRidge:
             gram = self._first_rows(scaler, state.replay)
             return state.replace(gram=gram, scaler=scaler, new=state.new + sizes.LONGEST_PLAIN_SUM), replay
 
-        state = repeat((state.replay.count < replay.size) & (replay.count >= replay.size), settle, (state, replay))[0]
+        fills = (state.replay.count < replay.size) & (replay.count >= replay.size)
+        state = repeat(fills, settle, (state, replay), most=1)[0]
         added = self._gram(state.scaler, batch.rows, batch.valid * batch.factors**2)
         state = state.replace(gram=batch.kept * state.gram + added, replay=replay, new=state.new + jnp.sum(batch.valid))
         # Until the next refit, every row counts in full in Z.
@@ -152,7 +153,7 @@ class EvidenceRidge:
         self, state: EvidenceState, covariance: RootCovariance, count: Array, num_steps: Any
     ) -> tuple[EvidenceState, RootCovariance, Array]:
         is_due = state.new >= tuning.EVIDENCE_GROWTH * jnp.sum(state.gram[:, 0, 0])
-        state, covariance = repeat(is_due, lambda _, old: self._refit(*old), (state, covariance))
+        state, covariance = repeat(is_due, lambda _, old: self._refit(*old), (state, covariance), most=1)
         targets = state.gram[:, :-1, -1] / self.discount.weight(state.new)  # Z has not faded since the refit
         count = count.astype(state.gamma.dtype)
         # With few rows the residuals can be far smaller than the errors on new ones.

@@ -247,7 +247,7 @@ class NetworkMean:
         def forget(_: Array, old: tuple[Replay, Covariance]) -> tuple[Replay, Covariance]:
             return old[0].newest(rows), self._prior(state, old[1].regularization)
 
-        replay, covariance = repeat(rows > 0, forget, (state.replay, covariance))
+        replay, covariance = repeat(rows > 0, forget, (state.replay, covariance), most=1)
         return state.replace(normalizer=normalizer, replay=replay), covariance, inputs
 
     def _refitted(self, state: NetworkState, inputs: Any, count: Array) -> tuple[Any, Any, Any]:
@@ -266,7 +266,8 @@ class NetworkMean:
             wanted = slope * before + shift
             return tree_where(jnp.sum((after - wanted) ** 2) < jnp.sum((before - wanted) ** 2), new, old)
 
-        return normalizer, *repeat((slope != 1) | (shift != 0), follow, (model.theta(state.params), state.trainer))
+        has_moved = (slope != 1) | (shift != 0)
+        return normalizer, *repeat(has_moved, follow, (model.theta(state.params), state.trainer), most=1)
 
     def rebuilt_covariance(self, state: NetworkState, regularization: Array) -> Covariance:
         """Returns the Z of the rows in the replay buffer, at the current θ."""

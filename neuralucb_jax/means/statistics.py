@@ -60,7 +60,7 @@ def describe(replay: Replay, discount: AnyDiscount, reach: Array) -> Columns:
         return totals[0] + sums, jnp.minimum(totals[1], values.min(axis=0)), jnp.maximum(totals[2], values.max(axis=0))
 
     start = jnp.zeros((4, len(middle)), middle.dtype), middle, middle
-    sums, low, high = fori_loop(batch_max(-(-count // size)), add, start)
+    sums, low, high = fori_loop(batch_max(-(-count // size)), add, start, most=-(-replay.recent // size))
     shift, square, nonzero = sums[1:] / jnp.maximum(sums[0], sizes.LEAST_SCALE)
     variance = jnp.nan_to_num(unit**2 * jnp.maximum(square - shift**2, 0))
     return Columns(middle + unit * shift, variance, nonzero, low, high, jnp.minimum(reach, high - low))

@@ -113,7 +113,8 @@ def on_minibatches(
         ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))
         batches = batches._replace(weights=batches.weights / jnp.maximum(jnp.mean(batches.weights), sizes.LEAST_SCALE))
-        steps = jnp.minimum(num_steps - index * burst, burst)
+        is_even = isinstance(num_steps, int) and num_steps % burst == 0
+        steps = burst if is_even else jnp.minimum(num_steps - index * burst, burst)
         return fori_loop(steps, lambda i, carry: step(carry, take(batches, i)), carry)
 
     return fori_loop(-(-num_steps // burst), run, start)

@@ -30,6 +30,8 @@ def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
     budget = sizes.CPU_BATCH_BYTES if on_cpu else int(device_memory() * sizes.STATE_SHARE_OF_MEMORY)
     per_device = -(-num_runs // mesh.size)
     most = max(budget // max(state_bytes, 1), 1)
+    if on_cpu and most < sizes.FEWEST_BATCHED:
+        return mesh.size
     if on_cpu and per_device > most:  # a short batch is padded, and there every member costs its full time
         return mesh.size * min(range(most, most // 2, -1), key=lambda width: -per_device % width)
     num_batches = -(-per_device // most)

@@ -1,6 +1,7 @@
 """One seed's run, as one compiled program."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,11 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.host import warn_of_wrapping
-from neuralucb_jax._core.loops import batch_max, map_drawing
-from neuralucb_jax._core.meshes import varying
+from neuralucb_jax._core.loops import batch_max, fixed_lengths, map_drawing, while_loop
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax._core.trees import num_bytes
-from neuralucb_jax.agents.blocks import Block, block_size, may_discount, play_block
+from neuralucb_jax.agents.blocks import Block, block_size, keeps_a_schedule, may_discount, play_block
 from neuralucb_jax.envs import Round
 
 
@@ -135,7 +135,7 @@ def advance(
     keys = _Keys(*jax.random.split(key, 4))
     discounts, records = options
     instance, fitting = env.init(keys.instance), sizes.BYTES_DRAWN // num_bytes(jax.eval_shape(_first_round, key, env))
-    size = max(min(block_size(agent, discounts), most, fitting), 1)
+    size = block_size(agent, discounts, max(min(most, fitting), 1))
 
     def next_block(done: Array, state: Any) -> tuple[Array, Any, Outcome]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
@@ -157,8 +157,14 @@ def advance(
 
     blank = jax.eval_shape(lambda: blank_outcome(key, env, records))
     empty = jax.tree.map(lambda x: jnp.zeros((most + size, *x.shape), x.dtype), blank)
-    carry = varying((jnp.int32(0), state, empty))
-    _, state, trace = lax.while_loop(lambda c: batch_max(count - c[0]) > 0, lambda c: varying(step(c)), carry)
+    blocks = math.ceil(math.ceil(most / size) / max(math.ceil(most / sizes.ROUNDS_IN_STRETCH), 1))
+
+    def goes_on(carry: tuple[Array, Any, Outcome]) -> Array:
+        return batch_max(count - carry[0]) > 0
+
+    with fixed_lengths(keeps_a_schedule(agent, discounts)):
+        stretch = functools.partial(while_loop, goes_on, step, most=blocks)
+        _, state, trace = while_loop(goes_on, stretch, (jnp.int32(0), state, empty))
     return state, jax.tree.map(lambda x: x[:most], trace)
 
 

@@ -1,6 +1,7 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -18,7 +19,7 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import in_pieces, put, take
-from neuralucb_jax.widths.picks import RootScratch, SlateScratch, contraction
+from neuralucb_jax.widths.picks import GramScratch, RootScratch, SlateScratch, contraction
 
 T = TypeVar("T")
 Z = TypeVar("Z", bound="RootCovariance")
@@ -88,12 +89,14 @@ class RootCovariance(struct.PyTreeNode):
 
     def add(self, features: Features, valid: Array, kept: Array | float) -> Self:
         faded, features = self.faded(kept), features.where(valid)
-        if len(valid) > 1 and len(self.root) <= sizes.BLOCKS_ADDED:
+        if len(valid) > 1:
             return _add_at_once(faded, features, is_prepared=faded is self)
         return faded.add_in_turn(features, faded is self, lambda gain, nothing: None, None)[0]
 
-    def scratch(self, features: Features, num_picks: int) -> RootScratch | SlateScratch:
+    def scratch(self, features: Features, num_picks: int) -> GramScratch | RootScratch | SlateScratch:
         whitened = features.whitened
+        if math.prod(whitened.shape[:2]) ** 2 <= len(self.root) * sizes.FEW_PAIRS:
+            return GramScratch.create(whitened, len(self.root))
         picks = RootScratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
         return SlateScratch(picks, self.variance(features)[0]) if len(whitened) == 1 else picks
 
@@ -154,7 +157,8 @@ class RootCovariance(struct.PyTreeNode):
         if len(blocks) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:
             end = step(jnp.int32(0), start, features.whitened[0, 0] if is_prepared else None)
         else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
-            end = fori_loop(batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32)), step, start)
+            count = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
+            end = fori_loop(count, step, start, most=len(blocks))
         (root, residue), _, growth, value = end
         return self.replace(root=root, residue=residue, log_det_sum=_plus(self.log_det_sum, growth)), value
 
@@ -203,29 +207,51 @@ def _placed(covariance: RootCovariance, features: Features) -> tuple[Array, Arra
 
 
 def _add_at_once(covariance: Z, features: Features, is_prepared: bool) -> Z:
-    """Adds many g gᵀ with matrix products. They pass over every block, but once for many rows."""
-    (num_blocks, n, _), total = covariance.root.shape, features.shape[0]
-    num_pieces = -(-total // sizes.ROWS_ADDED)
+    """Adds many g gᵀ with matrix products, which pass over a block once for all of its rows."""
+    is_by_block = len(covariance.root) > 1 and covariance.root.size > sizes.CHEAP_TO_COPY
+    num_pieces = -(-features.shape[0] // (sizes.ROWS_ADDED_BY_BLOCK if is_by_block else sizes.ROWS_ADDED))
 
     def piece(z: Z, rows: Features) -> tuple[Z, None]:
         blocks = _placed(z, rows)[0]
-        size, stacked = len(blocks), z.root.reshape(-1, n)
-        own = (blocks[:, None] == jnp.arange(num_blocks))[:, :, None]
         whitened = (rows if is_prepared and num_pieces == 1 else z.prepare(rows)).whitened
 
         def count(scratch: RootScratch, row: Array) -> tuple[RootScratch, Array]:
             scratch = scratch.replace(blocks=blocks[row][None])
             return scratch.count(row, row, jnp.uint32(0), jnp.bool(True)), scratch.variance(row)
 
-        scratch, variances = scan(
-            count, RootScratch.create(whitened, blocks[:1], size), jnp.arange(size, dtype=jnp.uint32)
-        )
-        left, right = (jnp.where(own, side[:, None], 0).reshape(size, -1) for side in (scratch.left, scratch.right))
-        root, residue = compensated_add(z.root, z.residue, -(left.T @ (right @ stacked)).reshape(z.root.shape))
+        start, order = RootScratch.create(whitened, blocks[:1], len(blocks)), jnp.arange(len(blocks), dtype=jnp.uint32)
+        picks, variances = scan(count, start, order)
+        root, residue = (_contracted_by_block if is_by_block else _contracted)(z.root, z.residue, picks)
         log_det_sum = _plus(z.log_det_sum, jnp.sum(jnp.log1p(variances)))
         return z.replace(root=root, residue=residue, log_det_sum=log_det_sum), None
 
     return scan(piece, covariance, in_pieces(features, num_pieces))[0]
+
+
+def _contracted(root: Array, residue: Array, picks: RootScratch) -> tuple[Array, Array]:
+    """Returns (I − leftᵀ right) R and its residue, in one pass over every block."""
+    own = (picks.picked_blocks[:, None] == jnp.arange(len(root)))[:, :, None]
+    left, right = (jnp.where(own, side[:, None], 0).reshape(len(side), -1) for side in (picks.left, picks.right))
+    return compensated_add(root, residue, -(left.T @ (right @ root.reshape(-1, root.shape[-1]))).reshape(root.shape))
+
+
+def _contracted_by_block(root: Array, residue: Array, picks: RootScratch) -> tuple[Array, Array]:
+    """Does the same for one block after another, and leaves out those that no pick touched."""
+    blocks, most = picks.picked_blocks, min(len(root), len(picks.left))
+    is_first = ~jnp.any(jnp.tril(blocks[:, None] == blocks, -1), axis=1)
+    turns = jnp.sum(jnp.where(blocks[:, None] == blocks, is_first * jnp.cumsum(is_first), 0), axis=1) - 1  # by pick
+
+    def block_at(turn: Array) -> Array:
+        return jnp.max(blocks, where=turns == turn, initial=0)
+
+    def step(turn: Array, carry: Any) -> Any:
+        whole, (root, residue) = carry
+        change = jnp.where(turns == turn, -picks.left.T, 0) @ (picks.right @ root)
+        whole = put(whole, block_at(turn), compensated_add(root, residue, change))
+        return whole, take(whole, block_at(turn + 1))  # as in `add_in_turn`
+
+    start = (root, residue), take((root, residue), blocks[0])
+    return fori_loop(batch_max(jnp.sum(is_first, dtype=jnp.int32)), step, start, most)[0]
 
 
 def _plus(pair: Array, step: Array) -> Array:
