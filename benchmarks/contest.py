@@ -36,8 +36,8 @@ def works(contexts, labels):
     env, agent, rewards = nj.envs.Classification(contexts, labels, 7), nj.NeuralUCB(7), np.eye(7, dtype="f")[labels]
     start, first, long = agent.init(KEY, contexts[0]), jax.jit(lambda x: x[0]), jax.device_put((contexts, rewards))
 
-    def seeds(agent):
-        return nj.simulate(KEY, agent, env, ROUNDS, 16).regret.sum() / 16
+    def seeds(agent, count=16):
+        return nj.simulate(KEY, agent, env, ROUNDS, count).regret.sum() / count
 
     def calls(function):
         for context in contexts[:ROUNDS]:
@@ -56,6 +56,7 @@ def works(contexts, labels):
         "discount": (lambda: seeds(agent.replace(discount=0.999)), 16 * ROUNDS),
         "auto": (lambda: seeds(nj.Auto(7)), 16 * ROUNDS),
         "linear": (lambda: nj.rollout(KEY, nj.LinUCB(7), env, len(labels))[1].regret.sum(), len(labels)),
+        "linear seeds": (lambda: seeds(nj.LinUCB(7), 64), 64 * ROUNDS),
         "bare": (lambda: bare_linucb(*long).sum(), len(labels)),
         "select": (lambda: calls(lambda context: agent.select(KEY, start, context).action), ROUNDS),
         "empty": (lambda: calls(first), ROUNDS),
@@ -63,7 +64,8 @@ def works(contexts, labels):
     }
 
 
-if __name__ == "__main__":
+def serve(works):
+    """Times the work that each line on stdin names, on the rounds in the file that the command names."""
     with np.load(sys.argv[1]) as rounds:
         known = works(rounds["contexts"], rounds["labels"])
     for line in sys.stdin:
@@ -72,3 +74,7 @@ if __name__ == "__main__":
         found = {} if regret is None else {"regret": float(regret)}
         seconds = time.perf_counter() - began
         print(json.dumps(found | {"round": seconds / count, "seconds": seconds}), flush=True)
+
+
+if __name__ == "__main__":
+    serve(works)

@@ -60,48 +60,49 @@ def best_in_turn(turns, repeats=10):
     ]
 
 
-def against_the_release(rounds, folder):
-    """Returns the rows in which this version, the first release and bare JAX take turns on one core."""
-    root, script = Path(__file__).parent.parent.resolve(), Path(__file__).with_name("contest.py")
-    subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--upgrade",
-            "--target",
-            folder,
-            f"git+{root.as_uri()}@{RELEASE}",
-        ],
-        check=True,
+# Each line has our work, its name in `contest`, what it is compared with, and that one's process and name.
+CONTESTS = [
+    ("NeuralUCB, per seed of 16", "neural", "the first release", "old", "neural"),
+    ("NeuralUCB, per seed of 16", "neural", "a NumPy loop", "rivals", "numpy neural"),
+    ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 100`", "rivals", "wabbit neural"),
+    ("the same with `discount=0.999`", "discount", "no discount", "new", "neural"),
+    ("`Auto`, per seed of 16", "auto", "NeuralUCB", "new", "neural"),
+    ("LinUCB, one seed", "linear", "the first release", "old", "linear"),
+    ("LinUCB, one seed", "linear", "a NumPy loop", "rivals", "numpy linear"),
+    ("LinUCB, one seed", "linear", "Vowpal Wabbit", "rivals", "wabbit linear"),
+    ("LinUCB, one seed", "linear", "a bare scan", "new", "bare"),
+    ("LinUCB, per seed of 64", "linear seeds", "Numba", "rivals", "numba linear"),
+    ("`select` from Python", "select", "the first release", "old", "select"),
+    ("`select` from Python", "select", "NumPy", "rivals", "numpy select"),
+    ("`select` from Python", "select", "Vowpal Wabbit", "rivals", "wabbit select"),
+    ("`select` from Python", "select", "an empty jitted call", "new", "empty"),
+    ("the README's loop", "loop", "the first release", "old", "loop"),
+]
+
+
+def against_the_fastest(rounds, folder):
+    """Has this version, the first release and the fastest peers take turns on one core. Returns rows and a note."""
+    here = Path(__file__).parent.resolve()
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder
+    subprocess.run([*pip, f"git+{here.parent.as_uri()}@{RELEASE}"], check=True)
+
+    def script(name, library):
+        """-P keeps this folder off the path, where `coverage.py` would hide a package that Numba imports."""
+        command = sys.executable, "-P", here / name, rounds
+        return start(*command, cores=1, PYTHONPATH=str(library), OPENBLAS_NUM_THREADS="1")
+
+    kernels = [result_of(script("kernels.py", library)) for library in (here.parent, folder)]
+    processes = {"new": script("contest.py", here.parent), "old": script("contest.py", folder)}
+    processes["rivals"] = script("rivals.py", here.parent)
+    turns = list(dict.fromkeys(turn for _, ours, _, *theirs in CONTESTS for turn in (("new", ours), tuple(theirs))))
+    found = dict(zip(turns, best_in_turn([(processes[who], name) for who, name in turns], 7), strict=True))
+    rows = []
+    for work, ours, against, who, name in CONTESTS:
+        compiling = f", which compiles in {found[who, name]['compile']:.1f} s" * (who == "old")
+        rows.append(row(work, found["new", ours], against + compiling, found[who, name], cost=True))
+    return rows, "Ten rounds of NeuralUCB start {:,.0f} kernels, and those of the first release {:,.0f}.".format(
+        *kernels
     )
-    new, old = (start(sys.executable, script, rounds, cores=1, PYTHONPATH=str(path)) for path in (root, folder))
-    both = ["neural", "linear", "select", "loop"]
-    turns = [(process, name) for name in both for process in (new, old)]
-    turns += [(new, name) for name in ("discount", "auto", "bare", "empty")]
-    found = dict(zip(turns, best_in_turn(turns, 5), strict=True))
-    labels = ["NeuralUCB, per seed of 16", "LinUCB, one seed", "`select` from Python", "the README's loop"]
-    rows = [
-        row(
-            label,
-            found[new, name],
-            f"the release, which compiles in {found[old, name]['compile']:.1f} s",
-            found[old, name],
-            True,
-        )
-        for label, name in zip(labels, both, strict=True)
-    ]
-    for label, name, against, other in [
-        ("`discount=0.999`", "discount", "none", "neural"),
-        ("`Auto`", "auto", "NeuralUCB", "neural"),
-        (labels[1], "linear", "a bare scan", "bare"),
-        (labels[2], "select", "an empty jitted call", "empty"),
-    ]:
-        rows.append(row(label, found[new, name], against, found[new, other], cost=True))
-    return rows
 
 
 def environment(folder, installs):
@@ -132,7 +133,7 @@ def row(work, ours, against, theirs, cost=False):
 
 def main():
     flags = common.parser(__doc__)
-    parts = ["release", "numpy", "peers", "large", "updates", "contexts", "devices", "growth"]
+    parts = ["fastest", "peers", "large", "updates", "contexts", "devices", "growth"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options, rows, notes = flags.parse_args(), [], []
     options.out.mkdir(parents=True, exist_ok=True)
@@ -145,22 +146,20 @@ def main():
     def ours(*arguments, **keywords):
         return result_of(start_ours(*arguments, **keywords))
 
-    single = ours("single_runs") if {"numpy", "peers"} & set(options.parts) else {}
-    if {"release", "peers"} & set(options.parts):
+    if {"fastest", "peers"} & set(options.parts):
         rounds, arrays = options.out / "rounds.npz", ours("peer_rounds")
         np.savez(rounds, **{name: np.array(x, "f" if name == "contexts" else None) for name, x in arrays.items()})
-    if "release" in options.parts:
-        rows += against_the_release(rounds, options.out / "release")
-    if "numpy" in options.parts:
-        rows.append(row("LinUCB, one seed", single["lin"], "a NumPy loop", single["numpy lin"]))
-        rows.append(row("NeuralUCB, one seed", single["neural"], "a NumPy loop", single["numpy neural"]))
+    if "fastest" in options.parts:
+        rows, note = against_the_fastest(rounds, options.out / "release")
+        notes.append(note)
     if "peers" in options.parts:
         python = environment(options.out / "peers", PEER_PACKAGES)
         peer = {
             name: result_of(start(python, "-m", "benchmarks.peers", name, rounds))
             for name in ("calvera", "contextualbandits", "mabwiser")
         }
-        rows += [row("LinUCB, one seed", single["lin"], name, peer[name]) for name in ("contextualbandits", "mabwiser")]
+        linear = ours("linear")
+        rows += [row("LinUCB, one seed", linear, name, peer[name]) for name in ("contextualbandits", "mabwiser")]
         alike = ours("like_calvera", num_cores())
         rows.append(row("NeuralUCB, diagonal Z, per seed of 16", alike, "calvera", peer["calvera"]))
         select = {"round": alike["select"], "compile": alike["select compile"]}

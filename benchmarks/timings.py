@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 import neuralucb_jax as nj
-from benchmarks import common, peers
+from benchmarks import common
 from neuralucb_jax.cli.catalog import task_for
 
 KEY = jax.random.key(0)
@@ -81,16 +81,8 @@ def seeds_on_request(folder):
         print(json.dumps({"round": seconds / PEER_ROUNDS / 16, "seconds": seconds, "regret": regret}), flush=True)
 
 
-def single_runs(folder):
-    env, results = shuttle(folder), {}
-    for name, agent, loop in (
-        ("lin", nj.LinUCB(7), peers.numpy_linucb),
-        ("neural", nj.NeuralUCB(7), peers.numpy_neuralucb),
-    ):
-        contexts, labels = rounds_of(env, PEER_ROUNDS)
-        loops = [peers.play(*loop(7, 10), contexts.astype(float if name == "lin" else "f"), labels) for _ in range(3)]
-        results |= {name: run_of(agent, env, PEER_ROUNDS, 1, 10), f"numpy {name}": min(loops, key=lambda r: r["round"])}
-    return results
+def linear(folder):
+    return run_of(nj.LinUCB(7), shuttle(folder), PEER_ROUNDS, 1, 10)
 
 
 def product_rate():

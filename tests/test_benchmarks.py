@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from benchmarks import coat, common, peers, regret
+from benchmarks import coat, common, peers, regret, rivals
 from benchmarks.baselines import GLMUCB
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
@@ -22,6 +22,12 @@ def test_the_numpy_loops_learn(loop, most):
     """Uniform play has a regret of 400."""
     env = blobs()
     assert peers.play(*loop(ARMS, FEATURES), np.asarray(env.features), np.asarray(env.labels))["regret"] < most
+
+
+def test_the_loop_for_numba_plays_as_the_numpy_one_does():
+    contexts, labels = np.asarray(blobs().features)[:200], np.asarray(blobs().labels)[:200]
+    expected = peers.play(*peers.numpy_linucb(ARMS, FEATURES), contexts, labels)["regret"]
+    assert rivals.scalar_linucb(contexts, labels, ARMS) == expected
 
 
 def test_a_frame_from_openml_becomes_a_task(monkeypatch):
