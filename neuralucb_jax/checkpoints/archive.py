@@ -29,14 +29,14 @@ def _never(name: str) -> bool:
 
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
-    """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the last file stays whole."""
+    """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the previous file stays intact."""
     write(path, state, {})
 
 
 def write(
     path: str | os.PathLike[str], state: Any, extra: dict[str, Any], is_left_out: Callable[[str], bool] = _never
 ) -> None:
-    """Does `save`, with `extra` entries in the header, and without the arrays whose names are left out."""
+    """Does as `save` does, with `extra` entries in the header, and without the arrays that `is_left_out` names."""
     leaves = {name: leaf for name, leaf in _named_leaves(state).items() if not is_left_out(name)}
     header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves), **extra}
     header["written_by"] = {name: sys.modules[name].__version__ for name in _WRITERS}
@@ -68,7 +68,7 @@ def restore(
     like: T,
     is_left_out: Callable[[str], bool] = _never,
 ) -> T:
-    """Puts what `read` returned into the structure of `like`. The arrays that were left out stay as they are there."""
+    """Puts what `read` returned into the structure of `like`. An array that was left out keeps its value in `like`."""
     every = _named_leaves(like)
     leaves = {name: leaf for name, leaf in every.items() if not is_left_out(name)}
     _check_settings(path, header, _settings(like))

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a file holds. A state within a user's pytree has its path before each of its names."""
+    """What a file holds. The names of a state inside a user's pytree have that state's path as a prefix."""
 
     settings: dict[str, str]
     arrays: dict[str, Entry]
@@ -78,7 +78,7 @@ def _from_1(contents: Contents, wanted: Mapping[str, Any]) -> Contents:
                 arrays[f"{prefix}mean/newness"] = Entry.of(np.zeros((*gamma.shape, int(arms)), gamma.dtype))
         elif root := arrays.get(f"{prefix}covariance/root"):
             arrays[f"{prefix}mean/residue"] = Entry.of(np.zeros_like(root.array[..., 0]))
-        noted = (name for name in wanted if name.startswith(f"{prefix}monitor/"))  # it starts empty
+        noted = (name for name in wanted if name.startswith(f"{prefix}monitor/"))  # the monitor starts empty
         arrays = arrays | {name: Entry.of(np.zeros(wanted[name].shape, wanted[name].dtype)) for name in noted}
     return contents._replace(arrays=_z_from_1(arrays, wanted))
 
@@ -123,7 +123,7 @@ def _ring_from_1(old: dict[str, np.ndarray], count: np.ndarray) -> dict[str, np.
 
 
 def _calibration_from_1(old: dict[str, np.ndarray], count: np.ndarray, loss: str) -> dict[str, np.ndarray]:
-    """Leaves the means as they are, knows no errors yet, and has the scaler refitted at the next training."""
+    """Returns a calibration that keeps the predictions, has no recorded errors, and refits at the next training."""
     gamma = old["scaler/optimism"]
 
     def full(value: Any, *shape: int) -> np.ndarray:

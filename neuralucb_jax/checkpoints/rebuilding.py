@@ -1,4 +1,4 @@
-"""Mends what a migration cannot, because it takes the user's network.
+"""Rebuilds a saved Z where a migration cannot, because that needs the user's network.
 
 Where a network ends in several branches, format 1 kept Z for whichever came last in the program, such as a skip
 connection. Such a Z does not fit the state that `init` makes now, and is built again from the replay buffer.
@@ -19,7 +19,7 @@ from neuralucb_jax.agents.state import State, mean_state, signature_of
 from neuralucb_jax.checkpoints.migrations import Contents
 
 _HELD_OUT = 4  # the rows that format 1 kept out of the normaliser's weight
-_ITERATIONS = 200  # of a contraction, which is slow only where the discount is too near 1 to matter
+_ITERATIONS = 200  # of the fixed-point iteration in `_discount`, which is slow only for a discount too near 1 to matter
 
 
 def outdated_z(version: int, contents: Contents, mismatched: Collection[str]) -> dict[str, np.ndarray]:
@@ -38,7 +38,7 @@ def outdated_z(version: int, contents: Contents, mismatched: Collection[str]) ->
 
 
 def _discount(contents: Contents, prefix: str) -> np.ndarray:
-    """A file does not hold the discount d, but its normaliser's weight is (1 − dⁿ)/(1 − d). Without one, d is 1."""
+    """Recovers the unsaved discount d from the normaliser's weight (1 − dⁿ)/(1 − d). Without a normaliser, d is 1."""
     count = contents.arrays[f"{prefix}num_observations"].array - _HELD_OUT
     entry = contents.arrays.get(f"{prefix}_training/moments/weight")
     weight, rate = np.maximum(entry.array if entry else count, 1), np.zeros(count.shape)

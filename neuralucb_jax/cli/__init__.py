@@ -49,7 +49,7 @@ def _keep_interrupts(unraisable: Any) -> None:
 
 
 def _configure_jax() -> None:
-    """Makes each core a device and keeps compiled programs, unless the user has set either."""
+    """Makes each CPU core a device and turns on the compilation cache, except where the user has configured that."""
     settings = jax.config.values
     if settings["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         with contextlib.suppress(RuntimeError):  # JAX has already started, in a program that calls `main`

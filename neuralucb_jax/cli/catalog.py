@@ -81,7 +81,7 @@ class _WithIntercept(nj.envs.Environment):
 
 
 def player(agent: Any) -> Callable[[Any], tuple[Any, Any]]:
-    """Returns what `compare` takes for an agent that is to get the inputs that suit it."""
+    """Returns an entry for `compare`: a function from a task to `agent` and that task with inputs that suit it."""
     return lambda env: (agent, task_for(agent, env))
 
 

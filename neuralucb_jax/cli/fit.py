@@ -128,7 +128,7 @@ def _resumed(
 
 
 def _differing(snapshot: Snapshot, arm_features: Any, categorical: Any, missing: Any, capacity: Any, agent: Any) -> Any:
-    """Lists the flags that contradict a saved policy. Those of its first command may be given again."""
+    """Lists the flags that contradict a saved policy. Repeating the flags that it was built with is allowed."""
     fields, shared = all_fields(snapshot), [field.name for field in snapshot.encoder.fields]
     quantities = [field.name for field in fields if not isinstance(field, Vocabulary)]
     differs = {

@@ -25,18 +25,18 @@ _DIRECT = "The direct method assumes the same, and its error leaves out the bias
 
 
 def final_regret(trace: Trace) -> dict[str, float | None]:
-    """Returns the last round's figures."""
+    """Returns the mean and the standard error over seeds of the final cumulative regret."""
     mean, stderr = mean_and_error(trace.cumulative_regret[:, -1])
     return {"regret_mean": number(mean), "regret_stderr": number(stderr)}
 
 
 def number(value: float) -> float | None:
-    """Returns None for what JSON has no number for."""
+    """Returns a float, or None for a NaN or an infinity, which JSON cannot hold."""
     return float(value) if np.isfinite(value) else None
 
 
 def numbers(estimate: Estimate) -> dict[str, float | None]:
-    """Returns an estimate as JSON's object."""
+    """Returns an estimate as a dict for JSON."""
     return {field: number(value) for field, value in estimate._asdict().items()}
 
 

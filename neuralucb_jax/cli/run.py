@@ -39,7 +39,7 @@ def run(
     env = _environment(task, label, drop or [], categorical or [], missing or None)
     context = jax.eval_shape(lambda key: env.draw(key, env.init(key), 0).context, jax.random.key(0))
     built = {name: catalog.AGENTS[name](env.num_arms if context.ndim == 1 else None) for name in names}
-    # A folder for this command alone, so that finishing it deletes no other's progress.
+    # The progress folder is named after the arguments, so that deleting it spares that of other runs with this --out.
     command = zlib.crc32(repr((task, label, names, rounds, seeds, seed, drop, categorical, missing)).encode())
     progress = out / f".progress-{command:08x}" if out else None
     if progress:

@@ -12,11 +12,11 @@ from neuralucb_jax.contexts.structure import are_sound, num_rows
 
 
 class Layout(Protocol):
-    """Turns `contexts` [batch, ...] into the rows that a mean sees, each with the heads that are asked for."""
+    """Turns `contexts` [batch, ...] into the reward model's input rows, each with the output heads to evaluate."""
 
     @property
     def num_heads(self) -> int:
-        """The outputs that a mean has for each row."""
+        """The number of outputs that the reward model has for each row."""
 
     @property
     def arm_axes(self) -> tuple[str, ...]:
@@ -29,7 +29,7 @@ class Layout(Protocol):
         """Calls `function(rows, heads)` for every arm. Each array of the result starts with [batch, arms or 1]."""
 
     def are_sound(self, contexts: Any) -> Array:
-        """Marks the arms whose context can be used: [batch, arms or 1]."""
+        """Marks the arms whose context has moderate, finite numbers and valid categories: [batch, arms or 1]."""
 
     def played(self, contexts: Any, arms: Array) -> Any:
         """Returns the row of one arm in each context."""

@@ -17,7 +17,7 @@ class Category(Settings):
 
     Args:
         index: a whole number from 0 to `size` − 1, or an array of several, such as an item's tags. Any other number
-            makes the context a bad one.
+            makes the context invalid, as a NaN does.
         size: the number of values. It is static.
     """
 

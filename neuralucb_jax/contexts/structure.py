@@ -78,8 +78,8 @@ class Structure:
 def map_sequences(convert: Callable[[Any], Any], context: Any, batched: bool) -> Any:
     """Calls `convert` on each leaf of a user's context, where a list or a tuple that makes an array counts as one.
 
-    Within a context, a named tuple and a tuple of arrays stay apart as fields. In a batch, each member of those has
-    the batch axis, so members that are numbers in a row come as columns.
+    Inside a context, the members of a named tuple or of a tuple of arrays stay separate fields. In a batch each member
+    starts with the batch axis, so a tuple of scalars arrives as a tuple of columns, and is transposed to [batch, n].
     """
 
     def has_fields(node: Any) -> bool:
@@ -125,9 +125,9 @@ def categories_of(context: Any) -> list[Category]:
 
 
 def parts_of(context: Any) -> list[Any]:
-    """Returns the shared part and the arms' of `Candidates`, or else the whole.
+    """Returns the shared part and the arms' part of `Candidates`, or else the whole context as one part.
 
-    Work that keeps them apart is done only once on the shared one, when it is mapped over the arms.
+    If a function handles the parts separately, `vmap` over the arms computes the shared one only once.
     """
     parts = [context.shared, context.arms] if isinstance(context, Candidates) else [context]
     return [part for part in parts if jax.tree.leaves(part)]

@@ -13,7 +13,7 @@ from neuralucb_jax.contexts.structure import Structure, fields_of, num_rows, par
 
 
 def columns_of(node: Any, dtype: Any) -> Array:
-    """Returns a field as [rows, n]. Several draws of a category are added up."""
+    """Returns a field as [rows, n]. A category with several indices, such as tags, gives the sum of their one-hots."""
     if not is_category(node):
         return node.reshape(len(node), -1)
     return jnp.sum(jax.nn.one_hot(node.index.reshape(len(node.index), -1), node.size, dtype=dtype), axis=1)
@@ -26,7 +26,7 @@ def joined(rows: Any, dtype: Any) -> Array:
 
 
 def crossed(rows: Any, dtype: Any) -> Array:
-    """Returns arms ⊗ (1, shared) for `Candidates`, since a shared part that is only appended changes no choice."""
+    """Returns arms ⊗ (1, shared) for `Candidates`. Appended shared features would shift every arm's score alike."""
     if not isinstance(rows, Candidates) or len(parts_of(rows)) == 1:
         return joined(rows, dtype)
     _check_narrow(rows, _width(rows.arms) * (1 + _width(rows.shared)))

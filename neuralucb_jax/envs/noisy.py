@@ -36,11 +36,12 @@ class _NormalContexts(Environment, kw_only=True):
 class Clicks(_NormalContexts, kw_only=True):
     """Rare clicks. An arm's logit is logit(rate) + 0.4 ε + effect · z, where ε is standard normal for each arm.
 
-    z has the variance 1, and is a sum of 8 units tanh(1.5 wᵀx) of the first half of the features, so nearly linear.
+    z has variance 1. It is a random linear combination of 8 units tanh(1.5 wᵀx) of the first half of the features, and
+    so is nearly linear.
 
     Args:
-        num_arms: K.
-        num_features: d.
+        num_arms: the number of arms.
+        num_features: the length of the context, which is standard normal.
         rate: the typical probability of a click.
         effect: how much the context matters. At 0 it says nothing, as in an A/B test.
     """
@@ -66,7 +67,7 @@ class Clicks(_NormalContexts, kw_only=True):
         return inner, outer * scale, offset - scale * sample.mean(axis=0)
 
     def _sizes(self) -> tuple[tuple[int, int], float]:
-        """Returns the features used and the units, and the spread of the arms' own logits."""
+        """Returns the number of features used and of hidden units, and the standard deviation of the arms' offsets."""
         return (-(-self.num_features // 2), 8), 0.4
 
     def _units(self, inputs: Array) -> Array:
@@ -96,8 +97,8 @@ class SharedLinear(_NormalContexts, kw_only=True):
     """Each arm's reward is its own linear function of the context, with a standard deviation near 0.5, plus noise.
 
     Args:
-        num_arms: K.
-        num_features: d.
+        num_arms: the number of arms.
+        num_features: the length of the context, which is standard normal.
         noise: the standard deviation of the rewards' normal noise.
     """
 
@@ -115,13 +116,13 @@ class SharedLinear(_NormalContexts, kw_only=True):
 
 
 class Revenue(_NormalContexts, kw_only=True):
-    """The arms are prices from 5 to 50. A visitor who is willing to pay w buys with the chance σ((w − price)/5)/2.
+    """The arms are prices from 5 to 50. A visitor willing to pay w buys with probability sigmoid((w − price)/5)/2.
 
     w is 20 exp(uᵀx/2) for a random unit vector u. A buyer pays the price times a log-normal basket whose mean is 1.
 
     Args:
         num_arms: the number of prices.
-        num_features: d.
+        num_features: the length of the context x, which is standard normal.
     """
 
     num_features: int = static(default=6)
@@ -141,11 +142,11 @@ class Revenue(_NormalContexts, kw_only=True):
 
 
 class Segments(Environment, kw_only=True):
-    """The context is a visitor's kind, one-hot. Each kind and arm has a click rate, uniform from 1% to 9%.
+    """The context is a visitor's segment, one-hot. Each segment and arm has a click rate, uniform from 1% to 9%.
 
     Args:
-        num_arms: K.
-        num_segments: the kinds of visitor.
+        num_arms: the number of arms.
+        num_segments: the number of segments.
     """
 
     num_arms: int = static(default=3)

@@ -45,11 +45,11 @@ class _InUnitBall(Environment, kw_only=True):
 
 
 class Linear(_InUnitBall, kw_only=True):
-    """h(x) = xᵀμ*, with a context per arm. The instance is μ*; it and the contexts are uniform in the unit ball.
+    """An arm with the context x pays xᵀμ* plus noise. The instance is μ*. It and each x are uniform in the unit ball.
 
     Args:
-        num_arms: K.
-        num_features: d.
+        num_arms: the number of arms.
+        num_features: the length of each arm's context.
         noise: the standard deviation of the rewards' normal noise.
     """
 
@@ -60,12 +60,12 @@ class Linear(_InUnitBall, kw_only=True):
 
 
 class Synthetic(_InUnitBall):
-    """The paper's three functions, with a context per arm. The contexts and a are uniform in the unit ball.
+    """The paper's three reward functions. Each arm's context x, and the hidden a, are uniform in the unit ball.
 
     Args:
         function: "square" for 10(xᵀa)², "quadratic" for xᵀAᵀAx with A_ij ~ N(0, 1), or "cosine" for cos(3xᵀa).
-        num_arms: K.
-        num_features: d.
+        num_arms: the number of arms.
+        num_features: the length of each arm's context.
         noise: the standard deviation of the rewards' normal noise.
     """
 

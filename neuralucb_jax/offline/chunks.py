@@ -34,7 +34,7 @@ def _on_host(name: str, column: Any) -> Any:
 def chunks(*columns: Any, interleaved: bool = False) -> Iterator[tuple[Any, ...]]:
     """Yields a piece of each column and then `valid`, which is False on a piece's padding.
 
-    An `interleaved` piece takes its rows at even steps through the whole log, so that any piece resembles it.
+    With `interleaved`, piece i of n takes every n-th row from row i on, so that each piece resembles the whole log.
     """
     total, values = num_rows(columns), sum(leaf.size for leaf in jax.tree.leaves(columns[0]))
     size = min(max(sizes.VALUES_IN_CHUNK * total // max(values, 1), 1), sizes.ROWS_IN_CHUNK, total)
@@ -51,7 +51,7 @@ def chunks(*columns: Any, interleaved: bool = False) -> Iterator[tuple[Any, ...]
 
 
 def eased_in(pieces: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    """Splits the first piece into parts that double, so that a learner is tested on new rows from the start."""
+    """Splits the first piece into parts of doubling size, so that a learner sees its errors on new rows early."""
     *columns, valid = next(pieces)
     part = np.arange(len(valid)) % (len(valid) // tuning.WARM_START_FIRST_ROWS + 1)
     for doublings in range(int(part.max()).bit_length() + 1):

@@ -57,7 +57,7 @@ def _doubly_robust(rounds: Rounds) -> tuple[float, float]:
 
 
 def _direct(rounds: Rounds) -> tuple[float, float]:
-    """The model's noise comes from the same residuals that the doubly robust estimate sums, and so does the error."""
+    """Reports the doubly robust standard error, since the model's noise comes from the same residuals."""
     return float(rounds.expected.mean()), _doubly_robust(rounds)[1]
 
 
@@ -70,7 +70,7 @@ def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
     inverse = np.linalg.pinv(centred / (scale := np.abs(controls).max(axis=0) + 1e-30), rcond=tuning.LEAST_CONTROL)
     inverse /= scale[:, None]
     terms = terms - controls @ (inverse @ terms)
-    # The jackknife's error allows for the two fitted numbers, which a few heavy rounds may have decided.
+    # The jackknife standard error allows for fitting a and b, which a few rounds with large weights may dominate.
     leverage = 1 / len(terms) + np.sum(centred * inverse.T, axis=1)
     influence = (1 / len(terms) - controls.mean(axis=0) @ inverse) / np.maximum(1 - leverage, 1e-9)
     stderr = float(np.linalg.norm(influence * (terms - terms.mean())))
@@ -81,9 +81,9 @@ def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
 
 
 def unseen_error(weights: np.ndarray, rewards: np.ndarray) -> float:
-    """Returns the error that a few more rare rewards would bring, of a typical size and weight.
+    """Returns the standard error that a few more rare rewards, of a typical size and weight, would add.
 
-    Where rewards are rare, few of them also means a small spread. The remedy follows Agresti and Coull (1998).
+    A sample with few of the rare rewards also underestimates the variance. This follows Agresti and Coull (1998).
     """
     return (
         (tuning.IMAGINED_ROUNDS * _typical((rewards - rewards.mean()) ** 2)) ** 0.5 * _typical(weights) / len(weights)
@@ -91,7 +91,7 @@ def unseen_error(weights: np.ndarray, rewards: np.ndarray) -> float:
 
 
 def _typical(sizes: np.ndarray) -> float:
-    """Returns the mean of some sizes, in which each counts as much as it is large."""
+    """Returns the size-weighted mean Σx² / Σx, which ignores the values near 0."""
     return float(sizes @ sizes / sizes.sum()) if sizes.any() else 0.0
 
 

@@ -47,8 +47,8 @@ def evaluate(
     from these rows.
 
     Args:
-        agent: any pytree with `select`, and with `update` for "replay". Unless `probabilities` is defined beside its
-            `select`, that is called several times for each row.
+        agent: any pytree with `select`, and with `update` for "replay". Unless the class that defines `select`, or a
+            subclass of it, also defines `probabilities`, they are estimated by calling `select` several times a row.
         state: the agent's state. It is not changed.
         contexts: [rows, ...] in every leaf, each as `select` takes it.
         actions: [rows], what the logging policy played.
@@ -59,7 +59,7 @@ def evaluate(
             whose interval is never wider than that of "ips", or "direct", which trusts a fitted model of the rewards.
             For a learning agent, "replay", which keeps the rounds where it agrees with the logs.
         mask: [rows, arms], True where an arm could be played.
-        key: the randomness of "replay", of fitted models and of those calls. By default a fixed one.
+        key: the PRNG key for "replay", for the fitted models and for the calls of `select`. By default a fixed one.
     """
     check_choice("method", method, METHODS)
     evaluation = Evaluation(agent, state, contexts, actions, rewards, propensities, mask, key)
@@ -111,13 +111,13 @@ class Evaluation:
 
     @functools.cached_property
     def _own(self) -> np.ndarray:
-        """[3, rows]: the agent's probability and mean of the logged action, and its mean over its own choices."""
+        """[3, rows]: the logged action's probability and predicted reward, and the reward that the agent expects."""
         parts = [_reduced(actions, policy, mean) for (*_, actions), policy, mean in self._scored(slice(None))]
         return np.concatenate(parts, axis=1)[:, : len(self._actions)]
 
     @functools.cached_property
     def _fitted(self) -> np.ndarray:
-        """[4, rows]: the same with a fitted model's means, and then the estimated propensity."""
+        """[4, rows]: as `_own` but with a fitted model's predicted rewards, and then the estimated propensity."""
         count, folds = len(self._actions), models.folds_of(len(self._actions))
         width = models.features_of(jax.tree.map(lambda x: x[:1], self._contexts)).size + 3 * self._masks.shape[1]
         size = min(count, tuning.MODEL_ROWS, sizes.VALUES_IN_MODEL // width)

@@ -1,8 +1,8 @@
 """Models of the logging policy and of the rewards, for logs that lack propensities and for the direct method.
 
 They are cross-fitted: the rows are dealt into folds, and each fold is predicted by models that never saw it. A model is
-linear first, and then gains a hidden layer. Both stages keep the weights that did best on another fold, so a model is
-only as flexible as the logs bear out.
+linear first, and then gains a hidden layer. Both stages use early stopping on another fold, so a model is only as
+flexible as the logs support.
 """
 
 from typing import Any, NamedTuple

@@ -18,9 +18,9 @@ from neuralucb_jax.offline.chunks import chunks
 def thinning_floor(propensities: np.ndarray, num_arms: np.ndarray, rewards: np.ndarray) -> float:
     """Returns the c for which a round is kept with the chance c / propensity, and warns of any bias that it risks.
 
-    With c at the least propensity, the kept actions look uniform and replay is unbiased, but one rare action leaves
-    hardly any rounds. A higher c keeps about c · rows, and misses a share of the actions that are rarer. This c has the
-    least squared error: that of missing this share of typical rewards, plus the variance of the kept rounds' mean.
+    With c at the smallest propensity, the kept actions are uniform and replay is unbiased, but one rare action leaves
+    hardly any rounds. A higher c keeps about c · rows, and undersamples the actions whose propensity is below it. The
+    chosen c minimises the estimated squared error: the square of that bias, plus the variance of the kept rounds' mean.
     """
     floors = np.unique(np.quantile(propensities, np.linspace(0, 1, tuning.REPLAY_FLOORS), method="lower"))
     # Two estimates of the missed share: the rare rounds' weight that is cut off, and the weight that is not there.

@@ -28,8 +28,8 @@ _in_place = functools.partial(compiled, donate_argnames="state")
 def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
-    A network's agent goes over them twice: to train, and to build Z at the trained θ. Unless it has a discount, it
-    trains on them in a mixed order, so that the last rows count no more than the first.
+    An agent with a network makes two passes: one to train, and one to build Z at the trained θ. Unless it has a
+    discount or is `NeuralUCB.paper`, it trains in an interleaved order, so that late rows count no more than early.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 

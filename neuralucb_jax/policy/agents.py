@@ -1,4 +1,4 @@
-"""Fits an agent to a policy's arms, and spells a built-in one in JSON."""
+"""Adapts an agent to a policy's arms, and converts a built-in one to JSON and back."""
 
 import dataclasses
 from typing import Any
@@ -45,7 +45,7 @@ def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary
 
 
 def exploring(agent: Any, epsilon: float | None) -> Any:
-    """Gives an agent a share of random choices. None is a little, unless its rule has some chance already."""
+    """Sets the agent's share of random choices. None means `POLICY_EPSILON`, unless its rule is random already."""
     if epsilon is None:
         explores = type(agent.rule) is not UCB or agent.rule.epsilon > 0
         return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON))
@@ -81,7 +81,7 @@ def takes_raw_inputs(agent: Any) -> bool:
 
 
 def embeds(agent: Any) -> bool:
-    """Says whether an agent takes a large vocabulary, or makes a column of each value."""
+    """Says whether an agent embeds categories. Otherwise it needs a one-hot column for each value."""
     if members := given_members(agent):
         return all(map(embeds, members))
     return isinstance(agent, Auto) or (isinstance(agent, NeuralUCB) and not isinstance(agent.network, NTKMLP))

@@ -1,4 +1,4 @@
-"""Estimates what a policy will be worth, from a trial that learns from some of the logs and is judged on the rest."""
+"""Estimates a policy's value: a trial policy learns from some of the logs, and is evaluated on the held-out rest."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Appraisal(NamedTuple):
     logging: Estimate
     best_arm: Estimate
     best_arm_name: Name
-    direct: Estimate | None  # the policy's by the direct method, where the propensities had to be estimated
+    direct: Estimate | None  # the policy's value by the direct method, only if the propensities were estimated
     warnings: list[str]
 
 
@@ -86,7 +86,7 @@ def appraise(snapshot: Snapshot, log: Log) -> Appraisal | None:
             warnings.simplefilter("always", UserWarning)
             estimates.append(evaluation.estimate("shrunk_doubly_robust"))
         notes += [f"Warning for {name}: {warning.message}" for warning in caught]
-    with warnings.catch_warnings(action="ignore"):  # they would be the same again
+    with warnings.catch_warnings(action="ignore"):  # they would repeat the policy's warnings above
         direct = whole.estimate("direct") if propensities is None else None
     return Appraisal(estimates[0], logging, estimates[1], arms.names[arms.keys[best]], direct, notes)
 

@@ -20,13 +20,13 @@ _WHOLE, _FRACTION = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?", re.ASCII), re.compi
 
 @dataclasses.dataclass(frozen=True)
 class Arms:
-    """The arms, each under the key of its name. It is immutable.
+    """The arms, each under the key that `key_of` makes of its name. It is immutable.
 
     Attributes:
-        names: in the order of the agent's actions.
-        dropped: the keys of the arms that there once were, whose feedback may still come.
-        encoder: of an arm's features, or None if arms have none.
-        features: each arm's, as last given or logged.
+        names: the arms' names, in the order of the agent's actions.
+        dropped: the keys of the dropped arms, whose rewards may still arrive.
+        encoder: the encoder of an arm's features, or None if arms have none.
+        features: each arm's features, as last given or logged.
     """
 
     names: Mapping[str, Name]
@@ -36,7 +36,7 @@ class Arms:
 
     @functools.cached_property
     def actions(self) -> dict[str, int]:
-        """Each key's place."""
+        """The agent's action for each key."""
         return {key: action for action, key in enumerate(self.names)}
 
     @functools.cached_property
@@ -50,7 +50,7 @@ class Arms:
         return np.stack([self.encode(self.names[key], self.features[key]) for key in self.names])
 
     def find(self, name: Any) -> str:
-        """Returns the key of an arm that there is or was."""
+        """Returns the key of a current or a dropped arm, and raises for any other name."""
         if (key := key_of(as_name(name))) not in self.names and key not in self.dropped:
             remedy = "Add it with add_arms" + ", or offer it with its features" * bool(self.encoder)
             raise ValueError(f"There is no arm {name!r}. The arms are {listed(self.names.values())}. {remedy}.")
@@ -118,7 +118,7 @@ def keyed(arms: Any) -> dict[str, Name]:
 
 
 def names_in_log(cells: Iterable[Any]) -> list[Name]:
-    """Reads arms' names from a column's distinct cells. They are numbers if all are, in any format."""
+    """Reads arms' names from a column's distinct cells. If every cell is a plain number, the names are numbers."""
     texts = [unescaped(str(cell).strip()) for cell in cells]
     if not all(_WHOLE.fullmatch(text) or (_FRACTION.fullmatch(text) and str(float(text)) == text) for text in texts):
         return list(texts)

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """The arms of one request, by the agent's actions."""
+    """The arms on offer in one request. `keys[action]` is the key of the arm that an action stands for."""
 
     keys: Sequence[str]
     names: Mapping[str, Name]
@@ -44,7 +44,7 @@ class _Offer(NamedTuple):
 
 
 def choose(snapshot: Snapshot, count: Callable[[], int], record: Any, offered: Any) -> Choice:
-    """Makes one choice. `count` numbers it, and is called only once the request has proved sound."""
+    """Makes one choice. `count` returns its serial number, and is called only after the request has been checked."""
     record, offer = snapshot.encoder.clean(record), _offer(snapshot.arms, offered)
     packed = snapshot.encoder.encode(record)
     seeds = np.array(_seeds(snapshot, count(), packed), np.uint32)
@@ -66,7 +66,7 @@ def choose_all(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[list
 
 
 def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...]:
-    """The record enters the key, so that servers which loaded one file do not all explore at the same requests."""
+    """Seeds a choice. The record's hash is included, so servers that loaded one file do not explore in step."""
     return snapshot.seed, count % 2**32, zlib.crc32(packed.tobytes())
 
 

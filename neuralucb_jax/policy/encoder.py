@@ -38,9 +38,9 @@ class Encoder:
 
     Attributes:
         fields: in the order of the columns.
-        missing: the folded texts that stand for a missing value.
+        missing: the strings that stand for a missing value, as `fold` normalises them.
         mark: the decimal mark of a number given as text, where either would fit.
-        has_intercept: a 1 follows the numbers. It always does if there are no others.
+        has_intercept: whether a constant 1 follows the numbers. If there are no numeric fields, it always does.
     """
 
     fields: tuple[Field, ...]

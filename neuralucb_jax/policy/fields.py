@@ -14,7 +14,7 @@ from neuralucb_jax.policy.values import as_number, as_scalar, as_vector, digest_
 
 @dataclasses.dataclass(frozen=True)
 class Number:
-    """A quantity, which enters as (value − centre) / scale. A missing one becomes `fill`, and may raise a flag."""
+    """A quantity, encoded as (value − centre) / scale. A missing one becomes `fill`. `has_flag` adds an indicator."""
 
     name: str
     fill: float
@@ -24,7 +24,7 @@ class Number:
 
     @property
     def width(self) -> int:
-        """How many numbers it makes."""
+        """The length of its encoding."""
         return 1 + self.has_flag
 
     def clean(self, value: Any, missing: Collection[str], mark: str) -> float | None:
@@ -54,7 +54,7 @@ class Vector:
 
     @property
     def width(self) -> int:
-        """How many numbers it makes."""
+        """The length of its encoding."""
         return len(self.fill) + self.has_flag
 
     def clean(self, value: Any, missing: Collection[str], mark: str) -> list[float | None] | None:
@@ -98,7 +98,7 @@ class Vocabulary:
         return as_scalar(value)
 
     def row_of(self, key: str) -> int:
-        """Looks up a value's key."""
+        """Returns the row for a value's key."""
         if not key:
             return 0
         digest = digest_of(key)
@@ -126,7 +126,7 @@ class Vocabulary:
     def encode_all(
         self, cells: list[Any], codes: np.ndarray, missing: Collection[str], learns: bool
     ) -> tuple[Self, np.ndarray]:
-        """Encodes a column from its distinct `cells`, and each row's place among them. It may learn them first."""
+        """Encodes a column from its distinct `cells` and each row's index into them. If it `learns`, it adds them."""
         keys = [key_of(as_scalar(cell), missing) for cell in cells]
         if learns:  # in the order of the rows, as updates would
             firsts = np.full(len(keys), len(codes))

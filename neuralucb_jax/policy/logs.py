@@ -43,7 +43,7 @@ def first_log(
     epsilon: float | None,
     seed: int,
 ) -> Iterator[tuple[Log, Snapshot, list[str]]]:
-    """Opens logs. It gives them with a policy that fits them and has learned nothing, and with notes on the columns."""
+    """Opens a new policy's logs. Yields the log, an untrained policy with its fields and arms, and notes on columns."""
     wishes = wishes_for(agent_for(agent, None, epsilon), categorical, capacity, missing)
     with open_table(logs, expected_names(named), is_limited=False) as source:
         left_out = find_each(drop, source.names, "drop")
@@ -110,7 +110,7 @@ def _in_order(names: dict[str, Name]) -> dict[str, Name]:
 
 
 def played(columns: Columns, roles: Roles) -> tuple[list[Name], np.ndarray]:
-    """Returns the arms' names as they are written, and each row's place among them."""
+    """Returns the distinct names in the action column, and each row's index into them."""
     cells, codes = columns.distinct(roles.action)
     names, spellings = names_in_log(cells), dict[str, str]()
     for name in names:
@@ -178,7 +178,7 @@ def learned(snapshot: Snapshot, columns: Columns, roles: Roles) -> Snapshot:
 
 
 def learned_all(snapshot: Snapshot, log: Log, progress: Callable[[int], Any] = int) -> Snapshot:
-    """Learns from a whole log, and tells `progress` of each part's rows."""
+    """Learns from a whole log, and calls `progress` with the number of rows in each part."""
     for columns in log.rounds(all_fields(snapshot)):
         snapshot = learned(snapshot, columns, log.roles)
         progress(len(columns))

@@ -1,4 +1,4 @@
-"""The library's one mutable object."""
+"""`Policy`, the library's one mutable object. It holds an immutable `Snapshot`, which each change replaces."""
 
 import os
 import reprlib
@@ -24,16 +24,17 @@ class Policy:
 
     Args:
         arms: the arms' names, or a dict from each name to a dict of that arm's features.
-        example: a typical record. Its numbers are quantities, its lists are vectors, and the rest are categories, as is
-            a whole number under a name such as "user_id". None is for a bandit without context.
+        example: a typical record. Its numbers are quantities, also when given as text, and its lists are vectors. The
+            rest are categories, as is a whole number under a name such as "user_id". None means no context.
         categorical: the fields that are categories even if they hold numbers.
-        capacity: the rows that each categorical field has for its values, or a dict of them by field. A field that
-            outgrows them shares rows among its later values. By default 64, or 131,072 for a name like an id's.
-        missing: the texts that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
+        capacity: the rows in the table that numbers a categorical field's values, or a dict of that by field. Once
+            they are used up, new values share a few rows. By default 64, or 131,072 for a name such as "user_id",
+            and fewer for an agent that takes categories as one-hot columns.
+        missing: the strings that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
         agent: any agent of this library, or its class. It needs no `num_arms`. None is `Auto`.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
-        seed: decides all that is random.
+        seed: the random seed, for the initial state and for every choice.
     """
 
     _snapshot: Snapshot
@@ -77,9 +78,9 @@ class Policy:
     ) -> Self:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
-        Every other column becomes a field of the records, except dates and ids that never repeat. A field's capacity is
-        by default about twice its values. Unless `agent` is an instance, rewards that are all 0 or 1 give it the
-        logistic loss. The arguments that are not listed here are those of `Policy`.
+        Every other column becomes a field of the records, except empty ones, dates, and ids that never repeat. A
+        categorical field's capacity is by default about twice the number of its distinct values. Unless `agent` is an
+        instance, it gets the logistic loss if all rewards are 0 or 1. The other arguments are those of `Policy`.
 
         Args:
             logs: a path, a data frame or a list of dicts, with a row for each round.
@@ -145,7 +146,7 @@ class Policy:
             self._snapshot = learned_all(self._snapshot, log)
 
     def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
-        """Adds arms by name, or with their features if arms have any. One that is there takes the new features."""
+        """Adds arms by name, or with their features if arms have any. An existing arm takes the new features."""
         with self._learning:
             self._snapshot = with_arms(self._snapshot, arms)
 
@@ -155,9 +156,9 @@ class Policy:
             self._snapshot = without_arms(self._snapshot, arms)
 
     def save(self, path: str | os.PathLike[str], *, serving_only: bool = False) -> None:
-        """Writes the policy to one file, without pickle. If this is interrupted, the last file stays whole.
+        """Writes the policy to one file, without pickle. If this is interrupted, the previous file stays intact.
 
-        With `serving_only`, the users' rows that it trains on are left out. That file chooses alike, but cannot learn.
+        With `serving_only`, the replay buffers are left out. That file makes the same choices, but cannot learn.
         """
         storage.save(path, self._snapshot._replace(num_choices=self._num_choices), serving_only)
 

@@ -24,13 +24,13 @@ _UNIX_TIME = re.compile(r"1\d{9}(\d{3}){0,3}(\.\d*)?|1\.\d+e\+1[58]")
 
 
 class Wishes(NamedTuple):
-    """What the user and the agent ask of the fields."""
+    """The options that decide the fields: the user's arguments, and what the agent needs of its inputs."""
 
     categorical: Sequence[str]
     capacity: int | Mapping[str, int] | None
     missing: frozenset[str]
-    standardises: bool  # the agent has no normaliser of its own
-    embeds: bool  # it can take a large vocabulary
+    standardises: bool  # the encoder standardises numbers, since the agent has no normaliser of its own
+    embeds: bool  # the agent embeds categories, so it can take a large vocabulary
 
     def encoders(
         self, shared: Sequence[Field], described: Sequence[Field] | None, num_arms: float, mark: str = "."
@@ -63,7 +63,7 @@ class Wishes(NamedTuple):
         return self.capacity
 
     def _narrowed(self, groups: list[list[Any]], budget: int, least: int) -> list[list[Any]]:
-        """Halves the widest vocabulary until the one-hot columns fit. A record's are multiplied by an arm's."""
+        """Halves the widest vocabulary until the record's one-hot columns times the arm's fit the `budget`."""
         while math.prod(map(_num_columns, groups)) > budget:
             free = [f for group in groups for f in group if isinstance(f, Vocabulary) and self._given(f.name) is None]
             if (
@@ -76,7 +76,7 @@ class Wishes(NamedTuple):
 
 
 def _num_columns(fields: Sequence[Field]) -> int:
-    """Counts an intercept twice, since the policy and the agent may each add one."""
+    """Counts the columns after one-hot encoding, with two intercepts, since policy and agent may each add one."""
     return 2 * bool(fields) + sum(f.capacity if isinstance(f, Vocabulary) else f.width for f in fields) or 1
 
 

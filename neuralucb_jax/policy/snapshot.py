@@ -1,4 +1,4 @@
-"""All that a policy knows at one moment, and the pure functions that make one moment from another."""
+"""A policy's immutable contents, and the pure functions that return changed copies of them."""
 
 import reprlib
 from collections.abc import Mapping
@@ -40,9 +40,9 @@ class Snapshot(NamedTuple):
     encoder: Encoder
     arms: Arms
     seed: int
-    roles: Mapping[str, str | None]  # what the first log called the columns of its feedback
+    roles: Mapping[str, str | None]  # the names of the action, reward and propensity columns in the first log
     num_late: int = 0
-    num_choices: int = 0  # when it was saved
+    num_choices: int = 0  # as of saving. `Policy` keeps the running count
     is_serving_only: bool = False
 
     @property
@@ -51,7 +51,7 @@ class Snapshot(NamedTuple):
         return Packings(self.encoder.packing, self.arms.encoder.packing if self.arms.encoder else None)
 
     def check_learns(self) -> None:
-        """Refuses to change a policy that has lost its replay buffer."""
+        """Raises if the policy cannot learn, because it was saved without its replay buffer."""
         if self.is_serving_only:
             raise ValueError("This policy was saved with serving_only=True, so it cannot learn. Load a whole one.")
 
@@ -65,7 +65,7 @@ def started(agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[
 
 
 def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any) -> Wishes:
-    """Collects what decides the fields."""
+    """Collects the user's options and the agent's needs, from which the fields are chosen."""
     return Wishes(as_names(categorical), capacity, missing_words(missing), not takes_raw_inputs(agent), embeds(agent))
 
 

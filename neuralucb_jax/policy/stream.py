@@ -18,9 +18,9 @@ class Stream:
 
     Args:
         source: the table.
-        missing: the folded cells that stand for a missing value.
-        as_text: the columns whose cells matter as they are written.
-        spared: as `Columns` takes it.
+        missing: the cells that stand for a missing value, as `fold` normalises them.
+        as_text: the columns that stay text even if they look like numbers.
+        spared: for some columns, the cells among `missing` that are real values there.
     """
 
     def __init__(
@@ -58,5 +58,5 @@ class Log(Stream):
         self.roles = roles
 
     def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
-        """Yields parts with the feedback."""
+        """Yields the log in parts, each with the columns of these fields and the action, reward and propensity."""
         return self.parts(fields, [name for name in self.roles if name])

@@ -40,7 +40,7 @@ def as_scalar(value: Any) -> str | int | float | None:
 
 
 def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> str:
-    """Spells equal values alike, such as 17, 17.0 and "17", or "DE" and " de". A missing one is ""."""
+    """Returns a key that equal values share, such as 17, 17.0 and "17", or "DE" and " de". A missing one gets ""."""
     if value is None or (text := fold(str(value))) in missing:
         return ""
     if not (match := _DECIMAL.fullmatch(text := TRUTHS.get(text, text))):
@@ -52,12 +52,12 @@ def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> st
 
 
 def digest_of(key: str) -> int:
-    """Returns 64 bits that stand for a key in every process, so that a saved policy holds no user's id."""
+    """Returns a 64-bit hash of a key that is the same in every process. A saved policy holds it in place of the key."""
     return int.from_bytes(hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest(), "little")
 
 
 def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> float | None:
-    """Reads a number, which may be given as text. Where both decimal marks fit that, `mark` is meant."""
+    """Reads a number, which may be given as text. If the text is valid with either decimal mark, `mark` is used."""
     if isinstance(value, str):
         if (text := fold(value)) in missing:
             return None

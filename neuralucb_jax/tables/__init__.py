@@ -1,1 +1,1 @@
-"""Reads the files that users bring. Only `words` and `limits` may be imported before a file is read."""
+"""Reads users' files. Only `words` and `limits` may be imported at start-up, since the other modules load Arrow."""

@@ -18,14 +18,14 @@ _THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}(e[+-]?\d+)?$"  # where a point may also
 
 
 class Table(NamedTuple):
-    """Columns in memory. Plain numbers are NumPy's, and the rest are still Arrow's."""
+    """Columns in memory: NumPy arrays for plain numbers, and Arrow arrays for the rest."""
 
     columns: dict[str, Any]
     rows: np.ndarray
     pointed: set[str]  # the columns of numbers whose text showed that the point is the decimal mark
 
     def take(self, wanted: np.ndarray) -> "Table":
-        """Keeps the rows at these places."""
+        """Keeps the rows at these indices."""
         columns = {
             n: c[wanted] if isinstance(c, np.ndarray) else c.take(as_arrow(wanted)) for n, c in self.columns.items()
         }
@@ -77,7 +77,7 @@ def read_whole(source: Source, as_text: Collection[str], missing: Collection[str
 
 
 def _plain_numbers(column: pa.ChunkedArray, missing: Collection[str]) -> tuple[np.ndarray, bool] | None:
-    """Returns the numbers, and whether they show the decimal mark. It is None if the text must be looked at."""
+    """Returns the numbers, and whether they prove that "." is the decimal mark. None leaves the column as text."""
     probe = column.slice(0, limits.PROBED_CELLS)
     if _cast(probe, missing) is None or (numbers := _cast(column, missing)) is None:
         return None
@@ -108,7 +108,7 @@ def _is_among(texts: Any, words: Collection[str]) -> Any:
 
 
 class Texts:
-    """A column of text as its distinct values, and each row's place among them."""
+    """A column of text as its distinct values, `written`, and each row's index into them, `codes`."""
 
     def __init__(self, column: pa.ChunkedArray, missing: Collection[str]) -> None:
         self._missing = missing
@@ -171,7 +171,7 @@ class Texts:
 
 
 def renumbered(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Closes the holes among some small whole numbers. It returns the new ones, and the old one for each."""
+    """Renumbers codes from 0 without gaps. Returns the new codes, and the old code for each new value."""
     is_used = np.bincount(codes) > 0
     return (np.cumsum(is_used, dtype=np.int32) - 1)[codes], np.flatnonzero(is_used)
 

@@ -1,4 +1,4 @@
-"""Decides what a table's cells mean: numbers, categories, vectors or gaps."""
+"""Decides what a table's cells mean: numbers, categories, vectors or missing values, which the code calls gaps."""
 
 import functools
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Columns:
         table: the cells.
         delimiter: of a text file, which hints at its decimal mark.
         missing: the folded cells that stand for a missing value.
-        mark: the decimal mark for columns that do not show theirs, if other rows of the file have.
+        mark: the decimal mark that other rows of the file showed. It is used for columns that do not show their own.
         spared: for some columns, the folded cells that are values there although they are among `missing`.
     """
 
@@ -104,7 +104,7 @@ class Columns:
         return self._texts[name]
 
     def distinct(self, name: str) -> tuple[list[Any], np.ndarray]:
-        """Returns a column's distinct cells as they are written, with None for a gap, and each row's place there."""
+        """Returns a column's distinct cells as written, with None for a gap, and each row's index into them."""
         if self._is_plain(name):
             values, codes = np.unique(self._plain(name), return_inverse=True)
             return [None if value != value else value for value in values], codes
@@ -187,7 +187,7 @@ class Columns:
         return "an ID" if hardly_repeats(len(self.texts(name).written), filled.mean() * len(self), least) else None
 
     def take(self, wanted: np.ndarray) -> "Columns":
-        """Keeps the rows at these places."""
+        """Keeps the rows at these indices."""
         return Columns(self.table.take(wanted), self._delimiter, self._missing, self._given_mark, self._spared)
 
     @functools.cached_property
@@ -228,7 +228,7 @@ class Columns:
 
 
 def _is_numeric(texts: Texts) -> bool:
-    """Half the filled cells look like amounts, or nearly all of many values do. The rest are then mistakes."""
+    """Says whether half the filled cells look like numbers, or nearly all distinct values do. The rest are typos."""
     is_number = ~np.isnan(texts.numbers["."]) | ~np.isnan(texts.numbers[","]) | texts.match(_WITH_SIGN)
     if (has_unit := texts.match(_WITH_UNIT) & ~is_number).sum() > limits.MANY_VALUES:
         units = pc.replace_substring_regex(texts.values.take(as_arrow(np.flatnonzero(has_unit))), r"[\d., '+-]", "")
@@ -247,5 +247,5 @@ def _evident_mark(columns: list[Texts], points: int = 0) -> str | None:
 
 
 def hardly_repeats(num_distinct: int, num_rows: float, least: int = limits.MANY_VALUES) -> bool:
-    """Says whether over `least` distinct values are nearly as many as the rows."""
+    """Says whether there are more than `least` distinct values, and nearly as many as there are rows."""
     return num_distinct > max(limits.DISTINCT_SHARE * num_rows, least)

@@ -37,7 +37,7 @@ class Logs(NamedTuple):
 
 class _Feature(NamedTuple):
     values: np.ndarray  # [rows] or [rows, width] numbers, or [rows] codes
-    size: int  # of a category, and otherwise 0
+    size: int  # the number of a category's values, or 0 for numbers
 
 
 def read_labelled(

@@ -1,4 +1,4 @@
-"""Opens CSV and its kin. chardet names the encoding, a sample shows the delimiter and the header, and Arrow parses."""
+"""Opens delimited text. chardet detects the encoding, a sample shows the delimiter and header, and Arrow parses."""
 
 import collections
 import contextlib
@@ -29,7 +29,7 @@ _NOT_TEXT = (
 
 
 def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bool, keeps_gaps: bool) -> Source:
-    """Looks at the form of the bytes that `opened` streams."""
+    """Detects the encoding, the delimiter and the header. Each call of `opened` returns a new binary stream."""
     telling, lines, has_quotes = _survey(opened, is_limited)
     encoding = chardet.detect(telling, include_encodings=_ENCODINGS, max_bytes=limits.BLOCK_BYTES)["encoding"]
     if encoding is None:
@@ -68,7 +68,7 @@ def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bo
 
 
 def _survey(opened: Callable[[], Any], is_limited: bool) -> tuple[bytes, int, bool]:
-    """Returns the first block that is more than ASCII, the number of lines, and whether any quotation mark occurs."""
+    """Returns the first block that is not plain ASCII, the number of lines, and whether any quotation mark occurs."""
     telling, size, lines, has_quotes = b"", 0, 0, False
     with opened() as stream:
         while block := stream.read(limits.BLOCK_BYTES):
@@ -114,7 +114,7 @@ class _Text:
     delimiter: str
     header: Header
     skipped: int  # the characters up to the end of the header
-    width: int  # of most rows, which may end in more empty cells than the header does
+    width: int  # the cells in most rows, which may have more trailing empty ones than the header
     has_quotes: bool
     keeps_gaps: bool
     notes: list[str]
@@ -198,7 +198,7 @@ class _Text:
         return batch, count
 
     def _mended(self, row: int, line: str) -> list[str]:
-        """Returns the cells of a row of another length, if it differs only in empty ones, and none if it is blank."""
+        """Pads or trims a row whose length differs only by trailing empty cells. A blank row gives no cells."""
         cells = next(_records([line], self.delimiter, strict=False), (0, [line]))[1]
         size = len(self.header.cells)
         if not is_filled(cells):

@@ -39,8 +39,8 @@ def open_table(
     Args:
         table: a path, a data frame of pandas, Polars or Arrow, a dict of columns, or a list of records.
         expected: names of columns. A row that holds one is taken as the header.
-        is_limited: refuses a file that is too large to be read whole.
-        keeps_gaps: a row of text whose cells are all empty is a row. Otherwise it is skipped, as an empty line is.
+        is_limited: whether to refuse a file that is too large to be read whole.
+        keeps_gaps: whether to keep a text file's rows whose cells are all empty. Otherwise they are skipped.
     """
     try:
         with contextlib.ExitStack() as stack:

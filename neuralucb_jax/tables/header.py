@@ -18,7 +18,7 @@ class Header(NamedTuple):
     """The row that names the columns."""
 
     row: int
-    cells: list[str]  # less the empty ones at the end, where nothing stands under them
+    cells: list[str]  # without the trailing empty ones, unless their columns hold data
     has_title: bool
 
     def wrong_length(self, row: int, count: int) -> ValueError:
@@ -35,7 +35,7 @@ def is_filled(cells: Sequence[str]) -> bool:
 
 
 def row_naming(sample: list[Record], names: Sequence[str]) -> int | None:
-    """Returns the place of the first row that holds one of the names, and is as wide as a table's would be."""
+    """Returns the index of the first row that holds one of the names, and has enough cells to be a header."""
     least = min(max((sum(map(bool, cells)) for _, cells in sample), default=0), 2)
     rows = (set(map(fold, cells)) - {""} for _, cells in sample)
     return next((index for index, cells in enumerate(rows) if len(cells) >= least and spelling(names, cells)), None)
@@ -63,7 +63,7 @@ def find_header(sample: list[Record], expected: Sequence[str]) -> Header:
 
 
 def _is_data(cells: list[str], body: list[list[str]]) -> bool:
-    """All but the last cell are numbers, or every cell is a number or comes again in its column."""
+    """Says whether a row is data: all but its last cell are numbers, or each is a number or recurs in its column."""
     numbers = [bool(_LIKE_A_NUMBER.fullmatch(fold(cell))) for cell in cells]
     recurring = [any(other[index : index + 1] == [cell] for other in body) for index, cell in enumerate(cells)]
     return all(numbers[:-1] or numbers) or all(map(max, numbers, recurring))

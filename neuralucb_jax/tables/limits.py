@@ -3,7 +3,7 @@
 # For a file that is read whole. Beyond these, reading would take more memory than a laptop has.
 MAX_BYTES = 2**30
 MAX_CELLS = 50_000_000
-MAX_TEXT_BYTES = 2**29  # of the cells that are not plain numbers, which a Parquet file may hold in a few kilobytes
+MAX_TEXT_BYTES = 2**29  # of the cells that are not plain numbers, once unpacked. Parquet may pack that into kilobytes
 MAX_ONE_HOT = 2_000
 MAX_MATRIX_CELLS = 500_000_000
 
@@ -15,11 +15,11 @@ MAX_NUMBER = 1e18  # its square is still a float32
 
 # How much is read at once.
 BLOCK_BYTES = 2**22  # of text
-FIRST_BLOCK_BYTES = 2**16  # which shows what the columns hold
+FIRST_BLOCK_BYTES = 2**16  # the first block is small, since it is parsed as text to find the columns' types
 CELLS_IN_PIECE = 2**19
-ROWS_UNPACKED = 64  # of a Parquet column whose strings each repeat the one before, and so may unpack to any size
+ROWS_UNPACKED = 64  # in a batch of a Parquet file with delta-encoded strings, which may unpack to any size
 
-# The samples from which a file's form is told: enough to get past any title, and quick to read several times.
+# The samples from which a file's layout is detected: enough to get past any title, and quick to read several times.
 HEAD_CHARACTERS = 2**19
 SAMPLE_ROWS = 200
 HEADER_SLACK = 5  # a header may lie this many rows below the first full one, under a title that is itself a table
@@ -28,14 +28,14 @@ JUDGED_ROWS = 10_000  # from which a column is found to hold numbers, dates or t
 PROBED_CELLS = 32  # of a column, which are tried as numbers before all of it is
 
 MANY_VALUES = 20  # up to this many, dates and values that never repeat may still be useful categories
-DISTINCT_SHARE = 0.9  # a column with more distinct values than this share of its rows names them, and says nothing
+DISTINCT_SHARE = 0.9  # a column with more distinct values than this share of its rows is taken for a row id
 NUMBERS_PER_WORD = 10  # where numbers or dates outnumber the distinct words this much, the words are mistakes
 FEW_UNITS = 3  # numbers with up to this many different words beside them are amounts with units, and not codes
 
-# When a column of a log gives the action away.
-LEAK_ROWS = 50_000  # that are looked at
-LEAK_ENTRIES = 32  # of a vector, likewise
+# The test for leakage: a column of a log that gives the action away.
+LEAK_ROWS = 50_000  # the most rows that are tested
+LEAK_ENTRIES = 32  # the most entries of a vector that are tested
 LEAK_REPEATS = 10  # with fewer rows for an arm or a value, they may go together by chance
-LEAK_BINS = 4  # for each arm, into which a quantity is cut
+LEAK_BINS = 4  # a numeric column is cut into this many quantile bins for each arm
 LEAK_NATS, LEAK_STDERRS = 0.05, 4  # by which the column must predict the action better than the propensities do
 LEAK_UNEXPLAINED = 0.05  # without propensities, the action must explain all but this share of a quantity's variance

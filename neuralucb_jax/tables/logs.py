@@ -1,4 +1,4 @@
-"""The columns of a log: which hold the feedback, and which must not be taken for context."""
+"""Finds a log's feedback columns (action, reward and propensity), and refuses columns that leak the action."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -116,7 +116,7 @@ def _is_leak(values: np.ndarray, is_category: bool, actions: np.ndarray, propens
     num_arms = int(actions.max(initial=0)) + 1
     if len(distinct) < 2 or len(values) < limits.LEAK_REPEATS * num_arms:
         return False
-    if propensities is None or (propensities < 1).any():  # a logging policy without chance may follow one column
+    if propensities is None or (propensities < 1).any():  # a deterministic logging policy may follow one column
         pairs = len(np.unique(codes * num_arms + actions))
         if pairs == num_arms and np.sort(np.bincount(codes))[-2] >= limits.LEAK_REPEATS:
             return True  # each arm has one value
@@ -125,8 +125,8 @@ def _is_leak(values: np.ndarray, is_category: bool, actions: np.ndarray, propens
         return not is_category and bool(np.var(values - means[actions]) < limits.LEAK_UNEXPLAINED * np.var(values))
     if not is_category and len(distinct) > (bins := limits.LEAK_BINS * num_arms):
         codes = np.searchsorted(np.nanquantile(values, np.arange(1, bins) / bins), values)
-    # Nothing that was known before the choice predicts it better than its propensity does. Each row's action is
-    # predicted from the other rows with the same value.
+    # Nothing known before the choice can predict the action better than its propensity does. So compare the two by
+    # log-likelihood, predicting each row's action from the other rows with the same value.
     pair = np.unique(codes * num_arms + actions, return_inverse=True)[1]
     shares = (np.bincount(actions) / len(actions))[actions]
     # If some arms' rows were taken out of the log, the others are more likely there than their propensities say.

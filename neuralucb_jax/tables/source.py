@@ -17,14 +17,14 @@ class Batch(NamedTuple):
     rows: np.ndarray
 
     def take(self, wanted: np.ndarray) -> "Batch":
-        """Keeps the rows at these places."""
+        """Keeps the rows at these indices."""
         data = self.data.take(as_arrow(wanted))
         return Batch(pa.table(list(map(compacted, data.columns)), data.column_names), self.rows[wanted])
 
 
 @dataclasses.dataclass
 class Hints:
-    """What earlier rows have shown, so that a parser of text can make numbers of later ones at once."""
+    """The column types that earlier rows have shown, so that the CSV parser can read later ones straight as numbers."""
 
     types: dict[int, pa.DataType] = dataclasses.field(default_factory=dict)  # by the column's place
     nulls: list[str] = dataclasses.field(default_factory=list)
@@ -36,8 +36,8 @@ class Source:
 
     names: list[str]
     read: Callable[[], Iterator[Batch]]
-    num_rows: int  # of text, it counts the lines
-    width: int  # the values in a row, with each entry of a list
+    num_rows: int  # for a text file it is an estimate, from the number of lines
+    width: int  # the number of values in a row, counting each entry of a list
     delimiter: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)  # on what was skipped
     hints: Hints = dataclasses.field(default_factory=Hints)
@@ -55,7 +55,7 @@ class Source:
 
     def sample(self) -> Batch:
         """Returns rows from all over the table: all of them, unless they are too many to hold."""
-        # Unlike every n-th row, a fixed draw cannot fall in step with a pattern in the file.
+        # Random rows with a fixed seed, since every n-th row could fall in step with a pattern in the file.
         random, kept, share = np.random.default_rng(0), [], 0.0
         for batch in self.pieces():
             row_bytes = max(batch.data.nbytes / len(batch.rows), 1)

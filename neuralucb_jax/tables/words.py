@@ -20,7 +20,7 @@ WRITTEN_WITH = {
     ".": _NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?",
     ",": _NUMBER.format(point=",", group="."),
 }
-# What to replace, in this order, to leave the notation that every parser knows.
+# The replacements, in this order, that turn a number with each decimal mark into one that `float` and Arrow parse.
 TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark, other in (".,", ",.")}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
@@ -33,7 +33,7 @@ _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
 
 def fold(text: str) -> str:
-    """Takes out the differences that people do not mean: case, spacing, and how an accent is encoded."""
+    """Normalises text for comparison, so that case, spacing and the encoding of an accent do not matter."""
     return " ".join(unicodedata.normalize("NFKC", text).translate(_INVISIBLE).casefold().split())
 
 
@@ -49,7 +49,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
-    """Takes one name, or none, where several may be given."""
+    """Returns a list of names, given one name, several or None."""
     return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
@@ -86,7 +86,7 @@ def find_each(names: str | Iterable[str] | None, present: Sequence[str], option:
 
 
 def escaped(text: str) -> str:
-    """Returns a cell that a spreadsheet shows as text."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 

@@ -1,6 +1,7 @@
-"""LinUCB's guarantees, for |x| ≤ B, |μ*| ≤ W, |μ*ᵀx| ≤ 1 and σ-sub-Gaussian noise.
+"""LinUCB's guarantees, for contexts |x| ≤ B, true weights |μ*| ≤ W, rewards |μ*ᵀx| ≤ 1 and σ-sub-Gaussian noise.
 
-σ, W and δ come as a `ConfidenceRadius`. `num_rounds` may be an array, so that a bound can be drawn over a curve.
+d is `num_features`, λ is `regularization`, B is `context_norm`, and t or T is `num_rounds`, which may be an array, so
+that a bound can be drawn over a curve. σ, W and the failure probability δ come as a `ConfidenceRadius`.
 """
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from neuralucb_jax.rules.radius import ConfidenceRadius
 @numerics
 @exact
 def suggested_regularization(radius: ConfidenceRadius) -> Array:
-    """Returns λ = σ²/W²."""
+    """Returns λ = σ²/W², where σ is `radius.noise` and W is `radius.norm`."""
     return jnp.square(radius.noise / check_number("radius.norm", radius.norm, "(0, inf)"))
 
 
@@ -41,7 +42,7 @@ def beta(
     radius: ConfidenceRadius,
     context_norm: ArrayLike = 1.0,
 ) -> Array:
-    """Returns β_t in closed form. An agent's `state.gamma ** 2` is the tighter one, from the log-determinant itself."""
+    """Returns the squared confidence radius β_t, from `log_det_bound`. An agent's `state.gamma ** 2` is tighter."""
     return radius(log_det_bound(num_rounds, num_features, regularization, context_norm), regularization) ** 2
 
 

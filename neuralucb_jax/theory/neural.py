@@ -1,4 +1,8 @@
-"""The neural tangent kernel, and NeuralUCB's guarantee."""
+"""The neural tangent kernel, and NeuralUCB's guarantee.
+
+T is `num_rounds`, K is `num_arms`, m is the network's `width`, L is its `depth`, λ is `regularization`, S is the
+rewards' `norm`, and C is `optimization_constant`.
+"""
 
 import functools
 from typing import Any
@@ -22,7 +26,7 @@ from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, sta
 def ntk(contexts: ArrayLike, depth: int, *, mirrored: bool = False) -> Array:
     """Returns H [n, n] for `contexts` [n, features]: the limit of `empirical_ntk` as an `NTKMLP` grows wide.
 
-    With `mirrored` it returns H̃ᴸ, which is the limit under the paper's mirrored start.
+    With `mirrored` it returns the limit under the paper's mirrored initialisation, which the paper calls H̃ᴸ.
     """
     rows = _as_rows(contexts)
     rows = rows.reshape(len(rows), -1)
@@ -53,7 +57,7 @@ def effective_dimension(gram: ArrayLike, regularization: ArrayLike) -> Array:
 @numerics
 @exact
 def smallest_eigenvalue(gram: ArrayLike) -> Array:
-    """Returns λ₀. The theorem needs it above 0, which holds when no two contexts are parallel."""
+    """Returns λ₀, the least eigenvalue of `gram`. The theorem needs λ₀ > 0, which holds if no contexts are parallel."""
     return jnp.linalg.eigvalsh(_as_square(gram))[0]
 
 
