@@ -101,6 +101,11 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     policy.learn("next.csv")
     assert_same(nj.Policy.load("policy.npz").state, policy.state)
     assert "--agent" in command("fit next.csv --resume policy.npz --agent auto")[2]
+    policy.drop_arms(["medium"])
+    policy.save("fewer.npz")
+    found = json.loads(command(f"fit logs.csv --resume fewer.npz {line}")[1])
+    best = found["held_out"]["policy"]  # the two arms that are left suit two records in three
+    assert found["late"] == np.sum(frame.action == "medium") and abs(best["value"] - 0.1 - 1.4 / 3) < 3 * best["stderr"]
     Path("records.csv").write_text("country,tokens,user_id,text\n,,,\nXX,5,123456,\n")
     assert len(command("choose policy.npz records.csv")[1].splitlines()) == 3
     Path("records.csv").write_text("country,tokens,user_id,text\nDE,1,1,\nDE,many,1,\n")
@@ -115,6 +120,15 @@ def test_logs_without_propensities_or_context_are_fitted_and_the_estimates_are_l
     labels = ("estimated propensities", "direct method", "hidden confounding", "arm, 'medium'", "5% of its choices")
     assert all(label in out for label in labels)
     assert nj.Policy.load("policy.npz").select(arms=["small", "medium"]).arm == "medium"
+
+
+def test_fit_replaces_no_other_archive_and_resumes_under_no_other_agent(command):
+    logs(100).to_csv("logs.csv", index=False)
+    np.savez("data.npz", x=[1])
+    assert "is no policy" in command("fit logs.csv --out data.npz")[2] and np.load("data.npz")["x"] == 1
+    nj.Policy(["a", "b"], agent=nj.NeuralUCB).save("p.npz")
+    for name in ("neural-greedy", "neural-softmax", "neural-ucb-logistic"):
+        assert "not built with this --agent" in command(f"fit logs.csv --resume p.npz --agent {name}")[2]
 
 
 def test_choose_gives_a_row_for_every_line_of_a_single_column(command):
@@ -133,6 +147,7 @@ def test_linucb_gets_an_intercept_on_a_built_in_task():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("run wheel --agents auto-logistic", "needs rewards from 0 to 1"),
         ("run whel", "Did you mean 'wheel'"),
         ("run wheel --agents linucb", "Did you mean 'lin-ucb'"),
         ("run $a_{b$.csv --label z", "no column 'z'"),

@@ -169,10 +169,22 @@ def test_select_batch_counts_each_pick_as_if_it_were_observed(covariance, rows):
         state = agent.observe(state, context, action, rewards[0])
 
 
-@pytest.mark.quick("2-0.99")
-@pytest.mark.parametrize(("num_arms", "discount"), [(None, 1.0), (2, 0.99), (ARMS, 1.0)])
-def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
-    agent = nj.NeuralUCB(num_arms, discount=discount, normalize=False, exploration=1, regularization=1, **SMALL)
+def test_a_batch_of_large_raw_contexts_has_the_bonuses_of_a_float64_solve():
+    agent, x = nj.LinUCB(2), 1e3 * np.random.default_rng(0).normal(size=(20, 2))
+    batch = agent.select_batch(KEY, agent.init(KEY, x[0]), x)
+    for row, arm in np.ndindex(20, 2):
+        picked = x[:row][np.asarray(batch.action[:row]) == arm]
+        assert batch.bonus[row, arm] ** 2 == pytest.approx(variances(np.eye(2) + picked.T @ picked, x[[row]])[0], 5e-3)
+
+
+@pytest.mark.quick("2-0.99-8", "3-1.0-80")
+@pytest.mark.parametrize(
+    ("num_arms", "discount", "width"), [(None, 1.0, 8), (2, 0.99, 8), (ARMS, 1.0, 8), (ARMS, 1.0, 80), (ARMS, 0.99, 80)]
+)
+def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount, width):
+    """At the larger width, Z's blocks are updated one after another."""
+    settings = {**SMALL, "network": MLP((width,))}
+    agent = nj.NeuralUCB(num_arms, discount=discount, normalize=False, exploration=1, regularization=1, **settings)
     contexts, actions, rewards = feedback(agent, 151)
     start, actions = agent.init(KEY, contexts[0]), actions % 2
     every = np.asarray(jax.vmap(agent.gradients, (None, 0))(start, contexts), float)

@@ -127,6 +127,7 @@ def test_update_is_observe_and_then_train_when_due():
         agent.train(agent.observe(due, *row)),
     )
     assert_same(agent.train(due, 0), due)
+    assert_same(agent.train(due, np.uint8(20)), agent.train(due, 20))
     assert_same(agent.train(trained(agent, 0)), trained(agent, 0))
 
 

@@ -36,9 +36,23 @@ def test_a_rollout_for_cuda_has_one_loop_whose_length_is_not_fixed(name):
     assert dynamic_tests(seeds, "cuda") == 1 < dynamic_tests(seeds, "cpu")
 
 
+def test_a_large_buffer_is_not_read_at_every_training():
+    agent = nj.NeuralUCB(ARMS, buffer_size=10**6)
+    assert not rollouts.keeps_a_schedule(agent, False, jax.eval_shape(agent.init, KEY, jnp.zeros(4)))
+
+
 def test_an_update_for_cuda_trains_only_when_that_is_due():
     agent, context = AGENTS["neural"], jnp.zeros(4)
     assert dynamic_tests(lambda key: agent.update(agent.init(key, context), context, 0, 1.0), "cuda") > 0
+
+
+def test_forward_mode_passes_through_a_rollout():
+    def outcome(scale):
+        env = nj.envs.Table(blobs(20).features, np.eye(ARMS)[blobs(20).labels])
+        state = nj.rollout(KEY, AGENTS["lin"], env.replace(contexts=scale * env.contexts), 20)[0]
+        return jnp.sum(state.params)
+
+    assert_close(jax.jacfwd(outcome)(1.0), (outcome(1.001) - outcome(0.999)) / 0.002, 0.02)
 
 
 class Faulty(nj.envs.Environment):

@@ -1,5 +1,6 @@
 """A policy that is made from logs, and its file."""
 
+import functools
 import gzip
 import json
 
@@ -124,6 +125,12 @@ def test_an_agent_with_its_users_code_must_be_given_again(tmp_path):
     with pytest.raises(ValueError, match="agent="):
         nj.Policy.load(tmp_path / "policy.npz")
     assert_same(nj.Policy.load(tmp_path / "policy.npz", agent).state, policy.state)
+
+
+def test_a_function_that_builds_the_agent_gets_the_saved_loss_and_epsilon(tmp_path):
+    agent = functools.partial(nj.NeuralUCB, **SMALL)
+    nj.Policy(["a", "b"], {"x": 1.0}, agent=agent(2, loss="logistic"), epsilon=0).save(tmp_path / "policy.npz")
+    assert nj.Policy.load(tmp_path / "policy.npz", agent).agent == agent(2, loss="logistic")
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.npz.gz")), ids=lambda path: path.parent.name + path.name)

@@ -1,1 +1,1 @@
-"""What every floor builds on: settings as pytrees, loops that survive `vmap`, and checks of the machine."""
+"""What the other packages build on: settings as pytrees, loops, compilation and constants."""

@@ -1,7 +1,7 @@
 """Control flow that stays cheap under `vmap` and on accelerators, and whose types hold inside a `shard_map`.
 
 A CPU tests a loop's condition at no cost, but an accelerator has to wait for the host each time. So within
-`fixed_lengths`, a loop that knows its `most` turns takes them all there, and those beyond its count change nothing.
+`fixed_lengths`, an accelerator runs a loop's `most` iterations every time, and the extra ones must change nothing.
 """
 
 import contextlib
@@ -57,7 +57,7 @@ def while_loop(condition: Callable[[T], Array], step: Callable[[T], T], value: T
 
 
 def _by_platform(on_cpu: Array, elsewhere: Array) -> Array:
-    """Picks one of two booleans when the program is lowered. `lax.platform_dependent` would leave a branch in it."""
+    """Picks one of two booleans by the platform. Unlike `lax.platform_dependent`, it leaves no branch behind."""
     return _choice.bind(*varying((on_cpu, elsewhere)))
 
 

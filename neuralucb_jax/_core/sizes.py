@@ -1,12 +1,12 @@
 """The constants that trade speed, memory and rounding. Those that decide what is learned are in `tuning`."""
 
 # How much is done at once. More shares the cost of each operation's dispatch, until the work leaves the cache.
-ROUNDS_DRAWN = 250  # for the library's agents. It divides a chunk, so that no draw is wasted
+ROUNDS_DRAWN = 250  # the most rounds that are drawn at once. It divides a chunk, so that no draw is wasted
 ROUNDS_DRAWN_FOR_USERS = 64  # the same for a user's agent, whose contexts may be of any size
 BYTES_DRAWN = 2**21  # the most that the rounds which are drawn together may hold, unless one alone holds more
 ROUNDS_AT_FIXED_PARAMS = 64  # the most rounds that share one pass of the network; each pick costs O(picks so far)
 ROUNDS_IN_CHUNK = 1_000  # rounds between two looks at the progress of `simulate`
-ROUNDS_IN_STRETCH = 2_500  # the most in an accelerator's loop of fixed length, and so the most that it may waste
+ROUNDS_IN_STRETCH = 2_500  # about the most that an accelerator plays between two tests of whether the run is over
 ROWS_PICKED = 32  # of a batch, after which their picks enter a copy of Z, so that its cost stays linear
 ROWS_ADDED = 64  # vectors that enter Z through one matrix product
 ROWS_ADDED_BY_BLOCK = 16  # or through one product for each block that they touch, if Z has several large blocks
@@ -34,7 +34,6 @@ BOX_SHRINKING, BOX_GROWTH = 0.5, 1.2  # of a step, as its gradient's sign turns 
 LARGEST_FULL_Z = 2_000  # the most parameters for which "auto" keeps the whole matrix: 32 MB, and about 1 ms a round
 CHEAP_TO_COPY = 2**14  # a root with up to this many numbers is copied faster than a loop can update it in place
 FEW_CANDIDATES = 256  # up to this many, the dual form takes all their products with each other at once
-FEW_PAIRS = 8_192  # a root does that if it gives up to this many products over all of its blocks
 NARROW_TILE, WIDE_TILE = 256, 512  # of the dual form's factor. Wide tiles multiply faster, and waste more
 WIDE_TILES_FROM = 4_096  # the capacity beyond which that waste is small
 TILE_MULTIPLE = 16  # so that a tile's rows fill whole vector registers
@@ -49,6 +48,7 @@ FEWEST_SHARED = 16  # of the shared ones that stay when both sides are too wide
 # Memory and time.
 CPU_BATCH_BYTES = 5 * 2**20  # a CPU plays a batch of runs fastest while their states fit its cache
 FEWEST_BATCHED = 8  # if fewer fit, it plays them one at a time, since a batch turns slices into gathers and copies
+SCHEDULED_BYTES = 2**24  # in a larger state, refitting at every training would cost more than waiting for the host
 STATE_SHARE_OF_MEMORY = 0.25  # of an accelerator's, which leaves room for a copy and for temporaries
 PROGRAM_SHARE_OF_MEMORY = 0.5  # of a device's, for a batch of runs with all its temporaries
 ASSUMED_MEMORY = 8 * 2**30  # where the system does not say

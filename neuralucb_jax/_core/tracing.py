@@ -31,7 +31,7 @@ def numerics(function: F) -> F:
 
 
 def exact(target: F) -> F:
-    """Gives the matrix products of a function, or of every method of a class, the highest precision.
+    """Gives the highest precision to the matrix products of a function, or of a class's plain methods.
 
     They default to TF32 on GPUs and bfloat16 on TPUs, which Z does not survive. Networks must be called outside.
     """

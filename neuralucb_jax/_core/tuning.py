@@ -114,7 +114,7 @@ NEWCOMER_OPTIMISM = 5.0  # added as a share for an arm from `add_arms`, which mi
 NEWCOMER_ROWS = 1_000  # that addition fades by a factor of e in this many observations
 
 # Ensembles, and what every agent notes.
-ENSEMBLE_EXPLORATION = {"squared": 1.0, "logistic": 1.0}  # in standard deviations of the members' predictions
+ENSEMBLE_EXPLORATION = 1.0  # in standard deviations of the members' predictions
 SCALE_ROWS = 5_000  # in which a reward's weight in the rewards' standard deviation fades by a factor of e
 INTERVAL_STDERRS = 1.96  # to each side of a 95% interval
 

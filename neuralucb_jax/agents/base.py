@@ -43,6 +43,10 @@ class Agent(Settings):
     With `num_arms`, the arms share one context [features]. Without it, each has its own: [arms, features], or
     `Candidates`. In place of an array, a context may be any pytree of arrays and `Category` leaves.
 
+    An agent predicts each arm's mean reward with a model whose weights are θ. An arm's width, or bonus, is
+    exploration · γ · √(gᵀZ⁻¹g). There, g is the gradient of its prediction with respect to θ, the matrix Z sums g gᵀ
+    over the past observations, and the radius γ gives the width the reward's units.
+
     Args:
         num_arms: the number of arms that share a context, or None for a context per arm.
         exploration: the bonus's multiplier. 0 is greedy.
@@ -124,7 +128,7 @@ class Agent(Settings):
 
     @functools.partial(compiled, static_argnames="k")
     def select_top(self, key: Array, state: State, context: Any, k: int, mask: ArrayLike | None = None) -> Decision:
-        """Chooses `k` different arms, each counted into a scratch Z before the next, so that the slate is varied.
+        """Chooses `k` different arms, and lets each lower the uncertainty that later picks see, so they vary.
 
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
         """
@@ -184,7 +188,7 @@ class Agent(Settings):
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
         parts, contexts = self._prepare(state, context, batched=False)
         actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
-        return rounds.observe(parts, state, contexts, actions, rewards, jnp.ones(1, bool))
+        return rounds.observe(parts, state, contexts, actions, rewards, jnp.ones(1, bool))[0]
 
     @compiled
     def observe_batch(
@@ -193,7 +197,8 @@ class Agent(Settings):
         """Records many rewards, in order, all at the current θ. Rows where `valid` [batch] is False are skipped."""
         parts, contexts = self._prepare(state, contexts, batched=True)
         actions, rewards = inputs.as_feedback(actions, rewards, (num_rows(contexts),), state.gamma.dtype)
-        return rounds.observe(parts, state, contexts, actions, rewards, inputs.as_mask("valid", valid, actions.shape))
+        valid = inputs.as_mask("valid", valid, actions.shape)
+        return rounds.observe(parts, state, contexts, actions, rewards, valid)[0]
 
     def train(self, state: State, num_steps: ArrayLike | None = None) -> State:
         """Trains a network for `num_steps`, by default its `train_steps`. A closed-form model needs no training.
@@ -295,5 +300,6 @@ def _train(agent: Agent, state: State, num_steps: ArrayLike | None) -> State:
     posterior = assemble(checked(agent, state)).posterior
     if num_steps is not None and (jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer)):
         raise ValueError(f"num_steps must be one whole number, but it is {jax.typeof(num_steps)}.")
-    wanted = jnp.bool(True) if num_steps is None else jnp.asarray(num_steps) > 0
+    num_steps = None if num_steps is None else jnp.asarray(num_steps).astype(jnp.int32)  # an unsigned one would wrap
+    wanted = jnp.bool(True) if num_steps is None else num_steps > 0
     return repeat(wanted & (state.num_observations > 0), lambda _, state: posterior.train(state, num_steps), state)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import batch_max, while_loop
-from neuralucb_jax._core.trees import put
+from neuralucb_jax._core.trees import num_bytes, put
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.base import assemble, overrides
 from neuralucb_jax.agents.designs import checked, is_built_in
@@ -44,12 +44,13 @@ def block_size(agent: Any, discounts: bool, most: int) -> int:
     return min(sizes.ROUNDS_DRAWN, most) // turn * turn or most
 
 
-def keeps_a_schedule(agent: Any, discounts: bool) -> bool:
-    """Says whether every turn within a block does the same work, so that loops of fixed length waste little."""
+def keeps_a_schedule(agent: Any, discounts: bool, state: Any) -> bool:
+    """Says whether an accelerator should use loops of fixed length, which run all optional work at every turn."""
     if discounts or _plays_its_own_way(agent):
         return False
     posterior = assemble(agent, discounts).posterior
-    return not posterior.is_trained or 1 < posterior.steady_rounds <= sizes.ROUNDS_AT_FIXED_PARAMS
+    trains_every_turn = 1 < posterior.steady_rounds <= sizes.ROUNDS_AT_FIXED_PARAMS
+    return not posterior.is_trained or (trains_every_turn and num_bytes(state) <= sizes.SCHEDULED_BYTES)
 
 
 def play_block(
@@ -82,20 +83,20 @@ def play_block(
     def turn(old: State, rows: tuple[Any, ...], left: Array) -> tuple[State, Any, Array]:
         count = jnp.minimum(left, 1 if size == 1 else jnp.minimum(size, parts.posterior.steady_rounds_left(old)))
         noise, contexts, rewards, masks = rows
-        new, decisions = rounds.play(parts, noise, old, contexts, rewards, masks, jnp.arange(size) < count)
-        return new, (kept(decisions), monitor_of(new).replay.count != monitor_of(old).replay.count), count
+        new, decisions, taken = rounds.play(parts, noise, old, contexts, rewards, masks, jnp.arange(size) < count)
+        return new, (kept(decisions), taken), count
 
     end, (decided, taken), count = _in_turns(turn, size, state, rows, limit, (blank, jnp.zeros(len(rewards), bool)))
     if parts.posterior.is_trained:
         return end, decided, count
-    # A ridge agent's rounds are noted all at once. The compiler then drops the notes that each round took.
+    # A ridge agent's monitor is updated once for the block. The compiler then removes the updates of each round.
     played = jnp.maximum(decided[0], 0)
     noted = Rows(parts.layout.played(contexts, played), played, rewards[jnp.arange(len(played)), played])
     return with_monitor(end, monitor_of(state).add(noted, (), taken)), decided, count
 
 
 def _turn_size(posterior: Posterior) -> int:
-    """Returns how many rounds share one prediction."""
+    """Returns the rounds in a turn, which are played from one pass of the network."""
     pieces = -(-posterior.steady_rounds // sizes.ROUNDS_AT_FIXED_PARAMS)
     return -(-posterior.steady_rounds // pieces)
 
@@ -115,11 +116,11 @@ def _in_turns(play: Callable[..., Any], size: int, state: Any, rows: Any, limit:
     `play` takes the state, the next `size` rows and the rounds left. It returns the state, its decisions, and how many
     of those rows it played.
     """
-    # A rejected reward shifts the trainings, so one turn is kept to spare. The padding lets the last turn read `size`.
+    # A block that starts between two trainings needs one more turn. The padding keeps the last slice in bounds.
     length = len(jax.tree.leaves(blank)[0])
     most = -(-length // size) + (size > 1)
     if size > 1:
-        rows, blank = jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), (rows, blank))
+        rows, blank = jax.tree.map(lambda x: jnp.concatenate([x, x[:size]]), (rows, blank))
 
     def step(carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
         state, decided, done = carry

@@ -32,7 +32,7 @@ class Ensemble(TrainedAgent, kw_only=True):
         self._count("size", least=2)
 
     def _usual_exploration(self) -> float:
-        return tuning.ENSEMBLE_EXPLORATION[self.loss]
+        return tuning.ENSEMBLE_EXPLORATION
 
 
 def _spread(committee: Any) -> Form:

@@ -11,6 +11,7 @@ from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import Discount
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.replay import Replay
@@ -36,9 +37,8 @@ class Monitor(struct.PyTreeNode):
         """Takes note of the `valid` rows."""
         plays = self.plays
         if plays is not None:
-            added = jnp.sum(valid & (rows.arms == jnp.arange(len(plays))[:, None]), axis=1, dtype=jnp.int32)
-            plays = jnp.minimum(plays, jnp.iinfo(jnp.int32).max - added) + added
-        arms = rows.arms * (plays is not None)  # a place among a round's own arms means nothing later
+            plays = jax.vmap(saturating_add)(plays, valid & (rows.arms == jnp.arange(len(plays))[:, None]))
+        arms = rows.arms * (plays is not None)  # without `num_arms`, an arm's index means nothing in later rounds
         replay = self.replay.add(Rows((rows.contexts, forecasts), arms, rows.rewards), valid)
         return self.replace(replay=replay, plays=plays, moments=moments_with(self.moments, rows.rewards, valid))
 

@@ -61,7 +61,7 @@ class Posterior(Protocol):
         """Counts picks, given as to `learn`, into a state's widths alone, as a scratch would count them."""
 
     def in_order(self, state: State, prediction: Prediction, counts: Array) -> Prediction:
-        """Prepares for picks that are learned from in turn, where each row would be the `counts`-th [rows] to be."""
+        """Scales each row's g by the discount that it would have as the `counts`-th [rows] next observation."""
 
     def width(self, state: State, prediction: Prediction, picks: Any, row: Any) -> Array:
         """Returns the widths [arms] of one row, given the picks so far."""
@@ -73,7 +73,7 @@ class Posterior(Protocol):
         """Marks the arms [rows, arms] that can be learned from: gᵀZ⁻¹g cannot overflow, and any reward is in range."""
 
     def clipped(self, state: State, rewards: Array) -> Array:
-        """Returns the rewards as far as it believes them."""
+        """Returns the rewards with outliers clipped."""
 
     def learn(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
         """Takes in the `valid` rows, which the state's counts include. The others, and their predictions, are zero."""

@@ -97,7 +97,7 @@ def pick(
 def pick_batch(parts: Parts, noise: Any, state: State, contexts: Any, masks: Array) -> Decision:
     """Does `pick` for each of the contexts. A long batch goes a piece at a time, so that its cost is linear.
 
-    A Z that forgets rows takes no picks in, and so meets the whole batch at once.
+    The dual form could drop old rows if picks were added to it, so it handles the batch in one piece.
     """
     size, models = len(masks), parts.posterior.models(state)
     if size <= 2 * sizes.ROWS_PICKED or any(member.state.covariance.headroom() is not None for member in models):
@@ -125,8 +125,8 @@ def observe(
     rewards: Array,
     valid: Array,
     known: Prediction | None = None,
-) -> State:
-    """Learns from the `valid` rows, and counts those that are refused.
+) -> tuple[State, Array]:
+    """Learns from the `valid` rows, and counts those that are refused. Also returns which rows [batch] it took.
 
     `known` is the prediction of every arm, if a pick under this same state has just made it, and so has passed over
     any arm whose context is bad.
@@ -148,7 +148,7 @@ def observe(
     trained = [member for member in parts.posterior.models(state, played) if member.model.is_trained]
     forecasts = tuple(jnp.nan_to_num(model.mean.loss.expected(own.mean[:, 0])) for model, _, own, _ in trained)
     state = with_monitor(state, monitor_of(state).add(rows, forecasts, taken))
-    return parts.posterior.learn(state, rows, played, taken)
+    return parts.posterior.learn(state, rows, played, taken), taken
 
 
 def _of_arms(x: Array, arms: Array) -> Array:
@@ -168,14 +168,15 @@ def train_if_due(parts: Parts, before: State, state: State, most: int) -> State:
 
 def play(
     parts: Parts, noise: Any, state: State, contexts: Any, rewards: Array, masks: Array, valid: Array
-) -> tuple[State, Decision]:
-    """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn. Returns the state and the decisions.
+) -> tuple[State, Decision, Array]:
+    """Plays the `valid` rounds, whose `rewards` [rounds, arms] are already drawn.
 
-    The result is that of `select` and `update`, as long as nothing but Z would change before the last round.
+    Returns the state, the decisions, and which rounds were learned from. The result is that of `select` and `update`,
+    as long as nothing but Z would change before the last round.
     """
     prediction = predict(parts, state, contexts)
     in_order = parts.posterior.in_order(state, prediction, jnp.cumsum(jnp.any(masks, axis=1), dtype=jnp.int32))
     decisions = pick(parts, noise, state, in_order, masks, rewards)
     paid = _of_arms(rewards, jnp.maximum(decisions.action, 0))[:, 0]
-    observed = observe(parts, state, contexts, decisions.action, paid, valid, prediction)
-    return train_if_due(parts, state, observed, 1), decisions
+    observed, taken = observe(parts, state, contexts, decisions.action, paid, valid, prediction)
+    return train_if_due(parts, state, observed, 1), decisions, taken

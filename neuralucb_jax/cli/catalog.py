@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import neuralucb_jax as nj
-from neuralucb_jax.policy.agents import takes_raw_inputs
+from neuralucb_jax.policy.agents import needs_unit_rewards, takes_raw_inputs
 
 TASKS: dict[str, Callable[[], Any]] = {
     "square": lambda: nj.envs.Synthetic("square"),
@@ -65,6 +65,12 @@ def agent_name(name: str) -> str:
     if (name := name.strip().lower()) not in AGENTS:
         raise unknown("agent", name, AGENTS)
     return name
+
+
+def check_rewards(name: str, agent: Any, rewards: Any) -> None:
+    """Refuses rewards that the named agent would reject."""
+    if needs_unit_rewards(agent) and not np.all((rewards >= 0) & (rewards <= 1)):
+        raise ValueError(f"{name} needs rewards from 0 to 1. For other rewards, use {name.removesuffix('-logistic')}.")
 
 
 class _WithIntercept(nj.envs.Environment):

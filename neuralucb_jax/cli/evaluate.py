@@ -5,13 +5,11 @@ import sys
 from typing import Any
 
 import jax
-import numpy as np
 
 import neuralucb_jax as nj
 from neuralucb_jax.cli import catalog, flags, report
 from neuralucb_jax.offline.estimators import mean_of
 from neuralucb_jax.offline.evaluation import ESTIMATED, METHODS, Evaluation
-from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.tables.datasets import Logs, read_logs
 
 
@@ -29,7 +27,7 @@ def evaluate(
 ) -> None:
     """Estimate the agents' mean reward from another policy's logs.
 
-    For replay, an agent learns from nothing over all the rows. For the other methods, it is warm-started on the first half and held fixed on the second.
+    For replay, an agent starts untrained and learns over all the rows. For the other methods, it is warm-started on the first half and held fixed on the second.
     """  # noqa: E501
     names = catalog.agent_names(agents)
     named = {"action": action, "reward": reward, "propensity": propensity}
@@ -51,8 +49,7 @@ def evaluate(
 
 def _estimates(name: str, data: Logs, key: jax.Array) -> dict[str, Any]:
     agent, half = catalog.AGENTS[name](int(data.actions.max()) + 1), len(data.actions) // 2
-    if needs_unit_rewards(agent) and not np.all((data.rewards >= 0) & (data.rewards <= 1)):
-        raise ValueError(f"{name} needs rewards from 0 to 1. For other rewards, use {name.removesuffix('-logistic')}.")
+    catalog.check_rewards(name, agent, data.rewards)
     columns = catalog.features_for(agent, data.contexts), data.actions, data.rewards, data.propensities
     cold = agent.init(key, columns[0][0])
     warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in columns[:3]))

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import sys
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -106,7 +105,7 @@ def _checked_out(out: Path | None, logs: str) -> Path:
         raise ValueError(f"Cannot write {out}: there is no folder {out.parent}, or it is read-only.")
     if out.resolve() == Path(logs).resolve():
         raise ValueError(f"The policy would replace its own logs, {out}. Give --out another name.")
-    if out.is_file() and out.stat().st_size and out.suffix != ".npz" and not zipfile.is_zipfile(out):
+    if out.is_file() and out.stat().st_size and not storage.holds_policy(out):
         raise ValueError(f"{out} is there already, and is no policy. Give --out another name.")
     return out
 
@@ -136,9 +135,15 @@ def _differing(snapshot: Snapshot, arm_features: Any, categorical: Any, missing:
         "--categorical": spelling(categorical or [], quantities),
         "--missing": missing and missing_words(missing) != snapshot.encoder.missing,
         "--capacity": capacity and any(f.capacity != capacity for f in fields if isinstance(f, Vocabulary)),
-        "--agent": agent and type(agent(2)) is not type(snapshot.agent),
+        "--agent": agent and not _could_be(agent(2), snapshot.agent),
     }
     return [flag for flag, does in differs.items() if does]
+
+
+def _could_be(named: Any, saved: Any) -> bool:
+    """Says whether `fit` could have made the saved agent from the named one, to which it may add the logistic loss."""
+    kinds = {(type(agent), type(agent.rule), agent.exploration == 0) for agent in (named, saved)}
+    return len(kinds) == 1 and needs_unit_rewards(named) <= needs_unit_rewards(saved)
 
 
 def _described(snapshot: Snapshot) -> Iterator[str]:

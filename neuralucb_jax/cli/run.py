@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 import typer
 
 import neuralucb_jax as nj
@@ -37,8 +38,10 @@ def run(
     """Compare the agents' regret on a task, or on a labelled file of your own."""
     names = catalog.agent_names(agents)
     env = _environment(task, label, drop or [], categorical or [], missing or None)
-    context = jax.eval_shape(lambda key: env.draw(key, env.init(key), 0).context, jax.random.key(0))
-    built = {name: catalog.AGENTS[name](env.num_arms if context.ndim == 1 else None) for name in names}
+    contexts, _, rewards, _ = _some_rounds(env)
+    built = {name: catalog.AGENTS[name](env.num_arms if contexts.ndim == 2 else None) for name in names}
+    for name, agent in built.items():
+        catalog.check_rewards(name, agent, np.asarray(rewards))
     # The progress folder is named after the arguments, so that deleting it spares that of other runs with this --out.
     command = zlib.crc32(repr((task, label, names, rounds, seeds, seed, drop, categorical, missing)).encode())
     progress = out / f".progress-{command:08x}" if out else None
@@ -52,7 +55,7 @@ def run(
     found = nj.compare(jax.random.key(seed), players, {task: env}, rounds, seeds, progress=shown, checkpoint=progress)
     print(f"Played in {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
 
-    sizes = {"arms": env.num_arms, "features": context.shape[-1], "rounds": rounds, "seeds": seeds, "seed": seed}
+    sizes = {"arms": env.num_arms, "features": contexts.shape[-1], "rounds": rounds, "seeds": seeds, "seed": seed}
     finals = {name: report.final_regret(trace) for name, trace in found.traces[task].items()}
     results = {"task": Path(task).name, **sizes, "agents": finals}
     print(json.dumps(results, indent=2) if as_json else report.regret_table(results))
@@ -67,6 +70,13 @@ def run(
         report.write_run(out, {**results, **options}, built, found.traces[task])
         shutil.rmtree(progress, ignore_errors=True)
         print(f"Wrote curves.csv, results.json and regret.png to {out}", file=sys.stderr)
+
+
+@jax.jit
+def _some_rounds(env: Any) -> nj.envs.Round:
+    """Draws enough rounds to show the contexts' shape and the rewards' range."""
+    keys = jax.random.split(jax.random.key(0), 100)
+    return jax.vmap(env.draw, (0, None, 0))(keys, env.init(keys[0]), np.arange(len(keys)))
 
 
 def _environment(

@@ -95,7 +95,7 @@ class TrainedMean(Mean, Protocol):
         """The observations between trainings."""
 
     def clipped(self, state: Any, rewards: Array) -> Array:
-        """Returns the rewards as far as it believes them."""
+        """Returns the rewards with outliers clipped."""
 
     def hidden_share(self, state: Any, count: Array) -> Array | float:
         """Returns the share of γ that allows for rewards far larger than any of the `count` so far."""

@@ -128,7 +128,7 @@ class NetworkMean:
         )
         if isinstance(self.discount, NoDiscount):
             return state, covariance.add(batch.features, batch.valid, 1.0)
-        # Until Z is faded, a new row gets more weight in place of the old ones getting less. Only λI is then too large.
+        # Fading Z is costly, so it is put off, and new rows are scaled up meanwhile. Only λI is then too large.
         unfaded = state.unfaded + jnp.sum(batch.valid, dtype=jnp.int32)
         owed = self.discount.weight(unfaded)
         is_due = (owed < self.least_owed) & jnp.any(batch.valid)
@@ -221,7 +221,7 @@ class NetworkMean:
         fit, old = self.trainer.fit(state.key, objective, start, trainer, num_steps), model.theta(state.params)
         before, after = objective.sample_loss(start), objective.sample_loss(fit.last_iterate)
         diverged = ~all_finite((fit.params, fit.state, after)) | (after > tuning.DIVERGENCE * (1 + before))
-        # Not even a change of the rewards' unit may move what the optimiser holds still.
+        # Parameters that the optimiser did not change keep their values from before the rescaling.
         theta = jax.tree.map(lambda a, b, old: jnp.where(a == b, old, a), fit.params, start, old)
         trained = theta, fit.state, normalizer
         theta, trainer, normalizer = tree_where(diverged, (old, state.trainer, state.normalizer), trained)

@@ -74,7 +74,7 @@ class Normalizer(Protocol):
         return 0.0
 
     def clipped(self, state: Any, rewards: Array) -> Array:
-        """Returns the rewards as far as they are believed."""
+        """Returns the rewards with outliers clipped."""
         return rewards
 
     def priority(self, state: Any, rewards: Array) -> Array:

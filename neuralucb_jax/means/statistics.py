@@ -1,4 +1,4 @@
-"""Describes each column of the newest rows in a replay buffer, unmoved by up to 1% of wild values."""
+"""Describes each column of the newest rows in a replay buffer, unmoved by up to 1% of wild values (outliers)."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Columns(NamedTuple):
     nonzero: Array  # the share of values that are not 0
     low: Array
     high: Array
-    reach: Array  # how far from the median far more values have gone than may be wild
+    reach: Array  # the distance from the median that too many values have reached for them to be outliers
 
 
 def horizon(replay: Replay, discount: AnyDiscount) -> Array:

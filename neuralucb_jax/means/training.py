@@ -108,7 +108,7 @@ def on_minibatches(
     burst = min(sizes.STEPS_DRAWN, max(num_steps, 1)) if isinstance(num_steps, int) else sizes.STEPS_DRAWN
 
     def run(index: Array, carry: Any) -> Any:
-        # A cipher's neighbouring keys are unrelated, and counting is cheaper than splitting.
+        # Threefry gives independent streams for keys that differ by the index, and that is cheaper than `split`.
         own_key = jax.random.wrap_key_data(key + jnp.uint32([0, 1]) * jnp.uint32(index), impl="threefry2x32")
         ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))

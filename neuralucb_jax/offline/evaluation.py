@@ -69,7 +69,10 @@ def evaluate(
 
 
 class Evaluation:
-    """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods."""
+    """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods.
+
+    Rows that are not `playable` logged an arm that the agent no longer has. For a fixed agent their weight is 0.
+    """
 
     def __init__(
         self,
@@ -81,12 +84,13 @@ class Evaluation:
         propensities: ArrayLike | None,
         mask: ArrayLike | None = None,
         key: Array | None = None,
+        playable: np.ndarray | bool = True,
     ) -> None:
         columns = {"contexts": contexts, "actions": actions, "rewards": rewards}
         columns |= {name: x for name, x in {"propensities": propensities, "mask": mask}.items() if x is not None}
         columns = dict(zip(columns, as_columns(**columns), strict=True))
         self._agent, self._state, self._contexts = agent, state, columns["contexts"]
-        self._key = jax.random.key(0) if key is None else key
+        self._key, self._playable = jax.random.key(0) if key is None else key, playable
         first = jax.tree.map(lambda x: x[0], next(chunks(self._contexts))[0])
         num_arms, count = jax.eval_shape(agent.select, self._key, state, first).mean.shape[0], len(columns["actions"])
         feedback = columns["actions"], columns["rewards"], columns.get("propensities", np.ones(count))
@@ -105,7 +109,7 @@ class Evaluation:
             subject, weights, (value, stderr) = "The replay estimate", kept / floor, mean_of(rewards[kept])
         else:
             chosen, *model = self._fitted[:3] if self._logged is None or method == "direct" else self._own
-            subject, weights = "The estimate", chosen / propensities
+            subject, weights = "The estimate", self._playable * chosen / propensities
             value, stderr = ESTIMATORS[method](Rounds(weights, rewards, *model))
         return Estimate(value, stderr or unseen_error(weights, rewards), effective_size(subject, weights, rewards))
 

@@ -65,9 +65,9 @@ def appraise(snapshot: Snapshot, log: Log) -> Appraisal | None:
     records = trial.encoder.encode_all(sample, learns=False)[1]
     logging, live = Estimate(*mean_of(rewards[held]), count), actions[held] >= 0
     if propensities is None:
-        held = held[live]  # the estimated propensities are then those among the arms that are left
-    else:  # no policy plays a dropped arm, so its rounds count as if their weight were 0
-        propensities = np.where(live, propensities[held], np.finfo(float).max)
+        held, live = held[live], live[live]  # the estimated propensities are then those among the arms that are left
+    else:
+        propensities = propensities[held]
     if len(held) < tuning.FEWEST_HELD_OUT:
         return None
 
@@ -77,7 +77,7 @@ def appraise(snapshot: Snapshot, log: Log) -> Appraisal | None:
     best = int(np.argmax(_mean_rewards(key, offering, trial.state, seen)))
     columns = packing.record.context(records[held]), actions[held].clip(0), rewards[held], propensities
     whole, single = (
-        Evaluation(agent, trial.state, *columns, key=key)
+        Evaluation(agent, trial.state, *columns, key=key, playable=live)
         for agent in (offering, offering.replace(allowed=np.arange(num_arms) == best))
     )
     estimates, notes = [], []

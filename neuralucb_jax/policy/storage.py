@@ -32,7 +32,8 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     described = {
         "version": VERSION,
         "agent": agent,
-        "epsilon": getattr(snapshot.agent.rule, "epsilon", None) if agent is None else None,
+        "epsilon": getattr(snapshot.agent.rule, "epsilon", None),
+        "logistic": agents.needs_unit_rewards(snapshot.agent),
         "record": _spelled(snapshot.encoder),
         "arm": arms.encoder and _spelled(arms.encoder),
         "arms": list(arms.names.values()),
@@ -68,7 +69,7 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
     if agent is None:
         agent = agents.built(saved["agent"])
     else:
-        agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"])
+        agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"], saved["logistic"])
     arms = Arms(names, frozenset(saved["dropped"]), arm_encoder, features)
     blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"])
     tree = archive.restore(
@@ -76,6 +77,13 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
     )
     counts = {name: saved[name] for name in ("num_late", "num_choices")}
     return blank._replace(state=tree["state"], is_serving_only=saved["serving_only"], **counts)
+
+
+def holds_policy(path: str | os.PathLike[str]) -> bool:
+    """Says whether a file is a saved policy."""
+    with contextlib.suppress(ValueError):
+        return "policy" in archive.read(path)[0]
+    return False
 
 
 def _holds_rows(name: str) -> bool:

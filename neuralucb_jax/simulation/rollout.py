@@ -162,7 +162,7 @@ def advance(
     def goes_on(carry: tuple[Array, Any, Outcome]) -> Array:
         return batch_max(count - carry[0]) > 0
 
-    with fixed_lengths(keeps_a_schedule(agent, discounts)):
+    with fixed_lengths(keeps_a_schedule(agent, discounts, state)):
         stretch = functools.partial(while_loop, goes_on, step, most=blocks)
         _, state, trace = while_loop(goes_on, stretch, (jnp.int32(0), state, empty))
     return state, jax.tree.map(lambda x: x[:most], trace)

@@ -149,7 +149,7 @@ class DualCovariance(struct.PyTreeNode):
         whitened, prior = features.whitened[:, 0], features.squared_norm()[:, 0]
         schur = features.gram(features)[:, 0, :, 0] - self._inner(whitened, whitened)
         corner, variances = _cholesky(schur, prior, self.regularization)
-        # Every pivot is positive. Asking makes the writes wait for all the reads, so that they can be in place.
+        # The test of the diagonal is always true. It orders the writes after the reads, so XLA can write in place.
         slot = jnp.where(valid & (jnp.diagonal(corner) != 0), self.count + jnp.cumsum(valid) - 1, slots)
         new_rows = whitened.at[:, slot].set(corner, mode="drop")
 

@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core.tracing import exact
-from neuralucb_jax._core.trees import put, take
+from neuralucb_jax._core.trees import put
 
 
 def contraction(variance: Array) -> Array:
@@ -47,32 +47,6 @@ class RootScratch(struct.PyTreeNode):
 
     def _current(self, v: Array, blocks: Array) -> Array:
         return v - jnp.where(blocks[:, None] == self.picked_blocks, v @ self.right.T, 0) @ self.left
-
-
-@exact
-class GramScratch(struct.PyTreeNode):
-    """For a few candidates: gᵀZ⁻¹g′ for each pair within a block. A pick changes them by Sherman–Morrison."""
-
-    products: Array  # [blocks, candidates, candidates], in the order of the rows and then of a block's arms
-    arms_in_block: int = struct.field(pytree_node=False)
-
-    @classmethod
-    def create(cls, whitened: Array, num_blocks: int) -> Self:
-        _, arms, n = whitened.shape
-        by_block = whitened.reshape(-1, num_blocks, n).swapaxes(0, 1)
-        return cls(by_block @ by_block.mT, arms // num_blocks)
-
-    def variance(self, row: Array) -> Array:
-        first, (blocks, _, _), size = row * self.arms_in_block, self.products.shape, self.arms_in_block
-        own = lax.dynamic_slice(self.products, (jnp.zeros_like(first), first, first), (blocks, size, size))
-        return jnp.maximum(jnp.sum(own, axis=2, where=jnp.eye(size, dtype=bool)), 0).reshape(-1)
-
-    def count(self, slot: Array, row: Array, arm: Array, valid: Array) -> Self:
-        block, index = arm // self.arms_in_block, row * self.arms_in_block + arm % self.arms_in_block
-        shared = take(take(self.products, block), index)
-        u = shared * lax.rsqrt(1 + jnp.maximum(take(shared, index), 0))
-        counted = valid & (jnp.arange(len(self.products), dtype=arm.dtype) == block)
-        return self.replace(products=self.products - jnp.where(counted[:, None, None], jnp.outer(u, u), 0))
 
 
 @exact

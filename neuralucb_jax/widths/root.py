@@ -1,7 +1,6 @@
 """The exact Z⁻¹, whole or in one block per arm, as a square root."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -19,7 +18,7 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import in_pieces, put, take
-from neuralucb_jax.widths.picks import GramScratch, RootScratch, SlateScratch, contraction
+from neuralucb_jax.widths.picks import RootScratch, SlateScratch, contraction
 
 T = TypeVar("T")
 Z = TypeVar("Z", bound="RootCovariance")
@@ -93,10 +92,8 @@ class RootCovariance(struct.PyTreeNode):
             return _add_at_once(faded, features, is_prepared=faded is self)
         return faded.add_in_turn(features, faded is self, lambda gain, nothing: None, None)[0]
 
-    def scratch(self, features: Features, num_picks: int) -> GramScratch | RootScratch | SlateScratch:
+    def scratch(self, features: Features, num_picks: int) -> RootScratch | SlateScratch:
         whitened = features.whitened
-        if math.prod(whitened.shape[:2]) ** 2 <= len(self.root) * sizes.FEW_PAIRS:
-            return GramScratch.create(whitened, len(self.root))
         picks = RootScratch.create(whitened, jnp.arange(whitened.shape[1], dtype=jnp.int32) % len(self.root), num_picks)
         return SlateScratch(picks, self.variance(features)[0]) if len(whitened) == 1 else picks
 
@@ -156,7 +153,7 @@ class RootCovariance(struct.PyTreeNode):
         start = whole, take(whole, blocks[0]), jnp.zeros_like(self.log_det), value
         if len(blocks) == 1 and self.root.size <= sizes.CHEAP_TO_COPY:
             end = step(jnp.int32(0), start, features.whitened[0, 0] if is_prepared else None)
-        else:  # a loop of exactly one turn would be unrolled, and every block would then be copied
+        else:  # a traced count keeps XLA from unrolling a loop of one iteration, which would copy every block
             count = batch_max(len(blocks) * jnp.any(vectors != 0).astype(jnp.int32))
             end = fori_loop(count, step, start, most=len(blocks))
         (root, residue), _, growth, value = end
@@ -239,7 +236,8 @@ def _contracted_by_block(root: Array, residue: Array, picks: RootScratch) -> tup
     """Does the same for one block after another, and leaves out those that no pick touched."""
     blocks, most = picks.picked_blocks, min(len(root), len(picks.left))
     is_first = ~jnp.any(jnp.tril(blocks[:, None] == blocks, -1), axis=1)
-    turns = jnp.sum(jnp.where(blocks[:, None] == blocks, is_first * jnp.cumsum(is_first), 0), axis=1) - 1  # by pick
+    # For each pick, the iteration that updates its block.
+    turns = jnp.sum(jnp.where(blocks[:, None] == blocks, is_first * jnp.cumsum(is_first), 0), axis=1) - 1
 
     def block_at(turn: Array) -> Array:
         return jnp.max(blocks, where=turns == turn, initial=0)
