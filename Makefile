@@ -23,6 +23,7 @@ lint: $(VENV)/.dev
 benchmarks: $(VENV)/.benchmarks
 
 $(VENV)/.cli $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml
+	@echo "Installing JAX and the other packages into $(VENV). This takes a minute or two, the first time only."
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@
