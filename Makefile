@@ -9,7 +9,7 @@ ARGS ?= square
 run: $(VENV)/.cli
 	$(BIN)/neuralucb run --out results $(ARGS)
 
-# Runs every test. Those that repeat for many agents take a few of them, or all with TESTS=--all.
+# Runs the tests. TESTS=--all adds the long runs, and every agent where a test repeats for many.
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --dist loadgroup $(TESTS)
 

@@ -38,15 +38,16 @@ def _few_programs_in_memory():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the cases that a test's `quick` mark leaves out")
+    parser.addoption("--all", action="store_true", help="also run `slow` tests, and the cases that `quick` leaves out")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Every test runs. Without --all, one that is marked `quick` runs only the cases whose ids the mark matches."""
+    """Without --all, `slow` tests do not run, and a `quick` one runs only the cases whose ids the mark matches."""
 
     def is_left_out(item):
         mark = item.get_closest_marker("quick")
-        return mark and not any(re.fullmatch(pattern, item.callspec.id) for pattern in mark.args)
+        is_other_case = mark and not any(re.fullmatch(pattern, item.callspec.id) for pattern in mark.args)
+        return is_other_case or item.get_closest_marker("slow")
 
     left_out = [item for item in items if is_left_out(item)]
     if not config.getoption("--all"):

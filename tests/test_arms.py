@@ -75,7 +75,7 @@ def test_a_dropped_arms_rows_leave_the_buffer_and_the_others_are_renumbered():
     )
 
 
-@pytest.mark.quick("NeuralUCB")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
 def test_a_new_arm_is_tried_and_then_kept_only_if_it_is_good(kind):
     def table(rng, *new):

@@ -38,6 +38,7 @@ def test_a_frame_from_openml_becomes_a_task(monkeypatch):
     assert (env.classes, env.features.tolist()) == (("<=50K", ">50K"), [[30, 0, 1, 0], [41, 1, 0, 0], [52, 0, 0, 1]])
 
 
+@pytest.mark.slow
 def test_the_noisy_table_shows_what_the_context_is_worth(tmp_path, capsys):
     contexts = np.random.default_rng(0).normal(size=(300, 2))
     np.savez(tmp_path / "jester.npz", contexts=contexts, rewards=contexts)

@@ -121,6 +121,7 @@ def test_a_members_setting_can_be_swept():
     assert nj.Blend(MEMBERS).replace(members=[nj.LinUCB(5)]).num_arms == 5
 
 
+@pytest.mark.slow
 def test_auto_has_less_regret_than_its_network_where_a_linear_model_is_right():
     def regret(agent):
         env = nj.envs.SharedLinear(num_arms=ARMS, num_features=FEATURES)

@@ -96,6 +96,7 @@ def played(fault, seed):
     return state, trace.regret[-1500:].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wild rewards", "wild features", "smaller rewards", "waking column"])
 def test_it_recovers_to_within_3_points_of_a_clean_run(fault):
     clean = "awake column" if fault == "waking column" else None

@@ -188,6 +188,7 @@ def test_ctrl_c_at_an_awkward_moment_ends_the_command_without_a_traceback(progra
     assert "Traceback" not in process.communicate()[1] and process.returncode == status
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_progress_without_a_traceback(command, tmp_path):
     line = "run linear --agents lin-ucb --seeds 2 --rounds"
     process = python("-m", "neuralucb_jax", *line.split(), 20_000, "--out", tmp_path, XDG_CACHE_HOME=str(tmp_path))

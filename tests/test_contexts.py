@@ -142,7 +142,7 @@ def users(seed, rounds, active):
     return nj.envs.Table({"id": nj.Category(ids[who], 50_000)}, np.eye(4)[best[who]])
 
 
-@pytest.mark.quick("NeuralUCB")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
 def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row(kind):
     for seed in range(3):
@@ -175,6 +175,7 @@ class Newcomer(nj.envs.Environment):
         return nj.envs.Round(nj.Candidates(None, items), expected, rewards, (jnp.arange(11) < 10) | (t >= 1500))
 
 
+@pytest.mark.slow
 def test_a_new_item_is_tried_and_then_kept_only_if_it_is_good():
     agent, offer = nj.NeuralUCB(), Newcomer(0.0).draw(KEY, None, 0).context
     for key in jax.random.split(KEY, 3):

@@ -71,6 +71,7 @@ def test_wide_blocks_updated_one_by_one_match_ridge_regression():
     assert_close(state.params[1], np.linalg.solve(np.eye(100) + x[2::3].T @ x[2::3], x[2::3].T @ x[2::3, 0]), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_million_nearly_collinear_updates_keep_the_variance_within_a_percent():
     rng, agent = np.random.default_rng(0), nj.LinUCB(regularization=1e-3)
     x = (rng.normal(size=(10**6, 1)) * rng.normal(size=6) + 1e-2 * rng.normal(size=(10**6, 6))).astype("f")

@@ -3,6 +3,8 @@ import pytest
 from examples import exploration_bonus, from_logs, frozen_encoder, pricing, recommender, rl_pipeline, serving
 from tests.helpers import import_nnx
 
+pytestmark = pytest.mark.slow
+
 
 def test_in_an_rl_pipeline_the_bandit_beats_uniform_picks():
     returns = rl_pipeline.main(num_steps=200, num_seeds=2)

@@ -37,6 +37,7 @@ def test_a_batch_of_many_arms_needs_little_memory():
     assert jax.jit(agent.select_batch).lower(KEY, state, contexts).compile().memory_analysis().temp_size_in_bytes < 5e8
 
 
+@pytest.mark.slow
 def test_a_lazily_faded_bonus_stays_within_its_stated_error_and_a_rollout_follows_it():
     agent, env = nj.NeuralUCB(ARMS, discount=0.99, **SMALL), blobs()
     init, instance, draws, decisions = jax.random.split(KEY, 4)

@@ -49,7 +49,7 @@ def regret_with(**change):
     return nj.simulate(KEY, nj.NeuralUCB(ARMS), Distorted(blobs(2000), **change), 1000, 4).regret.sum()
 
 
-@pytest.mark.quick("change0")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -65,7 +65,7 @@ def test_units_and_one_wild_value_change_the_regret_little(change):
     assert regret_with(**change) == pytest.approx(regret_with(), rel=0.15)
 
 
-@pytest.mark.quick("False")
+@pytest.mark.slow
 @pytest.mark.parametrize("per_arm", [False, True])
 def test_no_seed_gives_up_exploring_on_the_wheel(per_arm):
     trace = nj.simulate(KEY, nj.NeuralUCB(None if per_arm else 5), nj.envs.Wheel(per_arm=per_arm), 3000, 4)

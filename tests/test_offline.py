@@ -97,6 +97,7 @@ def test_the_default_interval_is_never_wider_than_that_of_ips(seed, rows, rate):
     assert np.isfinite(value) and stderr <= ESTIMATORS["ips"](rounds)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*effective sample size")
 def test_estimated_propensities_undo_what_the_logging_policy_knew():
     world, found = coverage.World(sharpness=1.5), []

@@ -40,6 +40,7 @@ def test_files_frames_and_dicts_teach_the_same(tmp_path, monkeypatch):
     assert_close(one_by_one.state.params, in_parts.state.params)
 
 
+@pytest.mark.slow
 def test_the_default_learns_beside_50000_ids_and_goes_on_from_its_file(tmp_path):
     frame = logs(3000).assign(user_id=np.random.default_rng(0).integers(50_000, size=3000), at="2025-03-01 10:00")
     policy = nj.Policy.from_logs(frame, capacity={"user_id": 65_536})

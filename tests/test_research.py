@@ -84,6 +84,7 @@ def test_an_ensembles_mean_and_width_are_those_of_its_members():
     assert_close(agent.select(KEY, state, X)[1:3], (each.mean(axis=0), each.std(axis=0, ddof=1)), 1e-4)
 
 
+@pytest.mark.slow
 def test_an_ensemble_learns_and_stays_unsure_far_from_its_rows():
     agent = nj.Ensemble(ARMS, size=5, network=nj.networks.MLP((16,)), buffer_size=600, rule=nj.rules.Thompson())
     found = nj.compare(KEY, {"a": agent}, {"b": blobs()}, 600, 4, keep_states=True)

@@ -115,6 +115,7 @@ def test_regret_and_its_squares_stay_under_the_bounds(runs):
     assert (np.cumsum(runs["regret"], axis=1) <= np.sqrt(t * squares)).all()
 
 
+@pytest.mark.slow
 def test_regret_levels_off_as_the_arms_grow():
     agent = nj.LinUCB(regularization=RIDGE, radius=RADIUS)
     envs = (nj.envs.Linear(num_arms=arms, num_features=2, noise=0.5) for arms in (100, 1000))
