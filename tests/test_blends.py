@@ -37,6 +37,11 @@ def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
     assert_close(decision.bonus, 2 * weights @ np.float64([one.bonus for one in own]))
 
 
+def optimism(n, unexplained):
+    """Returns the ridge's γ/σ as the manual gives it."""
+    return np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 21 / ARMS * unexplained**2 * n / (n + 100) / (1 + n / 500))
+
+
 def learned(effect, seed=0):
     """Returns the ridge's state after 4,000 rows in awkward units, with those rows in plain ones."""
     rng, (x, actions, _) = np.random.default_rng(seed), feedback(RIDGE, 4000, seed)
@@ -59,7 +64,7 @@ def test_the_ridge_finds_the_posterior_under_the_true_prior_whatever_the_units(s
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
         # The bonus also holds what is left of the allowance for hidden rewards.
-        assert decision.bonus[arm] == pytest.approx(1.05 * np.sqrt(1 + np.log1p(0.4)) * deviation, rel=0.1)
+        assert decision.bonus[arm] == pytest.approx(1.05 * optimism(4000, 100**2 / rewards.var()) * deviation, rel=0.1)
 
 
 def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
@@ -96,7 +101,8 @@ def test_clicks_in_one_large_first_batch_get_no_allowance_for_larger_rewards():
     x, actions, noise = feedback(RIDGE, 2000)
     clicks = np.float32(noise > np.quantile(noise, 0.9))
     state = RIDGE.update_batch(RIDGE.init(KEY, x[0]), x, actions, clicks)
-    assert float(state.gamma) == pytest.approx(np.sqrt(1 + np.log1p(0.2)) * clicks.std(), rel=0.15)
+    unexplained = float(mean_state(state).noise) ** 2
+    assert float(state.gamma) == pytest.approx(optimism(2000, unexplained) * clicks.std(), rel=0.15)
 
 
 @pytest.mark.parametrize("discount", [1.0, 0.99])

@@ -32,6 +32,9 @@ def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
         q = max(own.var() / max(own.mean() * (1 - own.mean()), 1e-4) for own in (x[arms == a] for a in set(arms)))
         early = 1 / (1 + n / 100)
         deviations = 1.35 * np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 0.7 * early)
+        deviations *= (
+            1 + 21 / ARMS * (1 - early) / (1 + n / 500) * float(mean_state(state).normalizer.errors.noise) ** 2
+        )
         expected = deviations * np.sqrt(variance) + 60 * early * (1 - q) ** 10 * peak
         assert n < 100 or state.gamma == pytest.approx(expected, rel=2e-3)
 
@@ -125,3 +128,13 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
 def test_the_jackpot_of_a_wheel_without_noise_is_found():
     trace = nj.simulate(KEY, nj.NeuralUCB(5), nj.envs.Wheel(noise=0), 3000, 4)
     assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * 0.19 * 39
+
+
+@pytest.mark.slow
+def test_a_safe_arm_does_not_end_the_search_for_arms_that_pay_in_some_contexts():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(3000, 2))
+    rates = np.stack([0.6 * (x[:, 0] < 0.25), 0.6 * (np.abs(x[:, 1] - 0.5) < 0.13), np.full(len(x), 0.25)], axis=1)
+    env = nj.envs.Table(x, rates, 1.0 * (rng.random(rates.shape) < rates))
+    late = nj.simulate(KEY, nj.Auto(3, loss="logistic"), env, len(x), 32).regret[:, 2000:].sum(axis=1)
+    assert np.sum(late > 50) <= 3  # to miss one of the two arms costs about 70

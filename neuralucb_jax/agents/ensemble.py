@@ -5,7 +5,7 @@ from typing import Any
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.settings import static
-from neuralucb_jax.agents.designs import Design, design
+from neuralucb_jax.agents.designs import Design, design, layout_of
 from neuralucb_jax.agents.trained import TrainedAgent, network_mean, online_trainer
 from neuralucb_jax.means.bootstrap import BootstrapTrainer, SpreadCalibrator
 from neuralucb_jax.means.losses import LOSSES
@@ -42,6 +42,6 @@ def _spread(committee: Any) -> Form:
 @design.register
 def _ensemble(agent: Ensemble, discount: AnyDiscount) -> Design:
     trainer = BootstrapTrainer(online_trainer(agent), agent.size)
-    normalizer = SpreadCalibrator(LOSSES[agent.loss], discount)
+    normalizer = SpreadCalibrator(LOSSES[agent.loss], discount, layout_of(agent).num_heads)
     mean = network_mean(agent, discount, form=_spread, normalizer=normalizer, trainer=trainer, num_members=agent.size)
     return Design("Ensemble", mean)

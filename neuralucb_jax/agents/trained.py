@@ -82,10 +82,10 @@ def online_trainer(agent: TrainedAgent) -> OnlineTrainer:
 
 def network_mean(agent: TrainedAgent, discount: AnyDiscount, **parts: Any) -> NetworkMean:
     """Returns the mean of an agent, given its `form` of Z and any other parts in which it differs from the default."""
-    loss = LOSSES[agent.loss]
+    loss, num_heads = LOSSES[agent.loss], layout_of(agent).num_heads
     usual: dict[str, Any] = {
         "loss": loss,
-        "normalizer": Calibrator(loss, discount),
+        "normalizer": Calibrator(loss, discount, num_heads),
         "trainer": online_trainer(agent),
         "sampled_rows": int(tuning.SAMPLE_SHARE * agent.buffer_size),
     }
@@ -94,7 +94,7 @@ def network_mean(agent: TrainedAgent, discount: AnyDiscount, **parts: Any) -> Ne
     return NetworkMean(
         **usual | parts,
         network=agent.network,
-        num_heads=layout_of(agent).num_heads,
+        num_heads=num_heads,
         discount=discount,
         train_every=agent.train_every,
         buffer_size=agent.buffer_size,

@@ -14,7 +14,7 @@ from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import tree_where
 from neuralucb_jax.contexts.structure import Structure
-from neuralucb_jax.means.allowance import Allowance, growth
+from neuralucb_jax.means.allowance import Allowance, growth, search
 from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.errors import Errors, Prequential
 from neuralucb_jax.means.losses import Loss
@@ -51,6 +51,7 @@ class Calibrator:
 
     loss: Loss
     discount: AnyDiscount
+    num_heads: int
 
     def init(self, context: Structure) -> Calibration:
         return Calibration.create(self._plain.init(context), self.loss)
@@ -155,7 +156,7 @@ class Calibrator:
     def calibrated_gamma(self, state: Calibration, count: Array) -> Array:
         """Returns γ for an agent without a radius."""
         early = 1 / (1 + count / tuning.EARLY_ROWS)
-        deviations = tuning.OPTIMISM * growth(count)
+        deviations = tuning.OPTIMISM * growth(count) * search(count, state.errors.noise, self.num_heads)
         deviations *= (1 + tuning.EARLY_OPTIMISM * early) * (1 + tuning.NOISE_OPTIMISM * self._steadiness(state))
         if not self.loss.has_units:
             return deviations

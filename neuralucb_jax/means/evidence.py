@@ -18,7 +18,7 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.contexts.structure import Structure
-from neuralucb_jax.means.allowance import Allowance, growth
+from neuralucb_jax.means.allowance import Allowance, growth, search
 from neuralucb_jax.means.base import Batch, Prediction, Rows
 from neuralucb_jax.means.losses import SQUARED, Loss
 from neuralucb_jax.means.regressors import narrowed, regressors, rescaled
@@ -158,7 +158,7 @@ class EvidenceRidge:
         count = count.astype(state.gamma.dtype)
         # With few rows the residuals can be far smaller than the errors on new ones.
         sigma = jnp.maximum(state.noise, state.error) * state.scaler.reward_scale
-        gamma = growth(count) * sigma + _hidden(state, count)
+        gamma = growth(count) * search(count, state.noise**2, self.num_heads) * sigma + _hidden(state, count)
         return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
