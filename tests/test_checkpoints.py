@@ -5,6 +5,7 @@ from functools import partial
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -198,3 +199,11 @@ def test_a_kill_during_save_leaves_the_last_file_whole(tmp_path):
     process.kill()
     process.communicate()
     assert nj.load(tmp_path / "state", np.zeros(10**7, "f")).all()
+
+
+def test_a_python_number_in_like_takes_the_width_that_was_saved(tmp_path):
+    for saved in ({"step": jnp.int32(7), "loss": jnp.float32(0.5)}, {"step": 2**40, "loss": 0.1}):
+        nj.save(tmp_path / "a.npz", saved)
+        assert nj.load(tmp_path / "a.npz", like={"step": 0, "loss": 0.0}) == saved
+    with pytest.raises(ValueError, match="loss is float64"):
+        nj.load(tmp_path / "a.npz", like={"step": 0, "loss": 0})

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
@@ -101,6 +102,8 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     policy.learn("next.csv")
     assert_same(nj.Policy.load("policy.npz").state, policy.state)
     assert "--agent" in command("fit next.csv --resume policy.npz --agent auto")[2]
+    records.assign(action=np.resize(["new", "small"], 400)).to_csv("new.csv", index=False)
+    assert "again soon: 'new'" in command(f"fit new.csv --resume policy.npz --out more.npz {line}")[2]
     policy.drop_arms(["medium"])
     policy.save("fewer.npz")
     found = json.loads(command(f"fit logs.csv --resume fewer.npz {line}")[1])
@@ -136,6 +139,14 @@ def test_choose_gives_a_row_for_every_line_of_a_single_column(command):
     for example in ({"c": "DE"}, None):
         nj.Policy(["a", "b"], example, agent=nj.LinUCB).save("p.npz")
         assert len(command("choose p.npz r.csv")[1].splitlines()) == 5
+
+
+def test_choose_gives_a_row_for_an_empty_row_of_a_sheet(command):
+    pd.DataFrame({"c": ["DE", None, "FR"], "n": [1, None, 2]}).to_excel("r.xlsx", index=False)
+    nj.Policy(["a", "b"], {"c": "DE", "n": 1.0}, agent=nj.LinUCB).save("p.npz")
+    assert len(command("choose p.npz r.xlsx")[1].splitlines()) == 4
+    with pytest.raises(ValueError, match="one by one"):
+        nj.Policy.load("p.npz").select(pd.read_excel("r.xlsx"))
 
 
 def test_linucb_gets_an_intercept_on_a_built_in_task():

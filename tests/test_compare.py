@@ -48,8 +48,17 @@ def test_the_table_pairs_the_seeds():
     assert found.table().splitlines()[-1].split() == ["t", "b_|%", "202", "±", "58", "2.00", "±", "0.58"]
     assert "-2.00 ± 0.58" in found.table("markdown", baseline="b_|%") and r"b_\|%" in found.table("markdown", wide=True)
     assert r"b\_|\%" in found.table("latex") and r"202 $\pm$ 58" in found.table("latex")
+    named = nj.Comparison({"t": {"a": trace(3, 3), r"b_ $\tau_t$": trace(1, 1)}})
+    assert r"b\_ $\tau_t$" in named.table("latex") and r"$-$2.00 $\pm$" in named.table("latex")
+    assert named.plot().legends[0].texts[1].get_parse_math()
     with pytest.raises(ValueError, match="keep_predictions=True"):
         found.plot(kind="bounds")
+
+
+def test_an_agent_that_would_read_the_arms_rows_as_one_context_draws_a_warning():
+    env, key = nj.envs.Linear(), jax.random.key(0)
+    with pytest.warns(UserWarning, match="Leave num_arms out"):
+        jax.eval_shape(lambda: nj.rollout(key, nj.LinUCB(env.num_arms), env, 3))
 
 
 def test_the_plots_have_a_panel_for_each_task_and_end_at_the_right_figures(tmp_path):

@@ -128,6 +128,13 @@ def test_an_agent_with_its_users_code_must_be_given_again(tmp_path):
     assert_same(nj.Policy.load(tmp_path / "policy.npz", agent).state, policy.state)
 
 
+def test_an_agent_that_is_given_again_keeps_the_exploration_of_its_first_arms(tmp_path):
+    agent = nj.Blend((nj.LinUCB(), nj.NeuralUCB(**SMALL)))
+    (policy := nj.Policy(list("abcdefg"), {"x": 1.0}, agent=agent)).add_arms(["h"])
+    policy.save(tmp_path / "policy.npz")
+    assert nj.Policy.load(tmp_path / "policy.npz", agent).agent == policy.agent
+
+
 def test_a_function_that_builds_the_agent_gets_the_saved_loss_and_epsilon(tmp_path):
     agent = functools.partial(nj.NeuralUCB, **SMALL)
     nj.Policy(["a", "b"], {"x": 1.0}, agent=agent(2, loss="logistic"), epsilon=0).save(tmp_path / "policy.npz")

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import add_up
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import zeroed
 
@@ -105,8 +106,7 @@ class Features(struct.PyTreeNode):
             against = jax.vmap(jax.vmap(product, (None, 0)), (None, 0))
             return jax.vmap(jax.vmap(against, (0, None)), (0, None))(a, b).astype(a.dtype)
 
-        terms = [
+        return add_up(
             pairs(None, mine.left, theirs.left) * pairs(self.kernel, mine.right, theirs.right)
             for mine, theirs in zip(self.expanded().factors, other.expanded().factors, strict=True)
-        ]
-        return sum(terms[1:], terms[0])
+        )

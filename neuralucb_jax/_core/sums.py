@@ -1,7 +1,16 @@
-"""Running totals that stay right however long a program runs."""
+"""Sums, and running totals that stay right however long a program runs."""
+
+import functools
+import operator
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jax import Array
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """Adds one or more arrays. Python's `sum` would start from 0, which the compiler may not remove."""
+    return functools.reduce(operator.add, terms)
 
 
 def compensated_add(total: Array, residue: Array, step: Array) -> tuple[Array, Array]:

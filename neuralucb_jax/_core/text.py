@@ -1,6 +1,8 @@
 """Figures and tables as text."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,3 +31,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], style: str = "gi
         header, *rows = ([cell.replace("|", "\\|") for cell in row] for row in (header, *rows))
     sides = ["left"] * labels + ["right"] * (len(header) - labels)
     return tabulate(rows, header, style, disable_numparse=True, colalign=sides)
+
+
+@contextlib.contextmanager
+def warnings_of(name: str, report: Callable[[str], object]) -> Iterator[None]:
+    """Catches the warnings of a block, and reports each once, with the name of what it concerns."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        report(f"Warning for {name}: {message}")

@@ -15,7 +15,7 @@ from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.discount import AnyDiscount
 from neuralucb_jax._core.loops import scan
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax._core.sums import saturating_add
+from neuralucb_jax._core.sums import add_up, saturating_add
 from neuralucb_jax._core.trees import tree_where, zeroed
 from neuralucb_jax.agents.posterior import JointPicks, Member, Picks, Posterior
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
@@ -208,8 +208,7 @@ def _expected(member: Posterior, mean: Array) -> Array:
 
 
 def _mixed(weights: Array, values: Sequence[Array]) -> Array:
-    terms = [weight * value for weight, value in zip(weights, values, strict=True)]
-    return sum(terms[1:], terms[0])
+    return add_up(weight * value for weight, value in zip(weights, values, strict=True))
 
 
 def _unpacked(state: State) -> list[State]:

@@ -9,7 +9,7 @@ from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import map_drawing, repeat, scan
-from neuralucb_jax._core.sums import saturating_add
+from neuralucb_jax._core.sums import add_up, saturating_add
 from neuralucb_jax._core.trees import in_pieces, take, zeroed
 from neuralucb_jax.agents.monitor import moments_with, scale_of
 from neuralucb_jax.agents.posterior import Posterior
@@ -45,7 +45,7 @@ def uncertainty(parts: Parts, state: State, contexts: Any) -> Array:
     """Returns √(gᵀZ⁻¹g) for the arms of a single context. A blend mixes its members' as it mixes their means."""
     members = parts.posterior.models(state, predict(parts, state, contexts))
     terms = [weight * model.uncertainty(own, model.scratch(state, own, 1), 0) for model, state, own, weight in members]
-    return jnp.where(parts.layout.are_sound(contexts)[0], sum(terms[1:], terms[0]), jnp.nan)
+    return jnp.where(parts.layout.are_sound(contexts)[0], add_up(terms), jnp.nan)
 
 
 def decide(parts: Parts, noise: Any, estimates: Estimates) -> Decision:

@@ -14,7 +14,7 @@ from neuralucb_jax._core.discount import AnyDiscount, NoDiscount
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax.agents.posterior import JointPicks, Member, Picks
 from neuralucb_jax.agents.state import Signature, State, blank_state, mean_state, with_mean_state
-from neuralucb_jax.means.base import Batch, Mean, Prediction, Pretrainable, Rows, TrainedMean
+from neuralucb_jax.means.base import Batch, FeatureLearner, Mean, Prediction, Pretrainable, Rows, TrainedMean
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.widths.ids import IdScratch
 
@@ -57,8 +57,8 @@ class MeanAndWidth:
         return JointPicks((own, *(IdScratch.create(ids, num_picks) for ids in prediction.ids)))
 
     def with_picks(self, state: State, rows: Rows, prediction: Prediction, valid: Array) -> State:
-        if prediction.ids:
-            state = with_mean_state(state, self.mean.with_ids(mean_state(state), rows, valid))  # type: ignore[attr-defined]
+        if prediction.ids and isinstance(self.mean, FeatureLearner):
+            state = with_mean_state(state, self.mean.with_ids(mean_state(state), rows, valid))
         return state.replace(covariance=state.covariance.add(prediction.features, valid, 1.0))
 
     def in_order(self, state: State, prediction: Prediction, counts: Array) -> Prediction:

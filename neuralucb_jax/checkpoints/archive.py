@@ -70,6 +70,9 @@ def restore(
 ) -> T:
     """Puts what `read` returned into the structure of `like`. An array that was left out keeps its value in `like`."""
     every = _named_leaves(like)
+    for name, node in named_nodes(like):  # a Python number has no width of its own, so it takes the saved one
+        if type(node) in (int, float) and name in arrays and arrays[name].layout.startswith(type(node).__name__):
+            every[name] = every[name].astype(arrays[name].array.dtype)
     leaves = {name: leaf for name, leaf in every.items() if not is_left_out(name)}
     _check_settings(path, header, _settings(like))
     saved = Contents(header["settings"], arrays)

@@ -17,6 +17,7 @@ from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.agents.designs import design, placeholder
 from neuralucb_jax.agents.state import State, mean_state, signature_of
 from neuralucb_jax.checkpoints.migrations import Contents
+from neuralucb_jax.means.base import FeatureLearner
 
 _HELD_OUT = 4  # the rows that format 1 kept out of the normaliser's weight
 _ITERATIONS = 200  # of the fixed-point iteration in `_discount`, which is slow only for a discount too near 1 to matter
@@ -64,7 +65,8 @@ def _rebuilt(state: State, rate: np.ndarray) -> State:
 
     @numerics
     def rebuild(own: Any, regularization: Array, rate: Array) -> Any:
-        mean: Any = design(placeholder(structure), Discount(rate.astype(regularization.dtype))).mean
+        mean = design(placeholder(structure), Discount(rate.astype(regularization.dtype))).mean
+        assert isinstance(mean, FeatureLearner)
         return mean.rebuilt_covariance(own, regularization)
 
     for _ in range(rate.ndim):

@@ -1,5 +1,6 @@
 """`neuralucb evaluate`, which compares agents on logs."""
 
+import functools
 import json
 import sys
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 
 import neuralucb_jax as nj
+from neuralucb_jax._core.text import warnings_of
 from neuralucb_jax.cli import catalog, flags, report
 from neuralucb_jax.offline.estimators import mean_of
 from neuralucb_jax.offline.evaluation import ESTIMATED, METHODS, Evaluation
@@ -56,5 +58,5 @@ def _estimates(name: str, data: Logs, key: jax.Array) -> dict[str, Any]:
     contexts, actions, rewards, propensities = jax.tree.map(lambda column: column[half:], columns)
     fixed = Evaluation(agent, warm, contexts, actions, rewards, propensities, key=key)
     learning = Evaluation(agent, cold, *columns, key=key)
-    with report.warnings_of(name):
+    with warnings_of(name, functools.partial(print, file=sys.stderr)):
         return {m: report.numbers((learning if m == "replay" else fixed).estimate(m)) for m in METHODS}

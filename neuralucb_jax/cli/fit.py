@@ -71,11 +71,13 @@ def fit(
             _say(f"Learned from {counts[0]:,} rows, {min(counts[0] / max(log.source.num_rows, 1), 1):.0%} of the log")
 
         _say("Learning from all the rows")
-        late, snapshot = snapshot.num_late, learned_all(snapshot, log, progress)
+        before, snapshot = snapshot, learned_all(snapshot, log, progress)
+    if resume and (new := [name for key, name in snapshot.arms.names.items() if key not in before.arms.names]):
+        _say(f"New arms are chosen often until more is known of them, so resume again soon: {listed(new, 10)}")
     storage.save(out, snapshot)
     results = {
         "rows": counts[0],
-        "late": snapshot.num_late - late,
+        "late": snapshot.num_late - before.num_late,
         "arms": list(snapshot.arms.names.values()),
         "fields": [field.name for field in snapshot.encoder.fields],
         "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",

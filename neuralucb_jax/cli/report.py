@@ -1,10 +1,6 @@
 """What the command prints and writes."""
 
-import contextlib
 import json
-import sys
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -98,16 +94,6 @@ def fit_summary(results: dict[str, Any]) -> str:
     ]
     shown = table([f"on {found['rows']:,} held-out rows", "method", "mean reward", "95% interval"], rows)
     return "\n\n".join([shown, *found["warnings"], *_caveat(results), ending])
-
-
-@contextlib.contextmanager
-def warnings_of(name: str) -> Iterator[None]:
-    """Prints each warning with the name of the agent that it concerns."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        print(f"Warning for {name}: {message}", file=sys.stderr)
 
 
 def write_run(folder: Path, results: dict[str, Any], agents: dict[str, Any], traces: dict[str, Trace]) -> None:

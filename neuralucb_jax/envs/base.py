@@ -44,6 +44,13 @@ def as_array(values: Any) -> Any:
     return values if isinstance(values, jax.core.Tracer) else np.asarray(values)
 
 
+def check_finite(name: str, rows: Any) -> None:
+    """Refuses a NumPy array with a NaN or an infinity, and names the row."""
+    if isinstance(rows, np.ndarray) and rows.ndim and not np.isfinite(rows).all():
+        row = np.argwhere(~np.isfinite(rows))[0, 0]
+        raise ValueError(f"{name}[{row}] holds a NaN or an infinity. Fill it in, or drop the row.")
+
+
 def in_blocks(context: Array, num_arms: int) -> Array:
     """Gives each arm a context of its own, with the shared one in that arm's block: [arms, arms * features]."""
     return jnp.kron(jnp.eye(num_arms, dtype=context.dtype), context.reshape(1, -1))

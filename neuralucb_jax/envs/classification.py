@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.envs.base import Environment, Round, as_array, in_blocks
+from neuralucb_jax.envs.base import Environment, Round, as_array, check_finite, in_blocks
 from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 
 
@@ -45,9 +45,7 @@ class Classification(Environment):
                 f"features is {features.dtype} of shape {features.shape} and labels has shape {labels.shape}. "
                 "Pass numbers [rows, ...] and labels [rows], or read a file with text columns through from_file."
             )
-        if isinstance(features, np.ndarray) and not np.isfinite(features).all():
-            row = np.argwhere(~np.isfinite(features))[0, 0]
-            raise ValueError(f"features[{row}] holds a NaN or an infinity. Fill it in, or drop the row.")
+        check_finite("features", features)
         if isinstance(labels, np.ndarray):
             labels = self._as_arms(labels)
         self._count("num_arms")

@@ -15,7 +15,7 @@ from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.contexts.structure import map_sequences
-from neuralucb_jax.envs.base import Environment, Round, as_array
+from neuralucb_jax.envs.base import Environment, Round, as_array, check_finite
 from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 
 
@@ -75,7 +75,5 @@ class Table(Environment):
 
 def _as_floats(name: str, values: Any) -> Array:
     array = as_numbers(name, as_array(values))
-    if isinstance(array, np.ndarray) and array.ndim and not np.isfinite(array).all():
-        row = np.argwhere(~np.isfinite(array))[0, 0]
-        raise ValueError(f"{name}[{row}] holds a NaN or an infinity. Fill it in, or drop the row.")
+    check_finite(name, array)
     return jnp.asarray(array, float if array.dtype == np.float64 else jnp.float32)

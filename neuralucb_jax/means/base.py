@@ -117,3 +117,18 @@ class TrainedMean(Mean, Protocol):
 
     def train(self, state: Any, covariance: Any, count: Array, num_steps: Any) -> tuple[Any, Covariance, Array]:
         """Trains after `count` observations, for `num_steps` unless that is None. Also says whether it diverged."""
+
+
+@runtime_checkable
+class FeatureLearner(Protocol):
+    """A trained mean whose vectors g are learned too, so that a row's g depends on when it is taken."""
+
+    @property
+    def keeps_rows_in_z(self) -> bool:
+        """Says whether a row stays in Z after the next training."""
+
+    def with_ids(self, state: Any, rows: Rows, valid: Array) -> Any:
+        """Counts the categories' values in the `valid` rows, and learns nothing from them."""
+
+    def rebuilt_covariance(self, state: Any, regularization: Array) -> Covariance:
+        """Returns the Z of the rows that it still holds, with their vectors as they are now."""

@@ -29,6 +29,7 @@ from neuralucb_jax.means.base import Batch, Rows
 from neuralucb_jax.means.replay import uniform_hash
 from neuralucb_jax.means.training import Objective
 from neuralucb_jax.networks.inputs import TABLES, looked_up, places_of, table_length, with_embeddings
+from neuralucb_jax.networks.mlp import first_kernel
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.widths.ids import Ids
 
@@ -111,7 +112,7 @@ class Embeddings:
             sample = self._sample(state, objective, (index + uniform_hash(key[0])) / count)
             return self._step(state, {**params, TABLES: tables}, objective, *sample)
 
-        has_moved = jnp.any(params["params"]["Dense_0"]["kernel"] != objective.params["params"]["Dense_0"]["kernel"])
+        has_moved = jnp.any(first_kernel(params) != first_kernel(objective.params))
         return state, {**params, TABLES: repeat(has_moved * count, step, params[TABLES])}
 
     def _step(self, state: EmbeddingState, params: Any, objective: Objective, ages: Array, weights: Array) -> Any:

@@ -81,6 +81,10 @@ class NetworkMean:
 
     has_network: ClassVar[bool] = True
 
+    @property
+    def keeps_rows_in_z(self) -> bool:
+        return not self.num_members
+
     def starting_from(self, variables: Any) -> Self:
         return dataclasses.replace(self, variables=variables)
 
@@ -137,7 +141,6 @@ class NetworkMean:
         return state, covariance.add(features, batch.valid, jnp.where(is_due, owed, 1))
 
     def with_ids(self, state: NetworkState, rows: Rows, valid: Array) -> NetworkState:
-        """Counts the categories' values in some rows, and learns nothing from them."""
         batch = Batch(rows, valid, rows.rewards, None, 1.0, 1.0)  # type: ignore[arg-type]
         return state.replace(embeddings=self._embeddings(self._model(state)).add(state.embeddings, batch))
 
@@ -230,7 +233,7 @@ class NetworkMean:
             tables, means = self._embeddings(model), functools.partial(self.normalizer.predictions, normalizer)
             embeddings, params = tables.fit(state.key, state.embeddings, state.params, plain)
             state = state.replace(params=params, embeddings=tables.measured(embeddings, params, inputs, means))
-        if self.num_members:
+        if not self.keeps_rows_in_z:
             covariance = self._prior(state, covariance.regularization)
         newness = jax.tree.map(lambda x: x * jnp.exp(-self.train_every / tuning.NEWCOMER_ROWS), state.newness)
         return state.replace(key=state.key + jnp.uint32([1, 0]), newness=newness), covariance, diverged
@@ -270,7 +273,6 @@ class NetworkMean:
         return normalizer, *repeat(has_moved, follow, (model.theta(state.params), state.trainer), most=1)
 
     def rebuilt_covariance(self, state: NetworkState, regularization: Array) -> Covariance:
-        """Returns the Z of the rows in the replay buffer, at the current θ."""
         stored, size = state.replay.stored, min(sizes.ROWS_ADDED, state.replay.size)
 
         def add(piece: Array, covariance: Covariance) -> Covariance:

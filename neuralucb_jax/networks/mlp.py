@@ -46,6 +46,11 @@ class MLP(nn.Module):
         return _tapped(self, nn.Dense(self.num_outputs), x)
 
 
+def first_kernel(variables: Any) -> Array:
+    """Returns the weights by which an `MLP` with these variables multiplies its inputs."""
+    return variables["params"]["Dense_0"]["kernel"]
+
+
 class NTKMLP(nn.Module):
     """The paper's network, f(x) = √m · W_L relu(… relu(W_1 x)), without biases. Its gradients enter Z over √m.
 

@@ -19,7 +19,7 @@ from neuralucb_jax.agents.designs import checked, is_built_in
 from neuralucb_jax.agents.neural import PaperNeuralUCB
 from neuralucb_jax.agents.single import MeanAndWidth
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.means.network import NetworkMean
+from neuralucb_jax.means.base import FeatureLearner
 from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
 
 _in_place = functools.partial(compiled, donate_argnames="state")
@@ -93,6 +93,7 @@ def _with_z_of(agent: Any, state: State, other: State) -> State:
 
 def _for_networks(agent: Any, function: Callable[..., State], state: State, other: State) -> State:
     def merge(part: MeanAndWidth, own: State, theirs: State) -> State:
-        return function(part, own, theirs) if isinstance(part.mean, NetworkMean) and not part.mean.num_members else own
+        has_stale_rows = isinstance(part.mean, FeatureLearner) and part.mean.keeps_rows_in_z
+        return function(part, own, theirs) if has_stale_rows else own
 
     return assemble(checked(agent, state)).posterior.merge(merge, state, other)

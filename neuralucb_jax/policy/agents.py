@@ -66,6 +66,17 @@ def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
     return agent.replace(**changes)
 
 
+def explorations(agent: Any) -> list[Any]:
+    """Returns an agent's `exploration`, followed by such a list for each of its members."""
+    return [float(agent.exploration), *map(explorations, given_members(agent))]
+
+
+def with_explorations(agent: Any, values: list[Any]) -> Any:
+    """Undoes `explorations`. A default depends on the number of arms that the agent began with, so it must be kept."""
+    members = tuple(map(with_explorations, given_members(agent), values[1:]))
+    return agent.replace(exploration=values[0], **({"members": members} if members else {}))
+
+
 def exploration_of(agent: Any) -> str:
     """Says how an agent explores, in a sentence."""
     if not isinstance(agent.rule, UCB | EpsilonGreedy):

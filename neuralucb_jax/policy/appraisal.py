@@ -9,6 +9,7 @@ from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.settings import Settings, static
+from neuralucb_jax._core.text import warnings_of
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.contexts.nodes import Candidates
 from neuralucb_jax.offline.estimators import Estimate, mean_of
@@ -65,7 +66,8 @@ def appraise(snapshot: Snapshot, log: Log) -> Appraisal | None:
     records = trial.encoder.encode_all(sample, learns=False)[1]
     logging, live = Estimate(*mean_of(rewards[held]), count), actions[held] >= 0
     if propensities is None:
-        held, live = held[live], live[live]  # the estimated propensities are then those among the arms that are left
+        # The estimated propensities are then those among the arms that are left.
+        held, live = held[live], np.ones(live.sum(), bool)
     else:
         propensities = propensities[held]
     if len(held) < tuning.FEWEST_HELD_OUT:
@@ -80,12 +82,11 @@ def appraise(snapshot: Snapshot, log: Log) -> Appraisal | None:
         Evaluation(agent, trial.state, *columns, key=key, playable=live)
         for agent in (offering, offering.replace(allowed=np.arange(num_arms) == best))
     )
-    estimates, notes = [], []
+    estimates: list[Estimate] = []
+    notes: list[str] = []
     for name, evaluation in {"the policy": whole, "the best single arm": single}.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+        with warnings_of(name, notes.append):
             estimates.append(evaluation.estimate("shrunk_doubly_robust"))
-        notes += [f"Warning for {name}: {warning.message}" for warning in caught]
     with warnings.catch_warnings(action="ignore"):  # they would repeat the policy's warnings above
         direct = whole.estimate("direct") if propensities is None else None
     return Appraisal(estimates[0], logging, estimates[1], arms.names[arms.keys[best]], direct, notes)

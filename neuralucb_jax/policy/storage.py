@@ -33,6 +33,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "version": VERSION,
         "agent": agent,
         "epsilon": getattr(snapshot.agent.rule, "epsilon", None),
+        "explorations": agents.explorations(snapshot.agent),
         "logistic": agents.needs_unit_rewards(snapshot.agent),
         "record": _spelled(snapshot.encoder),
         "arm": arms.encoder and _spelled(arms.encoder),
@@ -70,6 +71,7 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
         agent = agents.built(saved["agent"])
     else:
         agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"], saved["logistic"])
+        agent = agents.with_explorations(agent, saved["explorations"])
     arms = Arms(names, frozenset(saved["dropped"]), arm_encoder, features)
     blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"])
     tree = archive.restore(

@@ -32,7 +32,9 @@ def compare(
     Args:
         key: the seed of the seeds.
         agents: by name. In place of an agent, give a function from the environment to one, since tasks differ in their
-            arms. It may also return a tuple of the agent and that environment with other contexts.
+            arms. Where the context has a row for each arm, the agent must have no `num_arms`. The function may also
+            return a tuple of the agent and that environment with other contexts. A name may hold mathematics between
+            dollar signs, for the plots and the LaTeX table.
         tasks: environments by name.
         num_rounds: the rounds in each run, or those of each task by name.
         num_seeds: the runs of each agent on each task.

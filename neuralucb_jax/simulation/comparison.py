@@ -4,7 +4,8 @@ import base64
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class Comparison:
             rows = [[t, n, text.with_error(own), text.with_error(gap) * (n != baseline)] for t, n, own, gap in finals]
         header, *rows = (list(map(str, row)) for row in (header, *rows))
         shown = text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
-        return shown.replace("±", r"$\pm$") if format == "latex" else shown
+        return _typeset(shown, map(str, names)) if format == "latex" else shown
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, kind: str = "regret") -> Any:
         """Draws a panel for each task, with bands of two standard errors, and returns the Matplotlib figure.
@@ -91,3 +92,12 @@ class Comparison:
         for task, traces in self.traces.items():
             finals = {name: trace.regret.sum(axis=-1, dtype=float) for name, trace in traces.items()}
             yield from ((task, name, own, own - finals[baseline]) for name, own in finals.items())
+
+
+def _typeset(table: str, names: Iterable[str]) -> str:
+    """Sets the signs of a LaTeX table as mathematics, and restores the mathematics in the agents' names."""
+    from tabulate import LATEX_ESCAPE_RULES  # type: ignore[attr-defined]
+
+    for formula in {formula for name in names for formula in re.findall(r"\$[^$]+\$", name)}:
+        table = table.replace(formula.translate(str.maketrans(LATEX_ESCAPE_RULES)), formula)
+    return re.sub(r"(?<=& )( *)-(?=\d)", r"\1$-$", table).replace("±", r"$\pm$")

@@ -62,8 +62,7 @@ def panels(
         axes.set(xlabel="round", xlim=(0, None), ylim=(0, top))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel(f"{label} (± 2 standard errors)", fontsize=10)
-    for name in figure.legend(axes.lines, list(map(str, agents)), loc="outside right center", frameon=False).texts:
-        name.set_parse_math(False)
+    figure.legend(axes.lines, list(map(str, agents)), loc="outside right center", frameon=False)
     figure._repr_png_ = functools.partial(as_bytes, figure, "png")
     if path is not None:
         picture = as_bytes(figure, Path(path).suffix[1:] or "png")
@@ -74,7 +73,8 @@ def panels(
 
 def as_bytes(figure: Any, kind: str) -> bytes:
     """Renders a figure in a format such as "png"."""
-    with io.BytesIO() as buffer, warnings.catch_warnings():
+    fonts = require("matplotlib", "cli").rc_context({"pdf.fonttype": 42, "ps.fonttype": 42})  # journals refuse Type 3
+    with io.BytesIO() as buffer, fonts, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name may be in a script that the font lacks
         figure.savefig(buffer, format=kind, dpi=110)
         return buffer.getvalue()

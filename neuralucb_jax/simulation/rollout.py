@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -134,7 +135,9 @@ def advance(
     """Plays `count` rounds, which may be traced, into an outcome of `most` rounds."""
     keys = _Keys(*jax.random.split(key, 4))
     discounts, records = options
-    instance, fitting = env.init(keys.instance), sizes.BYTES_DRAWN // num_bytes(jax.eval_shape(_first_round, key, env))
+    instance, first = env.init(keys.instance), jax.eval_shape(_first_round, key, env)
+    _warn_of_shared_rows(agent, first)
+    fitting = sizes.BYTES_DRAWN // num_bytes(first)
     size = block_size(agent, discounts, max(min(most, fitting), 1))
 
     def next_block(done: Array, state: Any) -> tuple[Array, Any, Outcome]:
@@ -176,6 +179,16 @@ def _rollout(
     start, count = start.astype(jnp.int32), jnp.int32(num_rounds)
     state, (trace, _) = advance(key, agent, env, state, start, count, num_rounds, Options(discounts))
     return state, trace
+
+
+def _warn_of_shared_rows(agent: Any, drawn: Round) -> None:
+    shape: tuple[int, ...] = getattr(drawn.context, "shape", ())
+    if len(shape) == 2 and shape[0] == getattr(agent, "num_arms", None):
+        warnings.warn(
+            f"The context {shape} has a row for each arm, but an agent with num_arms reads it as one context that all "
+            "arms share, and learns far more slowly. Leave num_arms out, unless that is what you mean.",
+            stacklevel=2,
+        )
 
 
 def _first_round(key: Array, env: Any) -> Round:

@@ -13,7 +13,7 @@ from neuralucb_jax.tables.columns import Columns, hardly_repeats
 from neuralucb_jax.tables.formats import open_table
 from neuralucb_jax.tables.logs import expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
 from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.words import counted, find, find_each, fold, listed, missing_words
+from neuralucb_jax.tables.words import counted, find, find_each, fold, is_named_like_an_id, listed, missing_words
 
 
 class Labelled(NamedTuple):
@@ -75,7 +75,7 @@ def _labelled_rows(columns: Columns, label: str) -> tuple[Columns, list[str]]:
     if not (gaps := columns.gaps(label)).any():
         return columns, []
     words = sorted({columns.cell(label, row).strip() for row in np.flatnonzero(gaps)[: limits.JUDGED_ROWS]} - {""})
-    advice = f" (if {listed(words, 3)} is a class, use `missing` to say which cells are not)" * bool(words)
+    advice = f" (if {listed(words, 3)} is a class, give `missing` a list without it)" * bool(words)
     if gaps.all():
         raise ValueError(f"column {label!r} is empty{advice}. Name the column that holds the classes.")
     return columns.take(np.flatnonzero(~gaps)), [f"dropped {counted(int(gaps.sum()), 'row')} without a label{advice}"]
@@ -97,6 +97,8 @@ def read_logs(
         features, notes = _features(columns, names, texts)
         refuse_leaks(columns, {name: bool(size) for name, (_, size) in features.items()}, actions, propensities)
         contexts = _matrix(features, len(actions))
+    if ids := [name for name, feature in features.items() if is_named_like_an_id(name) and not feature.size]:
+        notes.append(f"took {listed(ids, 5)} as numbers (name an id under `categorical` or `drop`)")
     summary = _summary(path, source, notes + propensity_hint(names, roles), contexts, f"{num_arms} {roles}")
     return Logs(contexts, actions, rewards, propensities, summary)
 

@@ -40,7 +40,8 @@ def open_table(
         table: a path, a data frame of pandas, Polars or Arrow, a dict of columns, or a list of records.
         expected: names of columns. A row that holds one is taken as the header.
         is_limited: whether to refuse a file that is too large to be read whole.
-        keeps_gaps: whether to keep a text file's rows whose cells are all empty. Otherwise they are skipped.
+        keeps_gaps: whether to keep the rows of a text file or a sheet whose cells are all empty. Otherwise they are
+            skipped. A sheet ends with its last filled row.
     """
     try:
         with contextlib.ExitStack() as stack:
@@ -82,7 +83,7 @@ def _from_file(
         path = copied(opened)
     try:
         file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-        return _from_parquet(file, is_limited) if start == b"PAR1" else _from_archive(file, expected)
+        return _from_parquet(file, is_limited) if start == b"PAR1" else _from_archive(file, expected, keeps_gaps)
     except (KeyError, SyntaxError) as error:  # from the XML in a workbook
         raise EOFError(error) from error
 
@@ -163,7 +164,7 @@ def _in_memory(names: Sequence[str], columns: list[Any], rows: np.ndarray, notes
     return Source(names, lambda: iter([Batch(pa.table(columns, names), rows)]), len(rows), width, notes=list(notes))
 
 
-def _from_archive(file: Any, expected: Sequence[str]) -> Source:
+def _from_archive(file: Any, expected: Sequence[str], keeps_gaps: bool) -> Source:
     members = zipfile.ZipFile(file).infolist()
     check_size(sum(member.file_size for member in members), limits.MAX_ARCHIVE_BYTES)
     file.seek(0)
@@ -177,7 +178,7 @@ def _from_archive(file: Any, expected: Sequence[str]) -> Source:
     if not titles:
         raise ValueError("it is empty.")
     title = next((t for t in titles if row_naming(sheets[t][: limits.SAMPLE_ROWS], expected) is not None), titles[0])
-    return _from_sheet(sheets[title], expected, [f"read the sheet {title!r} only"] * (len(sheets) > 1))
+    return _from_sheet(sheets[title], expected, keeps_gaps, [f"read the sheet {title!r} only"] * (len(sheets) > 1))
 
 
 def _records(sheet: Any) -> list[Record]:
@@ -190,12 +191,16 @@ def _records(sheet: Any) -> list[Record]:
     return records
 
 
-def _from_sheet(records: list[Record], expected: Sequence[str], notes: list[str]) -> Source:
+def _from_sheet(records: list[Record], expected: Sequence[str], keeps_gaps: bool, notes: list[str]) -> Source:
     width = max(len(cells) for _, cells in records)
     check_size(cells=width * len(records))
     records = [(row, cells + [""] * (width - len(cells))) for row, cells in records]
     header = find_header(records[: limits.SAMPLE_ROWS], expected)
     below = [(row, cells) for row, cells in records if row > header.row]
+    if keeps_gaps:
+        check_size(cells=width * records[-1][0])
+        filled = dict(below)
+        below = [(row, filled.get(row, [""] * width)) for row in range(header.row + 1, records[-1][0] + 1)]
     names = dict(records)[header.row]
     body = [(row, cells) for row, cells in below if cells != names]
     used = max([len(header.cells), *(i + 1 for i in range(width) if any(cells[i].strip() for _, cells in body))])

@@ -55,7 +55,7 @@ def read_feedback(columns: Columns, roles: Roles) -> tuple[np.ndarray, np.ndarra
     """Checks that no feedback is missing, and returns the rewards and the propensities."""
     for role, name in roles._asdict().items():
         if name:
-            remedy = "Fill it in, or delete the row. If that is a value, use `missing` to say which cells are not."
+            remedy = "Fill it in, or delete the row. If it is a word that you mean, give `missing` a list without it."
             columns.refuse(name, columns.gaps(name), f"is a missing {role}", remedy)
     remedy = "Write it as one, such as 1, 0 or 0.25."
     rewards = columns.numbers(roles.reward, remedy)

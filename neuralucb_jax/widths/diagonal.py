@@ -10,7 +10,7 @@ from jax import Array
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.features import Features
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax._core.sums import compensated_add
+from neuralucb_jax._core.sums import add_up, compensated_add
 from neuralucb_jax._core.tracing import exact
 
 
@@ -38,11 +38,10 @@ class DiagonalCovariance(struct.PyTreeNode):
         return features
 
     def variance(self, features: Features) -> Array:
-        terms = [
+        return add_up(
             jnp.sum((left**2 @ (1 / (self.regularization + total))) * right**2, axis=-1)
             for (left, right), total in zip(features.factors, self.sums, strict=True)
-        ]
-        return sum(terms[1:], terms[0])
+        )
 
     def add(self, features: Features, valid: Array, kept: Array | float) -> Self:
         parts = zip(self.sums, self.residues, _squares(features.where(valid)), strict=True)
