@@ -39,7 +39,7 @@ def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
 
 def optimism(n, unexplained):
     """Returns the ridge's γ/σ as the manual gives it."""
-    return np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 21 / ARMS * unexplained**2 * n / (n + 100) / (1 + n / 500))
+    return np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 7 * (3 / ARMS) * unexplained**2 * n / (n + 100) / (1 + n / 500))
 
 
 def learned(effect, seed=0):

@@ -32,9 +32,8 @@ def test_the_default_gamma_is_the_one_in_the_manual(has_ceiling):
         q = max(own.var() / max(own.mean() * (1 - own.mean()), 1e-4) for own in (x[arms == a] for a in set(arms)))
         early = 1 / (1 + n / 100)
         deviations = 1.35 * np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 0.7 * early)
-        deviations *= (
-            1 + 21 / ARMS * (1 - early) / (1 + n / 500) * float(mean_state(state).normalizer.errors.noise) ** 2
-        )
+        unexplained = float(mean_state(state).normalizer.errors.noise)
+        deviations *= 1 + 7 * (3 / ARMS) ** 2 * unexplained**2 * (1 - early) / (1 + n / 500)
         expected = deviations * np.sqrt(variance) + 60 * early * (1 - q) ** 10 * peak
         assert n < 100 or state.gamma == pytest.approx(expected, rel=2e-3)
 

@@ -110,8 +110,10 @@ LEAP = 10  # a spread that grows this many times at once shows that larger rewar
 OUTLIER_SPREADS = 10  # one reward this many spreads above the rest may be a discovery, and starts to raise γ
 OUTLIER_BOOST = 5  # the most that it multiplies the allowance by, since it may as well be a mistake
 GROWTH_ROWS = 10_000  # from about here γ grows as √log n, as the theory's does, so that no arm is given up for good
-SEARCH = 21.0  # added as a share while the predictions explain nothing, and divided by the arms, as each costs regret
-SEARCH_ROWS = 500  # that addition fades as 1/n from about here
+SEARCH, SEARCH_ARMS = 7.0, 3  # added as a share while the predictions explain nothing, for this many arms
+# Searching an arm costs regret, so the addition falls as a power of the arms: less for a ridge, whose widths are small.
+NETWORK_SEARCH_POWER, EVIDENCE_SEARCH_POWER = 2, 1
+SEARCH_ROWS = 500  # from about here it fades as 1/n
 NEWCOMER_OPTIMISM = 5.0  # added as a share for an arm from `add_arms`, which missed the large γ of the first rounds
 NEWCOMER_ROWS = 1_000  # that addition fades by a factor of e in this many observations
 

@@ -19,7 +19,7 @@ def growth(count: Array) -> Array:
     return jnp.sqrt(1 + jnp.log1p(count / tuning.GROWTH_ROWS))
 
 
-def search(count: Array, unexplained: Array, num_heads: int) -> Array | float:
+def search(count: Array, unexplained: Array, num_heads: int, power: int) -> Array | float:
     """Returns the factor by which γ is raised while a large share of the rewards' variance is `unexplained`.
 
     An agent that has settled on an arm which pays alike everywhere explains nothing, and no error tells it that another
@@ -29,7 +29,7 @@ def search(count: Array, unexplained: Array, num_heads: int) -> Array | float:
         return 1.0
     # At first even an easy task is unexplained, and later the context may really say nothing.
     timing = count / (count + tuning.EARLY_ROWS) / (1 + count / tuning.SEARCH_ROWS)
-    return 1 + tuning.SEARCH / num_heads * timing * jnp.minimum(unexplained, 1) ** 2
+    return 1 + tuning.SEARCH * (tuning.SEARCH_ARMS / num_heads) ** power * timing * jnp.minimum(unexplained, 1) ** 2
 
 
 @saved_as(best="best", peak="peak", openness="openness", proven="proven")

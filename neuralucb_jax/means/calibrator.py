@@ -156,7 +156,8 @@ class Calibrator:
     def calibrated_gamma(self, state: Calibration, count: Array) -> Array:
         """Returns γ for an agent without a radius."""
         early = 1 / (1 + count / tuning.EARLY_ROWS)
-        deviations = tuning.OPTIMISM * growth(count) * search(count, state.errors.noise, self.num_heads)
+        deviations = tuning.OPTIMISM * growth(count)
+        deviations *= search(count, state.errors.noise, self.num_heads, tuning.NETWORK_SEARCH_POWER)
         deviations *= (1 + tuning.EARLY_OPTIMISM * early) * (1 + tuning.NOISE_OPTIMISM * self._steadiness(state))
         if not self.loss.has_units:
             return deviations

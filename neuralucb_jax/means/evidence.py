@@ -158,7 +158,8 @@ class EvidenceRidge:
         count = count.astype(state.gamma.dtype)
         # With few rows the residuals can be far smaller than the errors on new ones.
         sigma = jnp.maximum(state.noise, state.error) * state.scaler.reward_scale
-        gamma = growth(count) * search(count, state.noise**2, self.num_heads) * sigma + _hidden(state, count)
+        optimism = growth(count) * search(count, state.noise**2, self.num_heads, tuning.EVIDENCE_SEARCH_POWER)
+        gamma = optimism * sigma + _hidden(state, count)
         return state.replace(params=covariance.solve(targets), gamma=gamma), covariance, jnp.bool(False)
 
     def _gram(self, scaler: Scaler, rows: Rows, weights: Array) -> Array:
