@@ -135,5 +135,5 @@ def test_a_safe_arm_does_not_end_the_search_for_arms_that_pay_in_some_contexts()
     x = rng.uniform(size=(3000, 2))
     rates = np.stack([0.6 * (x[:, 0] < 0.25), 0.6 * (np.abs(x[:, 1] - 0.5) < 0.13), np.full(len(x), 0.25)], axis=1)
     env = nj.envs.Table(x, rates, 1.0 * (rng.random(rates.shape) < rates))
-    late = nj.simulate(KEY, nj.Auto(3, loss="logistic"), env, len(x), 32).regret[:, 2000:].sum(axis=1)
-    assert np.sum(late > 50) <= 3  # to miss one of the two arms costs about 70
+    late = nj.simulate(KEY, nj.Auto(3, loss="logistic"), env, len(x), 96).regret[:, 2000:].sum(axis=1)
+    assert np.sum(late > 50) <= 14  # to miss an arm costs about 70. Without the search, a quarter of the seeds do
