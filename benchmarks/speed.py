@@ -24,12 +24,12 @@ def start(*command, cores=None, **environment):
     """Starts a program, on the first `cores` cores where the system can do that."""
 
     def pin():
-        if cores and hasattr(os, "sched_setaffinity"):
+        if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
 
     print("Timing", *command[1:], file=sys.stderr)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    return subprocess.Popen(command, env=os.environ | environment, preexec_fn=pin, **pipes)
+    return subprocess.Popen(command, env=os.environ | environment, preexec_fn=pin if cores else None, **pipes)
 
 
 def result_of(process):
