@@ -165,7 +165,7 @@ def test_a_class_that_is_spelled_like_a_gap_can_be_kept(tmp_path, capsys):
     content = "a,label\n1,EU\n2,NA\n3,APAC\n"
     assert (
         read(tmp_path, content).classes == ("APAC", "EU")
-        and "'NA' is a class, use `missing`" in capsys.readouterr().err
+        and "'NA' is a class, give `missing`" in capsys.readouterr().err
     )
     assert read(tmp_path, content, missing=["?"]).classes == ("APAC", "EU", "NA")
 
