@@ -133,6 +133,8 @@ def test_an_agent_that_is_given_again_keeps_the_exploration_of_its_first_arms(tm
     (policy := nj.Policy(list("abcdefg"), {"x": 1.0}, agent=agent)).add_arms(["h"])
     policy.save(tmp_path / "policy.npz")
     assert nj.Policy.load(tmp_path / "policy.npz", agent).agent == policy.agent
+    with pytest.raises(ValueError, match="members"):
+        nj.Policy.load(tmp_path / "policy.npz", nj.Blend((*agent.members, nj.LinUCB())))
 
 
 def test_a_function_that_builds_the_agent_gets_the_saved_loss_and_epsilon(tmp_path):

@@ -73,8 +73,10 @@ def explorations(agent: Any) -> list[Any]:
 
 def with_explorations(agent: Any, values: list[Any]) -> Any:
     """Undoes `explorations`. A default depends on the number of arms that the agent began with, so it must be kept."""
-    members = tuple(map(with_explorations, given_members(agent), values[1:]))
-    return agent.replace(exploration=values[0], **({"members": members} if members else {}))
+    (own, *others), members = values, given_members(agent)
+    if members and len(members) == len(others):  # otherwise it is not the saved blend, which loading then reports
+        agent = agent.replace(members=tuple(map(with_explorations, members, others)))
+    return agent.replace(exploration=own)
 
 
 def exploration_of(agent: Any) -> str:

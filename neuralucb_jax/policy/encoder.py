@@ -133,8 +133,8 @@ def as_mapping(record: Any, what: str) -> Mapping[Any, Any]:
     for method in ("_asdict", "to_dict") if type(record) is not dict else ():
         if hasattr(record, method) and getattr(record, "ndim", 1) == 1:
             return getattr(record, method)()
+    if isinstance(record, Mapping):
+        return record
     if hasattr(record, "columns"):
         raise ValueError(f"{what} must be one row, but it is a whole table. Pass its rows one by one, as dicts.")
-    if not isinstance(record, Mapping):
-        raise ValueError(f"{what} must be a dict from names to values, but it is {reprlib.repr(record)}.")
-    return record
+    raise ValueError(f"{what} must be a dict from names to values, but it is {reprlib.repr(record)}.")
