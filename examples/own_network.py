@@ -12,7 +12,7 @@ import neuralucb_jax as nj
 class CNN(nn.Module):
     @nn.compact
     def __call__(self, image):  # one context: [8, 8, 1]
-        return nn.Dense(2)(nn.relu(nn.Conv(8, (3, 3))(image)).max(axis=(0, 1)))
+        return nn.Dense(2)(nn.relu(nn.Conv(8, (3, 3))(image)).mean(axis=(0, 1)))
 
 
 class Perceptron(nnx.Module):

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -122,6 +123,20 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
     assert np.mean(trace.actions[-2000:] == 2) > 0.7
     noisy, clean = (mean_state(own).normalizer.errors for own in (state, played(None, seed)[0]))
     assert noisy.noise > 0.9 and noisy.caution > 0.5 and clean.noise < 0.25
+
+
+@pytest.mark.slow
+def test_a_network_that_starts_slowly_is_not_held_flat():
+    class Pooling(nn.Module):
+        @nn.compact
+        def __call__(self, image):
+            return nn.Dense(2)(nn.relu(nn.Conv(8, (3, 3))(image)).mean(axis=(0, 1)))
+
+    rng = np.random.default_rng(0)
+    labels, bars = rng.integers(2, size=2000), np.eye(8)[rng.integers(8, size=2000)][:, :, None]
+    images = bars + rng.normal(0, 0.4, (2000, 8, 8))
+    env = nj.envs.Classification(np.where(labels[:, None, None], images.mT, images)[..., None], labels)
+    assert nj.simulate(KEY, nj.NeuralUCB(2, network=Pooling()), env, 2000, 6).regret[:, -400:].mean(axis=1).max() < 0.03
 
 
 def test_the_jackpot_of_a_wheel_without_noise_is_found():

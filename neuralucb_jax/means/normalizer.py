@@ -19,7 +19,7 @@ class Restraint(NamedTuple):
 
     penalty: Array | float  # c in the summed loss + c‖θ‖²/2
     decay: Array | float  # of the weights, per unit of learning rate, near `tuning.DECAY_ROWS` rows
-    slowdown: Array | float = 1.0  # divides the optimiser's steps
+    slowdown: Array | float = 1.0  # divides the optimiser's steps and the decay
     averaging: Array | float = 1.0  # multiplies the length of the Polyak average
 
 

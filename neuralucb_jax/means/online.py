@@ -62,7 +62,8 @@ class OnlineTrainer:
     def fit(self, key: Array, objective: Objective, params: Any, state: OnlineState, num_steps: Any) -> Fit:
         num_steps, n = self.num_steps if num_steps is None else num_steps, objective.weight
         restraint = objective.restraint(objective.regularization, n)
-        decay = restraint.decay * jnp.sqrt(tuning.DECAY_ROWS / (n + tuning.DECAY_OFFSET))
+        # The decay slows down with the steps. Otherwise it would outrun them, and hold a slow-starting network flat.
+        decay = restraint.decay / restraint.slowdown * jnp.sqrt(tuning.DECAY_ROWS / (n + tuning.DECAY_OFFSET))
         added = objective.replay.added_since(state.count)
         newest = jnp.where(added > 0, added, state.newest)
         is_newest = jnp.arange(self.batch_size) < int(self.batch_size * tuning.NEWEST_SHARE)
