@@ -128,7 +128,7 @@ class _Text:
             if self.has_quotes and any(_has_line_break(column) for column in batch.data.columns):
                 self._check_quotes()
             # Arrow does not look for an opening quotation mark after spaces.
-            if ' "' in text and re.search(rf'(^|[{self.delimiter}]) +"[^"{self.delimiter}]', text, re.MULTILINE):
+            if _has_spaced_quotes(text, self.delimiter):
                 batch = batch._replace(data=pa.table(list(map(_unquoted, batch.data.columns)), batch.data.column_names))
             for column in batch.data.columns[len(names) :]:
                 if not (is_blank := _equals(column, "")).all():
@@ -215,6 +215,11 @@ class _Text:
             with _decoded(self.opened, self.encoding) as file:
                 collections.deque(_records(file, self.delimiter, strict=True), maxlen=0)
         self.are_quotes_sound = True
+
+
+def _has_spaced_quotes(text: str, delimiter: str) -> bool:
+    """Says whether spaces come before the quotation mark that opens some cell. The fastest tests come first."""
+    return '"' in text and ' "' in text and bool(re.search(rf'(^|[{delimiter}]) +"[^"{delimiter}]', text, re.MULTILINE))
 
 
 def _ends_in_quotes(text: str, delimiter: str) -> bool:
