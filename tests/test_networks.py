@@ -8,6 +8,8 @@ import optax
 import pytest
 
 import neuralucb_jax as nj
+from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.networks.backprop import backprop
 from tests.helpers import ARMS, FEATURES, KEY, SMALL, as_record, assert_close, assert_same, blobs, equations, import_nnx
 
 X, WIDTH = np.ones(FEATURES, "f"), 13
@@ -135,7 +137,7 @@ def test_an_nnx_module_with_batch_statistics_random_streams_and_an_rnn_runs_in_i
 
     module = Reader(nnx.Rngs(7))
     module.norm.mean[...] += 0.25
-    agent = nj.NeuralUCB(ARMS, network=Reader, normalize=False)
+    agent = nj.NeuralUCB(ARMS, network=Reader, normalize=False, exploration=1.5)
     start = agent.init(KEY, X, variables=nnx.state(module))
     module.eval()
     wrapping = agent.replace(network=lambda rngs: module)
@@ -157,3 +159,29 @@ def test_a_network_runs_at_the_callers_precision_and_z_at_the_highest(precision)
             found[WIDTH + 1 in sizes].add(product.params["precision"])
     assert found[True] == {(jax.lax.Precision.HIGHEST,) * 2}
     assert found[False] == {precision and (jax.lax.Precision.HIGH,) * 2}
+
+
+@pytest.mark.parametrize("hidden, num_arms", [((5,), 3), ((6, 4), 1), ((), 4)])
+def test_the_default_networks_own_backprop_matches_float64_differences(hidden, num_arms):
+    rng, network = np.random.default_rng(0), nj.networks.MLP(hidden, jnp.tanh, num_arms)
+    x, heads, slopes = rng.normal(size=(9, FEATURES)), rng.integers(num_arms, size=9), rng.normal(size=9)
+    layers, direction = (
+        jax.tree.map(lambda w: rng.normal(size=w.shape), network.init(KEY, X)["params"]) for _ in range(2)
+    )
+
+    def reference(step):
+        h = x
+        for index, name in enumerate(layers):
+            kernel, bias = (layers[name][part] + step * direction[name][part] for part in ("kernel", "bias"))
+            h = (np.tanh(h) if index else h) @ kernel + bias
+        return h[np.arange(9), heads]
+
+    @jax.jit
+    @numerics
+    def ours(layers, x, heads, slopes):
+        outputs, backward = backprop(network, layers, x, heads)
+        return outputs, optax.tree.vdot(backward(slopes), direction)
+
+    outputs, derivative = ours(layers, x, heads, slopes)
+    assert_close(outputs, reference(0))
+    assert derivative == pytest.approx(slopes @ (reference(1e-6) - reference(-1e-6)) / 2e-6, rel=1e-4)

@@ -15,7 +15,7 @@ from neuralucb_jax._core import tuning
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax.means import optimizers
 from neuralucb_jax.means.normalizer import Restraint
-from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
+from neuralucb_jax.means.training import Fit, Minibatch, Objective, hashed, on_minibatches
 
 
 @saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps", count="count", newest="newest")
@@ -69,16 +69,16 @@ class OnlineTrainer:
         is_newest = jnp.arange(self.batch_size) < int(self.batch_size * tuning.NEWEST_SHARE)
         reach = jnp.where(is_newest, jnp.clip(newest, tuning.NEWEST_ROWS, objective.stored), objective.stored)
 
+        def penalty(params: Any) -> Array:
+            return restraint.penalty / n * optax.tree.norm(optax.tree.sub(params, state.anchor), squared=True) / 2
+
         def step(carry: tuple[Any, Any, Array], batch: Minibatch) -> tuple[Any, Any, Array]:
             def loss(params: Any) -> Array:
-                penalty = (
-                    restraint.penalty / n * optax.tree.norm(optax.tree.sub(params, state.anchor), squared=True) / 2
-                )
-                return jnp.mean(objective.losses(params, batch)) + penalty
+                return jnp.mean(objective.losses(params, batch)) + penalty(params)
 
             iterate, optimizer_state, steps = carry
-            rate, (value, slope) = self._rate(steps), jax.value_and_grad(loss)(iterate)
-            optimizer = optimizers.build(self.optimizer, rate)
+            value, slope = optax.tree.add(objective.slope(iterate, batch), jax.value_and_grad(penalty)(iterate))
+            optimizer = optimizers.build(self.optimizer, rate := self._rate(steps))
             extras = {"value": value, "grad": slope, "value_fn": loss}
             updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
             iterate = optax.apply_updates(iterate, optax.tree.scale(1 / restraint.slowdown, updates))
@@ -87,7 +87,7 @@ class OnlineTrainer:
 
         start = optax.tree.add(params, state.offset)
         carry = start, state.optimizer, state.steps
-        iterate, optimizer_state, _ = on_minibatches(key, objective, num_steps, reach, step, carry)
+        iterate, optimizer_state, _ = on_minibatches(hashed, key, objective, num_steps, reach, step, carry)
         # The average reaches no further back than the steps that were taken on rows which are still remembered.
         memory = jnp.minimum(state.steps, n * self.num_steps / self.train_every)
         length = tuning.AVERAGED_SHARE * restraint.averaging * memory

@@ -13,7 +13,7 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import batch_max, fori_loop
 from neuralucb_jax.means import optimizers
 from neuralucb_jax.means.normalizer import Restraint
-from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches
+from neuralucb_jax.means.training import Fit, Minibatch, Objective, on_minibatches, threefry
 from neuralucb_jax.rules.radius import optimization_error, stable_learning_rate
 
 
@@ -56,7 +56,8 @@ class PaperTrainer:
 
         start = state, optimizer.init(state)
         if self.batch_size:
-            end = on_minibatches(key, objective, num_steps, jnp.full(self.batch_size, objective.stored), sampled, start)
+            reach = jnp.full(self.batch_size, objective.stored)
+            end = on_minibatches(threefry, key, objective, num_steps, reach, sampled, start)
         else:
             end = fori_loop(num_steps, lambda _, carry: step(carry, _full_slope(objective, carry[0])), start)
         return Fit(end[0], state, end[0])

@@ -1,5 +1,6 @@
 """What the ways of training a network share: their protocol, their view of the data, and the loop over minibatches."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ from neuralucb_jax._core.trees import take
 from neuralucb_jax.means.base import Rows
 from neuralucb_jax.means.losses import Loss
 from neuralucb_jax.means.normalizer import Restraint
-from neuralucb_jax.means.replay import Replay
+from neuralucb_jax.means.replay import Replay, uniform_hash
 from neuralucb_jax.means.statistics import spread_over
 from neuralucb_jax.networks.model import Model
 
@@ -62,11 +63,21 @@ class Objective(NamedTuple):
         """Returns each row's weighted loss."""
         params = self.model.with_theta(self.params, theta)
         outputs = self.model.predict(params, batch.rows.contexts, batch.rows.heads(self.model.num_outputs))[:, 0]
-        return batch.weights * self.loss.function(outputs + self.offset, batch.rows.rewards)
+        return self._weighted(outputs, batch)
+
+    def slope(self, theta: Any, batch: Minibatch) -> tuple[Array, Any]:
+        """Returns the mean of the `losses`, and its gradient."""
+        params, heads = self.model.with_theta(self.params, theta), batch.rows.heads(self.model.num_outputs)
+        outputs, backward = self.model.backprop(params, batch.rows.contexts, heads)
+        value, slopes = jax.value_and_grad(lambda outputs: jnp.mean(self._weighted(outputs, batch)))(outputs)
+        return value, backward(slopes)
 
     def sample_loss(self, theta: Any) -> Array:
         """Returns the mean loss of a few rows that are spread over the buffer."""
         return jnp.mean(self.losses(theta, self.rows(spread_over(self.stored, tuning.JUDGED_ROWS))))
+
+    def _weighted(self, outputs: Array, batch: Minibatch) -> Array:
+        return batch.weights * self.loss.function(outputs + self.offset, batch.rows.rewards)
 
 
 class Fit(NamedTuple):
@@ -101,16 +112,37 @@ class Trainer(Protocol):
         """Trains for `num_steps`, or for its own number if that is None."""
 
 
+Draw = Callable[[Array, tuple[int, int]], Array]  # uniform numbers of a shape, from the two words of a key
+
+
+def hashed(words: Array, shape: tuple[int, int]) -> Array:
+    """A `Draw` in one kernel. On a CPU, Threefry takes about a hundred."""
+    size = math.prod(shape)
+    first = (words[0] * jnp.uint32(0x9E3779B9) + words[1]) * size
+    return uniform_hash(first + jnp.arange(size, dtype=jnp.uint32).reshape(shape))
+
+
+def threefry(words: Array, shape: tuple[int, int]) -> Array:
+    """The `Draw` of `jax.random`."""
+    return jax.random.uniform(jax.random.wrap_key_data(words, impl="threefry2x32"), shape, jnp.float32)
+
+
 def on_minibatches(
-    key: Array, objective: Objective, num_steps: Any, reach: Array, step: Callable[[Any, Minibatch], Any], start: Any
+    draw: Draw,
+    key: Array,
+    objective: Objective,
+    num_steps: Any,
+    reach: Array,
+    step: Callable[[Any, Minibatch], Any],
+    start: Any,
 ) -> Any:
     """Feeds `step` batches whose i-th row is drawn from the newest `reach[i]`, each in proportion to its weight."""
     burst = min(sizes.STEPS_DRAWN, max(num_steps, 1)) if isinstance(num_steps, int) else sizes.STEPS_DRAWN
 
     def run(index: Array, carry: Any) -> Any:
-        # Threefry gives independent streams for keys that differ by the index, and that is cheaper than `split`.
-        own_key = jax.random.wrap_key_data(key + jnp.uint32([0, 1]) * jnp.uint32(index), impl="threefry2x32")
-        ages = objective.discount.quantile(jax.random.uniform(own_key, (burst, len(reach)), jnp.float32), reach)
+        # Keys that differ by the index give independent streams, and that is cheaper than `split`.
+        uniform = draw(key + jnp.uint32([0, 1]) * jnp.uint32(index), (burst, len(reach)))
+        ages = objective.discount.quantile(uniform, reach)
         batches = objective.rows(jnp.clip(ages.astype(jnp.int32), 0, reach - 1))
         batches = batches._replace(weights=batches.weights / jnp.maximum(jnp.mean(batches.weights), sizes.LEAST_SCALE))
         is_even = isinstance(num_steps, int) and num_steps % burst == 0

@@ -46,6 +46,11 @@ class MLP(nn.Module):
         return _tapped(self, nn.Dense(self.num_outputs), x)
 
 
+def in_order(layers: Any) -> list[str]:
+    """Returns the names of a built-in network's layers, from the first to the last."""
+    return sorted(layers, key=lambda name: (len(name), name))
+
+
 def first_kernel(variables: Any) -> Array:
     """Returns the weights by which an `MLP` with these variables multiplies its inputs."""
     return variables["params"]["Dense_0"]["kernel"]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.contexts.structure import Structure, categories_of
 from neuralucb_jax.networks.adapters import Functions
+from neuralucb_jax.networks.backprop import backprop
 from neuralucb_jax.networks.inputs import TABLES, as_vectors, looked_up, with_embeddings
 from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
-from neuralucb_jax.networks.mlp import MLP, NTKMLP
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, in_order
 from neuralucb_jax.networks.variables import in_place_of
 
 
@@ -91,6 +93,17 @@ class Model:
         # A mask and a sum, because the gradient of a gather is a scatter, which is slow.
         return jnp.sum(jnp.where(heads == jnp.arange(self.num_outputs), outputs, 0), axis=1, keepdims=True)
 
+    def backprop(self, params: Any, contexts: Any, heads: Array) -> tuple[Array, Callable[[Array], Any]]:
+        """Returns f [rows] for one head in each row, and a map from a loss's slopes in f to its gradient in θ."""
+        if self._is_layered and type(self.network) is MLP:
+            parts = jax.vmap(lambda row: as_vectors(row, self.context.dtype))(self._embedded(params, contexts))
+            outputs, backward = backprop(self.network, params["params"], jnp.concatenate(parts, axis=1), heads[:, 0])
+            return outputs, lambda slopes: {"params": backward(slopes)}
+        outputs, pull = jax.vjp(
+            lambda theta: self.predict(self.with_theta(params, theta), contexts, heads)[:, 0], self.theta(params)
+        )
+        return outputs, lambda slopes: pull(slopes)[0]
+
     def gradients(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns ∇f for all of θ, in the order of `ravel_pytree`."""
         contexts = self._embedded(params, contexts)
@@ -158,7 +171,7 @@ class Model:
     def _factors(self, params: Any, contexts: Any, heads: Array) -> tuple[Factor, ...]:
         """Returns each layer's input, after a 1 for the bias, and the gradient at its output."""
         layers = params["params"]
-        names = sorted(layers, key=lambda name: (len(name), name))
+        names = in_order(layers)
         nudges = varying({name: jnp.zeros_like(layers[name]["kernel"][0]) for name in names})
 
         def one(context: Any, heads: Array) -> tuple[Factor, ...]:
