@@ -185,3 +185,8 @@ def test_the_default_networks_own_backprop_matches_float64_differences(hidden, n
     outputs, derivative = ours(layers, x, heads, slopes)
     assert_close(outputs, reference(0))
     assert derivative == pytest.approx(slopes @ (reference(1e-6) - reference(-1e-6)) / 2e-6, rel=1e-4)
+
+
+def test_an_activation_may_call_a_flax_module():
+    network = nj.networks.MLP((16,), lambda x: nn.LayerNorm(use_bias=False, use_scale=False)(nn.relu(x)))
+    assert play(nj.NeuralUCB(ARMS, network=network))[1] > 0.75

@@ -20,7 +20,7 @@ from neuralucb_jax.networks.adapters import Functions
 from neuralucb_jax.networks.backprop import backprop
 from neuralucb_jax.networks.inputs import TABLES, as_vectors, looked_up, with_embeddings
 from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
-from neuralucb_jax.networks.mlp import MLP, NTKMLP, in_order
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, folded_relu, in_order
 from neuralucb_jax.networks.variables import in_place_of
 
 
@@ -95,7 +95,8 @@ class Model:
 
     def backprop(self, params: Any, contexts: Any, heads: Array) -> tuple[Array, Callable[[Array], Any]]:
         """Returns f [rows] for one head in each row, and a map from a loss's slopes in f to its gradient in θ."""
-        if self._is_layered and type(self.network) is MLP:
+        # Another activation might call Flax modules, which work only within `apply`.
+        if self._is_layered and type(self.network) is MLP and self.network.activation is folded_relu:
             parts = jax.vmap(lambda row: as_vectors(row, self.context.dtype))(self._embedded(params, contexts))
             outputs, backward = backprop(self.network, params["params"], jnp.concatenate(parts, axis=1), heads[:, 0])
             return outputs, lambda slopes: {"params": backward(slopes)}
