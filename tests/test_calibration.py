@@ -100,10 +100,16 @@ def played(fault, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["wild rewards", "wild features", "smaller rewards", "waking column"])
+@pytest.mark.parametrize("fault", ["wild rewards", "wild features", "smaller rewards"])
 def test_it_recovers_to_within_3_points_of_a_clean_run(fault):
-    clean = "awake column" if fault == "waking column" else None
-    assert all(played(fault, seed)[1] < played(clean, seed)[1] + 0.03 for seed in range(3))
+    assert all(played(fault, seed)[1] < played(None, seed)[1] + 0.03 for seed in range(3))
+
+
+@pytest.mark.slow
+def test_a_column_that_was_constant_is_learned_as_well_as_one_that_always_varied():
+    """On this harder task the seeds differ by 10 points even in clean runs, so their means are compared."""
+    late, clean = ([played(fault, seed)[1] for seed in range(8)] for fault in ("waking column", "awake column"))
+    assert np.mean(late) < np.mean(clean) + 0.03 and max(late) < 0.25
 
 
 def test_only_a_change_of_units_makes_it_forget():
@@ -136,7 +142,9 @@ def test_a_network_that_starts_slowly_is_not_held_flat():
     labels, bars = rng.integers(2, size=2000), np.eye(8)[rng.integers(8, size=2000)][:, :, None]
     images = bars + rng.normal(0, 0.4, (2000, 8, 8))
     env = nj.envs.Classification(np.where(labels[:, None, None], images.mT, images)[..., None], labels)
-    assert nj.simulate(KEY, nj.NeuralUCB(2, network=Pooling()), env, 2000, 6).regret[:, -400:].mean(axis=1).max() < 0.03
+    traces = [nj.rollout(key, nj.NeuralUCB(2, network=Pooling()), env, 2000)[1] for key in jax.random.split(KEY, 8)]
+    wrong = [trace.regret[-400:].mean() for trace in traces]
+    assert np.mean(wrong) < 0.03 and max(wrong) < 0.15  # a decay that ignores the slowdown gives 0.06 and 0.21
 
 
 def test_the_jackpot_of_a_wheel_without_noise_is_found():

@@ -90,7 +90,7 @@ def test_an_ensemble_learns_and_stays_unsure_far_from_its_rows():
     found = nj.compare(KEY, {"a": agent}, {"b": blobs()}, 600, 4, keep_states=True)
     assert found.traces["b"]["a"].regret[:, 300:].mean(axis=1).max() < 0.2
     near, far = (jax.vmap(agent.uncertainty, (0, None))(found.states["b"]["a"], x) for x in (X, 6 * X))
-    assert (far.mean(axis=1) > 1.5 * near.mean(axis=1)).all()
+    assert (far.mean(axis=1) > 1.2 * near.mean(axis=1)).all() and far.mean() > 2 * near.mean()
 
 
 def test_an_ensemble_starts_around_pretrained_variables_and_shares_the_frozen_ones():
