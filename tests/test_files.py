@@ -161,6 +161,16 @@ def test_a_stray_quotation_mark_is_part_of_its_cell(tmp_path):
     assert read(tmp_path, column_of(['5" pipe', "valve", "tap"] * 9)).features.shape == (27, 4)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("cells", [["", "1.5", "2.5"], ["a", "a", "b"]])
+@pytest.mark.parametrize("form", [' "{}"', ' "{}" '])
+def test_spaces_around_a_quoted_cell_change_nothing(tmp_path, form, cells, ending):
+    def features(cells):
+        return read(tmp_path, ending.join(["label,a", *(f"{i % 2},{x}" for i, x in enumerate(cells * 4))])).features
+
+    np.testing.assert_array_equal(features([form.format(cells[0]), *cells[1:]]), features(cells))
+
+
 def test_a_class_that_is_spelled_like_a_gap_can_be_kept(tmp_path, capsys):
     content = "a,label\n1,EU\n2,NA\n3,APAC\n"
     assert (

@@ -219,7 +219,8 @@ class _Text:
 
 def _has_spaced_quotes(text: str, delimiter: str) -> bool:
     """Says whether spaces come before the quotation mark that opens some cell. The fastest tests come first."""
-    return '"' in text and ' "' in text and bool(re.search(rf'(^|[{delimiter}]) +"[^"{delimiter}]', text, re.MULTILINE))
+    opening = rf'(^|[{delimiter}]) +"([^"{delimiter}]|" *([{delimiter}\r]|$))'  # of a cell with text, or an empty one
+    return '"' in text and ' "' in text and bool(re.search(opening, text, re.MULTILINE))
 
 
 def _ends_in_quotes(text: str, delimiter: str) -> bool:
@@ -247,8 +248,8 @@ def _has_line_break(column: pa.ChunkedArray) -> bool:
 def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type != pa.string():
         return column
-    inner = pc.replace_substring(pc.replace_substring_regex(column, r'(?s)^ +"(.*)"$', r"\1"), '""', '"')
-    return pc.if_else(pc.match_substring_regex(column, r'(?s)^ +".*"$'), inner, column)
+    inner = pc.replace_substring(pc.replace_substring_regex(column, r'(?s)^ +"(.*)" *$', r"\1"), '""', '"')
+    return pc.if_else(pc.match_substring_regex(column, r'(?s)^ +".*" *$'), inner, column)
 
 
 def _equals(column: pa.ChunkedArray, cell: str) -> np.ndarray:
