@@ -9,7 +9,9 @@ import pytest
 
 import neuralucb_jax as nj
 from neuralucb_jax._core.tracing import numerics
+from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.networks.backprop import backprop
+from neuralucb_jax.networks.fitting import fit_model
 from tests.helpers import ARMS, FEATURES, KEY, SMALL, as_record, assert_close, assert_same, blobs, equations, import_nnx
 
 X, WIDTH = np.ones(FEATURES, "f"), 13
@@ -185,6 +187,27 @@ def test_the_default_networks_own_backprop_matches_float64_differences(hidden, n
     outputs, derivative = ours(layers, x, heads, slopes)
     assert_close(outputs, reference(0))
     assert derivative == pytest.approx(slopes @ (reference(1e-6) - reference(-1e-6)) / 2e-6, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["array", "record", "candidates"])
+def test_a_models_backprop_equals_autodiff_for_each_kind_of_context(kind):
+    rng = np.random.default_rng(0)
+    x, heads, slopes = jnp.float32(rng.normal(size=(9, FEATURES))), rng.integers(3, size=(9, 1)), rng.normal(size=9)
+    contexts = {"array": x, "record": {"a": x, "c": nj.Category(jnp.arange(9) % 5, 5)}}.get(kind, nj.Candidates(x, -x))
+    model = fit_model(nj.networks.MLP((5,) * 11), 3, Structure.of(contexts, x.dtype), None, embeds=True)
+    params = jax.tree.map(lambda leaf: rng.normal(0, 0.6, leaf.shape), model.shapes)
+
+    @jax.jit
+    @numerics
+    def both(params, heads, slopes):
+        def predict(theta):
+            return model.predict(model.with_theta(params, theta), contexts, heads)[:, 0]
+
+        outputs, backward = model.backprop(params, contexts, heads)
+        expected, automatic = jax.vjp(predict, model.theta(params))
+        return (outputs, backward(slopes)), (expected, automatic(slopes)[0])
+
+    jax.tree.map(assert_close, *both(params, heads, slopes))
 
 
 def test_an_activation_may_call_a_flax_module():
