@@ -80,7 +80,7 @@ def write_policies(folder):
     offered = nj.Policy.from_logs(described, arm_features=["size", "family"], agent=nj.LinUCB, epsilon=0, capacity=8)
     for name, policy in {"default": default, "arm-features": offered}.items():
         write(folder / f"{name}.npz", policy, functools.partial(_save_policy, serving_only=policy is offered))
-        counts = [policy.arms, policy.num_late, int(policy.state.num_observations)]
+        counts = [policy.arms, policy.num_discarded, int(policy.state.num_observations)]
         expected[f"{name}.npz.gz"] = {"counts": counts, "arms": [arm for arm, _ in policy_choices(policy)]}
     (folder / "choices.json").write_text(json.dumps(expected) + "\n")
 

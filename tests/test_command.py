@@ -108,7 +108,8 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     policy.save("fewer.npz")
     found = json.loads(command(f"fit logs.csv --resume fewer.npz {line}")[1])
     best = found["held_out"]["policy"]  # the two arms that are left suit two records in three
-    assert found["late"] == np.sum(frame.action == "medium") and abs(best["value"] - 0.1 - 1.4 / 3) < 3 * best["stderr"]
+    assert found["discarded"] == np.sum(frame.action == "medium")
+    assert abs(best["value"] - 0.1 - 1.4 / 3) < 3 * best["stderr"]
     Path("records.csv").write_text("country,tokens,user_id,text\n,,,\nXX,5,123456,\n")
     assert len(command("choose policy.npz records.csv")[1].splitlines()) == 3
     Path("records.csv").write_text("country,tokens,user_id,text\nDE,1,1,\nDE,many,1,\n")

@@ -103,7 +103,7 @@ def test_arms_come_and_go_and_late_feedback_is_only_counted():
     policy.add_arms(["tiny"])
     policy.drop_arms(["small"])
     policy.update(late, 1)
-    assert (policy.arms, policy.num_late, int(policy.state.num_observations)) == (("=big", "medium", "tiny"), 1, 0)
+    assert (policy.arms, policy.num_discarded, int(policy.state.num_observations)) == (("=big", "medium", "tiny"), 1, 0)
     assert {policy.select(RECORD, ["small", "tiny", "medium"]).arm for _ in range(20)} == {"tiny", "medium"}
     with pytest.raises(ValueError, match="drop all 3 arms"):
         policy.drop_arms(policy.arms)

@@ -72,7 +72,7 @@ def test_later_logs_bring_new_arms_and_a_bad_one_changes_nothing():
     policy.add_arms(["NA"])
     policy.drop_arms(["medium"])
     policy.learn(LOGS.replace({"action": {"small": "NA", "=big": "'=big"}}).drop(columns="propensity"))
-    assert policy.arms == ("=big", "small", "NA") and policy.num_late == np.sum(LOGS.action == "medium")
+    assert policy.arms == ("=big", "small", "NA") and policy.num_discarded == np.sum(LOGS.action == "medium")
 
 
 def test_the_played_arms_own_columns_are_refused_until_they_are_named():
@@ -148,7 +148,7 @@ def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
     (tmp_path / "policy.npz").write_bytes(gzip.decompress(path.read_bytes()))
     policy = nj.Policy.load(tmp_path / "policy.npz")
     expected = json.loads((path.parent / "choices.json").read_text())[path.name]
-    assert [list(policy.arms), policy.num_late, int(policy.state.num_observations)] == expected["counts"]
+    assert [list(policy.arms), policy.num_discarded, int(policy.state.num_observations)] == expected["counts"]
     assert [arm for arm, _ in policy_choices(policy)] == expected["arms"]
 
 

@@ -77,7 +77,7 @@ def fit(
     storage.save(out, snapshot)
     results = {
         "rows": counts[0],
-        "late": snapshot.num_late - before.num_late,
+        "discarded": snapshot.num_discarded - before.num_discarded,
         "arms": list(snapshot.arms.names.values()),
         "fields": [field.name for field in snapshot.encoder.fields],
         "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",

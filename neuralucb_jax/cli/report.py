@@ -72,12 +72,13 @@ def held_out(appraisal: Appraisal) -> dict[str, Any]:
 
 def fit_summary(results: dict[str, Any]) -> str:
     """Shows the results of `fit`."""
+    discarded = results["discarded"]
     learned = (
         f"The policy chooses among {counted(len(results['arms']), 'arm')}, and has learned from "
-        f"{counted(results['rows'] - results['late'], 'row')} of these logs with the {results['loss']} loss."
+        f"{counted(results['rows'] - discarded, 'row')} of these logs with the {results['loss']} loss."
     )
-    late = [f"It left out {counted(results['late'], 'row')} of dropped arms."] * bool(results["late"])
-    ending = "\n".join([learned, *late, results["exploration"]])
+    left_out = [f"It left out {counted(discarded, 'row')} of dropped arms."] * bool(discarded)
+    ending = "\n".join([learned, *left_out, results["exploration"]])
     if (found := results["held_out"]) is None:
         return f"The logs have too few rows to say what the policy is worth.\n\n{ending}"
     method = "shrunk doubly robust" + ", estimated propensities" * bool(_caveat(results))

@@ -165,7 +165,7 @@ def learned(snapshot: Snapshot, columns: Columns, roles: Roles) -> Snapshot:
     snapshot = with_logged_arms(snapshot, columns, roles)
     arms, actions = snapshot.arms, actions_of(snapshot.arms, columns, roles)
     if not (is_live := actions >= 0).all():
-        snapshot = snapshot._replace(num_late=snapshot.num_late + int(np.sum(~is_live)))
+        snapshot = snapshot._replace(num_discarded=snapshot.num_discarded + int(np.sum(~is_live)))
         return learned(snapshot, columns.take(np.flatnonzero(is_live)), roles) if is_live.any() else snapshot
     (encoder, records), features = snapshot.encoder.encode_all(columns, learns=True), None
     if arms.encoder:

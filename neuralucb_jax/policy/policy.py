@@ -127,7 +127,7 @@ class Policy:
         return choose(self._snapshot, self._count_choice, {} if record is None else record, arms)
 
     def update(self, choice: Choice | Sequence[Any] | Mapping[str, Any], reward: float) -> None:
-        """Learns from the reward of a choice. If its arm has been dropped since, that is only counted in `num_late`."""
+        """Learns from the reward of a choice. If its arm has been dropped since, it only adds to `num_discarded`."""
         try:
             choice = Choice(**choice) if isinstance(choice, Mapping) else Choice(*as_list(choice))
         except TypeError:
@@ -183,9 +183,9 @@ class Policy:
         return self._snapshot.state
 
     @property
-    def num_late(self) -> int:
+    def num_discarded(self) -> int:
         """How many rewards came for arms that had been dropped."""
-        return self._snapshot.num_late
+        return self._snapshot.num_discarded
 
     def __repr__(self) -> str:
         return (

@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
     arms: Arms
     seed: int
     roles: Mapping[str, str | None]  # the names of the action, reward and propensity columns in the first log
-    num_late: int = 0
+    num_discarded: int = 0
     num_choices: int = 0  # as of saving. `Policy` keeps the running count
     is_serving_only: bool = False
 
@@ -110,7 +110,7 @@ def updated(snapshot: Snapshot, name: Any, record: Any, features: Any, reward: A
     key = key_of(name) if arms.encoder and features is not None else arms.find(name)
     record = snapshot.encoder.clean(record, "The choice's record")
     if key in arms.dropped:
-        return snapshot._replace(num_late=snapshot.num_late + 1)
+        return snapshot._replace(num_discarded=snapshot.num_discarded + 1)
     encoder, action, played = snapshot.encoder.with_record(record), arms.actions.get(key), None
     if arms.encoder:
         features = arms.features[key] if features is None else arms.clean(name, features)

@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "roles": dict(snapshot.roles),
         "seed": snapshot.seed,
         "num_choices": snapshot.num_choices,
-        "num_late": snapshot.num_late,
+        "num_discarded": snapshot.num_discarded,
         "serving_only": serving_only,
     }
     archive.write(path, tree, {"policy": described}, lambda name: serving_only and _holds_rows(name))
@@ -77,7 +77,7 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
     tree = archive.restore(
         path, header, arrays, _arrays(blank), lambda name: saved["serving_only"] and _holds_rows(name)
     )
-    counts = {name: saved[name] for name in ("num_late", "num_choices")}
+    counts = {name: saved[name] for name in ("num_discarded", "num_choices")}
     return blank._replace(state=tree["state"], is_serving_only=saved["serving_only"], **counts)
 
 
