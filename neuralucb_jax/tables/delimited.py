@@ -248,8 +248,9 @@ def _has_line_break(column: pa.ChunkedArray) -> bool:
 def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type != pa.string():
         return column
-    inner = pc.replace_substring(pc.replace_substring_regex(column, r'(?s)^ +"(.*)" *$', r"\1"), '""', '"')
-    return pc.if_else(pc.match_substring_regex(column, r'(?s)^ +".*" *$'), inner, column)
+    quoted = r'(?s)^ +"(.*)" *$'
+    inner = pc.replace_substring(pc.replace_substring_regex(column, quoted, r"\1"), '""', '"')
+    return pc.if_else(pc.match_substring_regex(column, quoted), inner, column)
 
 
 def _equals(column: pa.ChunkedArray, cell: str) -> np.ndarray:
