@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 import neuralucb_jax as nj
 from neuralucb_jax.policy.agents import needs_unit_rewards, takes_raw_inputs
+from neuralucb_jax.tables.scales import centre_and_scale
 
 TASKS: dict[str, Callable[[], Any]] = {
     "square": lambda: nj.envs.Synthetic("square"),
@@ -99,13 +100,11 @@ def task_for(agent: Any, env: Any) -> Any:
 
 
 def features_for(agent: Any, features: np.ndarray) -> np.ndarray:
-    """Standardises the columns and adds an intercept, for an agent with no normaliser of its own.
-
-    A 0/1 column stays as it is, since its z-score would blow up the rarest categories.
-    """
+    """Standardises the columns and adds an intercept, for an agent with no normaliser of its own."""
     if takes_raw_inputs(agent) and features.shape[1]:
         return features
-    mean, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
-    is_flag = np.isin(features, (0, 1)).all(axis=0)
-    standard = np.where(is_flag, features, (features - mean) / np.where(spread > 0, spread, 1))
-    return np.concatenate([standard, np.ones((len(features), 1))], axis=1, dtype=np.float32)
+    standard = np.ones((len(features), features.shape[1] + 1), np.float32)
+    for index, column in enumerate(features.T):
+        centre, scale = centre_and_scale(column)
+        standard[:, index] = (column - centre) / scale
+    return standard

@@ -13,6 +13,7 @@ from neuralucb_jax.policy.arms import IDENTITY
 from neuralucb_jax.policy.encoder import Encoder
 from neuralucb_jax.policy.fields import Field, Number, Vector, Vocabulary
 from neuralucb_jax.policy.values import as_number, as_vector, is_absent
+from neuralucb_jax.tables.scales import centre_and_scale
 from neuralucb_jax.tables.words import fold, is_named_like_an_id, listed, spelling
 
 if TYPE_CHECKING:
@@ -142,9 +143,5 @@ def _vocabulary(columns: "Columns", name: str, wishes: Wishes) -> Vocabulary:
 def _quantity(name: str, values: np.ndarray, wishes: Wishes, has_flag: bool) -> Number | Vector:
     values = np.where(np.isnan(values).all(axis=0), 0, values)
     fill = np.nanmedian(values, axis=0).astype(float)
-    centre, scale = np.zeros_like(fill), 1.0
-    # A 0/1 column stays as it is, since its z-score would blow up a rare 1. A vector keeps its geometry.
-    if wishes.standardises and not np.isin(np.nan_to_num(values), (0, 1)).all():
-        centre = np.nanmean(values, axis=0, dtype=float)
-        scale = float(np.sqrt(np.nanmean((values - centre) ** 2))) or 1.0
+    centre, scale = centre_and_scale(values) if wishes.standardises else (np.zeros_like(fill), 1.0)
     return (Vector if values.ndim > 1 else Number)(name, fill.tolist(), centre.tolist(), scale, has_flag)
