@@ -169,3 +169,15 @@ def test_a_whole_number_has_one_key_and_its_neighbour_another(number):
 @given(st.text("=+-@' \t1a", max_size=5))
 def test_escaping_can_be_undone(text):
     assert unescaped(escaped(text)) == text and not escaped(text).startswith(("=", "+", "@", "\t"))
+
+
+def test_a_number_alone_is_not_taken_for_the_name_of_a_new_arm():
+    for add in (nj.Policy, fresh().add_arms):
+        with pytest.raises(ValueError, match=r"list of names.*the number 3"):
+            add(3)
+
+
+def test_a_quantity_is_not_taken_for_an_id_by_the_end_of_its_name():
+    example = {"BID": 3, "AMOUNT_PAID": 20, "price_index": 100.0, "JOBID": 4, "item_index": 5, "userId": 6.0}
+    cleaned = nj.Policy(NAMES, example, agent=nj.LinUCB, capacity=4).select(dict.fromkeys(example, "7")).record
+    assert list(cleaned.values()) == [7, 7, 7, "7", "7", "7"]

@@ -5,7 +5,9 @@ import gzip
 import json
 
 import flax.linen as nn
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
@@ -199,3 +201,57 @@ def test_odd_columns_mean_the_same_in_a_file_a_frame_and_a_record(tmp_path):
     assert policy.select(record).record == record | {"text": [0.5, None], "heat": None}
     waits = LOGS.assign(wait=np.arange(600) % 7 * np.timedelta64(500, "ms"))
     assert fitted(waits).select(waits.iloc[3]).record["wait"] == 1.5
+
+
+DAYS = pd.Series(pd.date_range("2024-01-01", periods=3)[np.arange(600) % 3])
+CATEGORIES = {
+    "bins": pd.cut(LOGS.tokens, [10, 100, 400]),
+    "intervals": pd.cut(LOGS.tokens, [10, 100, 400]).astype("interval"),
+    "periods": DAYS.dt.to_period("D").where(LOGS.tokens > 10),
+    "days": DAYS,
+    "dates": DAYS.dt.date,
+    "zoned": DAYS.dt.tz_localize("+02:00"),
+    "times": (DAYS + pd.to_timedelta(DAYS.dt.day, "h")).dt.time,
+    "durations": DAYS - DAYS[0],
+}
+
+
+@pytest.mark.parametrize("kind", CATEGORIES)
+def test_a_category_of_any_type_in_a_frame_is_the_same_in_its_records(kind):
+    frame = LOGS[["action", "reward"]].assign(slot=CATEGORIES[kind])
+    from_frame, from_records = (fitted(frame, categorical=["slot"], capacity=8) for _ in range(2))
+    from_frame.learn(frame[:12])
+    for record in frame[:12].to_dict("records"):
+        from_records.update(nj.Choice(record["action"], 1.0, record), record["reward"])
+    assert_close(from_records.state.params, from_frame.state.params)
+
+
+def test_a_warning_names_the_columns_that_are_left_out_or_may_hold_propensities():
+    frame = LOGS.rename(columns={"propensity": "prob"}).assign(prob=1 / 3, JOBID=np.arange(600) * 7)
+    with pytest.warns(UserWarning, match="dropped 'JOBID' .*if 'prob' holds the propensities"):
+        policy = fitted(frame.assign(AMOUNT_PAID=np.arange(600) * 7, MAX_BID=np.arange(600) * 3))
+    assert policy.fields == (*RECORD, "prob", "AMOUNT_PAID", "MAX_BID")
+
+
+def test_a_rule_of_ones_own_may_have_a_setting_called_epsilon(tmp_path):
+    class Decay(nj.rules.Thompson):
+        epsilon: float = 0.2
+
+    nj.Policy(["a", "b"], agent=nj.LinUCB(rule=Decay())).save(tmp_path / "policy.npz")
+    assert nj.Policy.load(tmp_path / "policy.npz", nj.LinUCB(rule=Decay())).agent.rule == Decay()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_pretrained_network_gets_the_records_numbers_as_they_are(dtype, tmp_path):
+    network, x = nn.Sequential((nn.Dense(4), nn.tanh, nn.Dense(3))), np.float32([0.5, -1, 0.25])
+    variables = jax.tree.map(lambda leaf: leaf.astype(dtype), network.init(jax.random.key(5), x))
+    agent = nj.NeuralUCB(**{**SMALL, "network": network}, trainable=["layers_2"], normalize=False)
+    policy = nj.Policy(NAMES, {"text": [3.0, 4.0], "size": 9.0}, agent=agent, epsilon=0, variables=variables)
+    policy.save(tmp_path / "policy.npz")
+    policy = nj.Policy.load(tmp_path / "policy.npz", agent, variables=None if dtype == "float32" else variables)
+    decision = policy.agent.select(jax.random.key(0), policy.state, x)
+    np.testing.assert_allclose(decision.mean, network.apply(variables, x), atol=1e-5)
+    assert policy.select({"text": x[:2], "size": x[2]}).arm == NAMES[decision.action]
+    if dtype == "float32":
+        learned = fitted(LOGS[:40], drop=["country", "user_id"], agent=agent, variables=variables).state.params
+        assert_same(learned["params"]["layers_0"], variables["params"]["layers_0"])

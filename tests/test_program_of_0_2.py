@@ -18,7 +18,7 @@ class Worst(nj.rules.ProbabilityRule):
     def probabilities(self, estimates: nj.rules.Estimates):
         assert estimates.width.shape == estimates.mean.shape
         assert np.shape(estimates.num_observations) == np.shape(estimates.reward_scale) == ()
-        return jax.nn.softmax(-1e3 * estimates.mean, where=estimates.allowed)
+        return jax.nn.softmax(-1e3 * estimates.mean, where=estimates.mask)
 
 
 class Encoder(nn.Module):

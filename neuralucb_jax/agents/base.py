@@ -35,6 +35,7 @@ from neuralucb_jax.contexts.structure import num_rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.rules.rules import sampler_for
+from neuralucb_jax.rules.samplers import allowed_arms
 
 
 class Agent(Settings):
@@ -51,8 +52,8 @@ class Agent(Settings):
         num_arms: the number of arms that share a context, or None for a context per arm.
         exploration: the bonus's multiplier. 0 is greedy.
         regularization: λ in Z = λI + Σ g gᵀ. It enters the state at `init`.
-        radius: a `ConfidenceRadius` for the theory's γ_t, or None for γ = 1. `NeuralUCB` scales either by the
-            rewards, under `normalize`.
+        radius: a `ConfidenceRadius` gives the theory's γ_t, which a network with `normalize` scales by the rewards.
+            With None, such a network sets γ from its errors on new rewards, and a ridge regression has γ = 1.
         rule: turns means and widths into a choice. See `neuralucb_jax.rules`.
         discount: below 1, each observation fades the older ones by this factor. λI never fades.
     """
@@ -102,7 +103,7 @@ class Agent(Settings):
         # In a branch of its own, the choice's many tiny steps run in turn. Handing them to other threads would cost a
         # CPU more than the whole network does.
         return lax.cond(
-            jnp.any(estimates.allowed),
+            jnp.any(allowed_arms(estimates)),
             lambda: varying(rounds.decide(parts, parts.sampler.draw(key, len(estimates.mean)), estimates)),
             lambda: varying(Decision(*passed)),
         )
@@ -159,7 +160,8 @@ class Agent(Settings):
         def function(fixed: tuple[Agent, State], contexts: Any) -> Array:
             return rounds.uncertainty(assemble(fixed[0]), fixed[1], contexts)
 
-        return differentiable(function, (checked(self, state), state), self._prepare(state, context, batched=False)[1])
+        parts, contexts = self._prepare(state, context, batched=False)
+        return differentiable(function, (checked(self, state), state), contexts, rounds.keeps_rows(parts, state))
 
     @compiled
     def diagnose(self, state: State) -> dict[str, Array]:

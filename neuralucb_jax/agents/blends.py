@@ -27,7 +27,7 @@ class Blend(Agent):
             A sweep reaches their settings as "members.0.exploration".
     """
 
-    members: Sequence[Agent] = ()
+    members: Sequence[Agent]
     num_arms: int | None = dataclasses.field(default=None, init=False, metadata={"pytree_node": False})
 
     def __post_init__(self) -> None:

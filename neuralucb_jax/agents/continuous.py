@@ -44,10 +44,11 @@ def select_continuous(
         return sampler.score(*estimates(fixed, point)[:2])[0]
 
     fixed, (coin, uniform_key, search_key) = (agent, state, shared), jax.random.split(key, 3)
+    keeps_rows = rounds.keeps_rows(parts, state)
     best = highest(
         search_key,
         lambda units: sampler.score(*estimates(fixed, actions(units))[:2]),
-        lambda units: differentiable(score, fixed, low + (high - low) * units.reshape(1, *shape)),
+        lambda units: differentiable(score, fixed, low + (high - low) * units.reshape(1, *shape), keeps_rows),
         low.size,
         low.dtype,
     )

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from neuralucb_jax.widths.dual import DualCovariance
 
-
-def differentiable(function: Callable[[Any, Any], Array], fixed: Any, context: Any) -> Array:
+def differentiable(function: Callable[[Any, Any], Array], fixed: Any, context: Any, keeps_rows: bool) -> Array:
     """Returns `function(fixed, context)`, where `fixed` is a pytree that holds a state.
 
-    The dual form's loops stop at its last row, and JAX cannot run such loops backward. There, the derivative with
-    respect to the context is found in forward mode, at the cost of a pass for each of its numbers.
+    A Z that `keeps_rows` has loops that stop at its last row, and JAX cannot run such loops backward. There, the
+    derivative with respect to the context is found in forward mode, at the cost of a pass for each of its numbers.
     """
-    if not any(map(_is_dual, jax.tree.leaves(fixed, is_leaf=_is_dual))):
+    if not keeps_rows:
         return function(fixed, context)
 
     @jax.custom_jvp
@@ -38,10 +36,6 @@ def differentiable(function: Callable[[Any, Any], Array], fixed: Any, context: A
 
     value = function(fixed, lax.stop_gradient(context))
     return value + nothing(*lax.stop_gradient((value, fixed)), context)
-
-
-def _is_dual(node: Any) -> bool:
-    return isinstance(node, DualCovariance)
 
 
 def _floats(tree: Any) -> Any:

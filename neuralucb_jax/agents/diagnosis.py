@@ -9,7 +9,6 @@ from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax.agents.posterior import Member
 from neuralucb_jax.agents.rounds import Parts
 from neuralucb_jax.agents.state import State, mean_state, monitor_of
-from neuralucb_jax.widths.dual import DualCovariance
 
 
 def diagnose(parts: Parts, state: State) -> dict[str, Array]:
@@ -45,8 +44,8 @@ def _held_out(member: Member, forecasts: Iterator[Array], rewards: Array, ages: 
     variance = z.variance(member.prediction.features)[:, 0]
     if member.model.is_trained:
         return rewards - next(forecasts), variance
-    is_in_z = ages < z.count if isinstance(z, DualCovariance) else True
-    rest = jnp.maximum(1 - is_in_z * member.model.discount.weight(ages) * variance, jnp.finfo(variance.dtype).eps)
+    leverage = z.holds(ages) * member.model.discount.weight(ages) * variance
+    rest = jnp.maximum(1 - leverage, jnp.finfo(variance.dtype).eps)
     return (rewards - member.prediction.mean[:, 0]) / rest, variance / rest
 
 

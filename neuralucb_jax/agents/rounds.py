@@ -29,6 +29,11 @@ class Parts(NamedTuple):
     train: Callable[[State], State]  # one scheduled training
 
 
+def keeps_rows(parts: Parts, state: State) -> bool:
+    """Says whether any Z is made of the past rows themselves, as the dual form is."""
+    return any(member.state.covariance.headroom() is not None for member in parts.posterior.models(state))
+
+
 def predict(parts: Parts, state: State, contexts: Any) -> Prediction:
     """Predicts every arm. One whose context is bad gets the mean NaN, and so is never played."""
     prediction = parts.layout.over_arms(lambda rows, heads: parts.posterior.predict(state, rows, heads), contexts)
@@ -99,8 +104,8 @@ def pick_batch(parts: Parts, noise: Any, state: State, contexts: Any, masks: Arr
 
     The dual form could drop old rows if picks were added to it, so it handles the batch in one piece.
     """
-    size, models = len(masks), parts.posterior.models(state)
-    if size <= 2 * sizes.ROWS_PICKED or any(member.state.covariance.headroom() is not None for member in models):
+    size = len(masks)
+    if size <= 2 * sizes.ROWS_PICKED or keeps_rows(parts, state):
         return pick(parts, noise, state, predict(parts, state, contexts), masks)
 
     def piece(state: State, places: Array) -> tuple[State, Decision]:

@@ -159,11 +159,6 @@ def _settings(state: Any) -> dict[str, str]:
     }
 
 
-def names_in(tree: Any) -> list[str]:
-    """Lists the names under which a pytree's arrays are saved."""
-    return list(_named_leaves(tree))
-
-
 def _named_leaves(tree: Any) -> dict[str, Any]:
     pairs = [(name, node) for name, node in named_nodes(tree) if jax.tree_util.all_leaves([node])]
     leaves = {name: leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for name, leaf in pairs}

@@ -38,7 +38,8 @@ def fit(
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     capacity: Annotated[
-        int | None, typer.Option(min=3, help="Rows for each text column's values. By default about twice as many.")
+        int | None,
+        typer.Option(min=3, help="About how many values a text column can tell apart. By default twice the logs'."),
     ] = None,
     agent: Annotated[str | None, typer.Option(help=f"By default auto. From: {', '.join(catalog.AGENTS)}.")] = None,
     epsilon: Annotated[

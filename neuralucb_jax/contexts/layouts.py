@@ -1,4 +1,4 @@
-"""How a round's context is laid out over the arms. Nothing else needs to know which layout an agent has."""
+"""How a round's context is laid out over the arms."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralucb_jax._core import tuning
+from neuralucb_jax._core.text import mean_and_error
 
 
 class Estimate(NamedTuple):
@@ -36,9 +37,9 @@ class Rounds(NamedTuple):
 
 
 def mean_of(terms: np.ndarray) -> tuple[float, float]:
-    """Returns the mean of independent terms, and its standard error."""
-    stderr = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.inf
-    return float(terms.mean()) if len(terms) else np.nan, float(stderr)
+    """Returns the mean of independent terms, and its standard error, which is infinite for fewer than two."""
+    mean, stderr = mean_and_error(terms) if len(terms) else (np.nan, np.nan)
+    return float(mean), float(stderr) if len(terms) > 1 else np.inf
 
 
 def _ips(rounds: Rounds) -> tuple[float, float]:

@@ -44,12 +44,17 @@ def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary
     return exploring(_adapted(agent, num_arms, is_binary and is_factory), epsilon)
 
 
+def epsilon_of(agent: Any) -> float | None:
+    """Returns the agent's share of random choices, or None if its rule explores in its own way."""
+    return agent.rule.epsilon if isinstance(agent.rule, UCB | EpsilonGreedy) else None
+
+
 def exploring(agent: Any, epsilon: float | None) -> Any:
     """Sets the agent's share of random choices. None means `POLICY_EPSILON`, unless its rule is random already."""
     if epsilon is None:
         explores = type(agent.rule) is not UCB or agent.rule.epsilon > 0
         return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON))
-    if not isinstance(agent.rule, UCB | EpsilonGreedy):
+    if epsilon_of(agent) is None:
         raise ValueError(f"The rule {type(agent.rule).__name__} explores in its own way. Leave epsilon out.")
     return agent.replace(rule=agent.rule.replace(epsilon=epsilon))
 
@@ -81,11 +86,11 @@ def with_explorations(agent: Any, values: list[Any]) -> Any:
 
 def exploration_of(agent: Any) -> str:
     """Says how an agent explores, in a sentence."""
-    if not isinstance(agent.rule, UCB | EpsilonGreedy):
+    if (epsilon := epsilon_of(agent)) is None:
         return f"It explores by the rule {type(agent.rule).__name__}."
-    if not agent.rule.epsilon:
+    if not epsilon:
         return "It never chooses at random, so its logs will say little about other policies."
-    return f"It explores: {100 * agent.rule.epsilon:g}% of its choices are random, so that its logs can be evaluated."
+    return f"It explores: {100 * epsilon:g}% of its choices are random, so that its logs can be evaluated."
 
 
 def takes_raw_inputs(agent: Any) -> bool:

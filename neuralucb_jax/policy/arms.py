@@ -107,6 +107,13 @@ def as_list(arms: Any) -> list[Any]:
     return list(arms) if isinstance(arms, Iterable) and not isinstance(arms, str) else [arms]
 
 
+def new_arms(arms: Any) -> list[Any] | Mapping[Any, Any]:
+    """Returns arms that are to be added. A number alone is refused, because an agent would take it as a count."""
+    if isinstance(arms, int | float | np.number):
+        raise ValueError(f'arms must be a list of names, such as ["a", "b"] or [0, 1], but it is the number {arms}.')
+    return arms if isinstance(arms, Mapping) else as_list(arms)
+
+
 def keyed(arms: Any) -> dict[str, Name]:
     """Puts names under their keys, and refuses two that a file could not tell apart."""
     names: dict[str, Name] = {}

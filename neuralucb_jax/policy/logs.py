@@ -42,9 +42,10 @@ def first_log(
     agent: Any,
     epsilon: float | None,
     seed: int,
+    variables: Any = None,
 ) -> Iterator[tuple[Log, Snapshot, list[str]]]:
     """Opens a new policy's logs. Yields the log, an untrained policy with its fields and arms, and notes on columns."""
-    wishes = wishes_for(agent_for(agent, None, epsilon), categorical, capacity, missing)
+    wishes = wishes_for(agent_for(agent, None, epsilon), categorical, capacity, missing, variables)
     with open_table(logs, expected_names(named), is_limited=False) as source:
         left_out = find_each(drop, source.names, "drop")
         present = [name for name in source.names if name not in left_out]
@@ -59,7 +60,9 @@ def first_log(
                 f"{limits.MAX_ARMS:,} arms, or more with `arm_features`. Name the column that holds the actions."
             )
         agent = agent_for(agent, None if arms else len(names), epsilon, is_binary)
-        snapshot = started(agent, encoder, Arms({} if arms else names, encoder=arms), seed, log.roles._asdict())
+        snapshot = started(
+            agent, encoder, Arms({} if arms else names, encoder=arms), seed, log.roles._asdict(), variables
+        )
         yield log, snapshot, notes + propensity_hint(present, log.roles)
 
 

@@ -3,6 +3,7 @@
 import os
 import reprlib
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from neuralucb_jax._core.settings import check_count
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of
-from neuralucb_jax.policy.arms import Name, as_list
+from neuralucb_jax.policy.arms import Name, as_list, new_arms
 from neuralucb_jax.policy.choosing import Choice, choose
 from neuralucb_jax.policy.snapshot import Snapshot, from_example, updated, wishes_for, with_arms, without_arms
 from neuralucb_jax.tables.words import listed
@@ -27,14 +28,18 @@ class Policy:
         example: a typical record. Its numbers are quantities, also when given as text, and its lists are vectors. The
             rest are categories, as is a whole number under a name such as "user_id". None means no context.
         categorical: the fields that are categories even if they hold numbers.
-        capacity: the rows in the table that numbers a categorical field's values, or a dict of that by field. Once
-            they are used up, new values share a few rows. By default 64, or 131,072 for a name such as "user_id",
-            and fewer for an agent that takes categories as one-hot columns.
+        capacity: about how many different values a categorical field can tell apart, or a dict of that by field.
+            Further values are mixed up with each other. By default 64, or 131,072 for a name such as "user_id", and
+            fewer for an agent that takes categories as one-hot columns.
         missing: the strings that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
-        agent: any agent of this library, or its class. It needs no `num_arms`. None is `Auto`.
+        agent: an agent of this library, or a function from the number of arms to one, such as the class `LinUCB`. None
+            is `Auto`. An agent needs no `num_arms`. Without it, any `exploration`, `regularization` or
+            `learning_rate` that equals its default becomes the default for these arms, so give it when you tune those.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
         seed: the random seed, for the initial state and for every choice.
+        variables: a pretrained network's, as for `Agent.init`. The record's numbers then reach the agent as they are,
+            in the order of the fields and with no columns added.
     """
 
     _snapshot: Snapshot
@@ -51,13 +56,14 @@ class Policy:
         agent: Any = None,
         epsilon: float | None = None,
         seed: int = 0,
+        variables: Any = None,
     ) -> None:
-        arms = arms if isinstance(arms, Mapping) else as_list(arms)
-        if not arms:
+        if not (arms := new_arms(arms)):
             raise ValueError("arms is empty. Give the name of at least one arm.")
         agent = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
-        wishes = wishes_for(agent, categorical, capacity, missing)
-        self._start(from_example(agent, arms, {} if example is None else example, wishes, _checked_seed(seed)))
+        example = {} if example is None else example
+        wishes = wishes_for(agent, categorical, capacity, missing, variables)
+        self._start(from_example(agent, arms, example, wishes, _checked_seed(seed), variables))
 
     @classmethod
     def from_logs(
@@ -75,12 +81,14 @@ class Policy:
         agent: Any = None,
         epsilon: float | None = None,
         seed: int = 0,
+        variables: Any = None,
     ) -> Self:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
-        Every other column becomes a field of the records, except empty ones, dates, and ids that never repeat. A
-        categorical field's capacity is by default about twice the number of its distinct values. Unless `agent` is an
-        instance, it gets the logistic loss if all rewards are 0 or 1. The other arguments are those of `Policy`.
+        Every other column becomes a field of the records, except empty ones, dates, times of day, row counters, and
+        ids or text that hardly repeat. A warning names those, unless they are under `drop`. A categorical field's
+        capacity is by default about twice the number of its distinct values. Unless `agent` is an instance, it gets
+        the logistic loss if all rewards are 0 or 1. The other arguments are those of `Policy`.
 
         Args:
             logs: a path, a data frame or a list of dicts, with a row for each round.
@@ -96,19 +104,25 @@ class Policy:
         named = {"action": action, "reward": reward, "propensity": propensity}
         columns: Any = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
         options: Any = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
-        with first_log(logs, named, **columns, **options) as (log, snapshot, _):
+        with first_log(logs, named, **columns, **options, variables=variables) as (log, snapshot, notes):
+            if notes:
+                warnings.warn(f"Among the columns of the logs: {'; '.join(notes)}.", stacklevel=2)
             return cls.__new__(cls)._start(learned_all(snapshot, log))  # noqa: SLF001
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], agent: Any = None, *, seed: int | None = None) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str], agent: Any = None, *, seed: int | None = None, variables: Any = None
+    ) -> Self:
         """Reads what `save` wrote. The policy goes on exactly as the saved one would have.
 
         Args:
             path: the file.
             agent: needed only if the saved agent holds code of your own, such as a network. Pass the same one.
             seed: replaces the saved seed, so that several servers explore differently.
+            variables: needed only if it started from variables in another dtype than its network's own, such as
+                bfloat16. Pass the same ones. The saved values replace them.
         """
-        snapshot = storage.load(path, agent, None if seed is None else _checked_seed(seed))
+        snapshot = storage.load(path, agent, None if seed is None else _checked_seed(seed), variables)
         return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
 
     def select(
@@ -138,7 +152,11 @@ class Policy:
     def learn(
         self, logs: Any, *, action: str | None = None, reward: str | None = None, propensity: str | None = None
     ) -> None:
-        """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored."""
+        """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored.
+
+        If arms have features, each logged arm takes those of its last row, in place of any that `add_arms` gave it.
+        Propensities are checked, and do not affect what is learned.
+        """
         from neuralucb_jax.policy.logs import later_log, learned_all
 
         named = {"action": action, "reward": reward, "propensity": propensity}

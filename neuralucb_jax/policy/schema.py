@@ -31,6 +31,7 @@ class Wishes(NamedTuple):
     capacity: int | Mapping[str, int] | None
     missing: frozenset[str]
     standardises: bool  # the encoder standardises numbers, since the agent has no normaliser of its own
+    flags_gaps: bool  # a quantity may have a further column, which marks its missing values
     embeds: bool  # the agent embeds categories, so it can take a large vocabulary
 
     def encoders(
@@ -85,6 +86,8 @@ def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
     """Chooses a field from one or a few of its values. Any may be missing later, so each quantity has a flag."""
     known = [v for v in values if not is_absent(v) and not (isinstance(v, str) and fold(v) in wishes.missing)]
     is_id, is_asked = is_named_like_an_id(name), spelling([name], wishes.categorical) is not None
+    if fold(name).endswith("index") and any(isinstance(value, float) for value in known):
+        is_id = False  # such as a price index, which is whole only by chance
     expected = max(tuning.EXPECTED_IDS if is_id else tuning.SMALL_VOCABULARY, len(set(map(str, known))))
     if not known and not is_asked:
         raise ValueError(
@@ -141,6 +144,7 @@ def _vocabulary(columns: "Columns", name: str, wishes: Wishes) -> Vocabulary:
 
 
 def _quantity(name: str, values: np.ndarray, wishes: Wishes, has_flag: bool) -> Number | Vector:
+    has_flag &= wishes.flags_gaps
     values = np.where(np.isnan(values).all(axis=0), 0, values)
     fill = np.nanmedian(values, axis=0).astype(float)
     centre, scale = centre_and_scale(values) if wishes.standardises else (np.zeros_like(fill), 1.0)

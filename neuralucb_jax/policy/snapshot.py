@@ -11,7 +11,7 @@ from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.contexts.nodes import Candidates
 from neuralucb_jax.policy.agents import embeds, needs_unit_rewards, takes_raw_inputs
-from neuralucb_jax.policy.arms import Arms, as_list, as_name, keyed
+from neuralucb_jax.policy.arms import Arms, as_name, keyed, new_arms
 from neuralucb_jax.policy.encoder import Encoder, Packing, as_mapping
 from neuralucb_jax.policy.schema import Wishes, field_of_example
 from neuralucb_jax.policy.values import as_number, key_of
@@ -56,20 +56,24 @@ class Snapshot(NamedTuple):
             raise ValueError("This policy was saved with serving_only=True, so it cannot learn. Load a whole one.")
 
 
-def started(agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[str, str | None]) -> Snapshot:
+def started(
+    agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[str, str | None], variables: Any
+) -> Snapshot:
     """Returns a policy that has learned nothing."""
     blank = Snapshot(agent, None, encoder, arms, seed, roles)  # type: ignore[arg-type]
     record, arm = (p and np.zeros((1, p.width + len(p.categories)), np.float32) for p in blank.packings)
     context = blank.packings.context(np.asarray(record)[0], arm)
-    return blank._replace(state=agent.init(jax.random.key(seed), context))
+    return blank._replace(state=agent.init(jax.random.key(seed), context, variables=variables))
 
 
-def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any) -> Wishes:
+def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any, variables: Any) -> Wishes:
     """Collects the user's options and the agent's needs, from which the fields are chosen."""
-    return Wishes(as_names(categorical), capacity, missing_words(missing), not takes_raw_inputs(agent), embeds(agent))
+    is_fresh = variables is None  # a pretrained network needs its numbers as they are, with no columns added
+    standardises = is_fresh and not takes_raw_inputs(agent)
+    return Wishes(as_names(categorical), capacity, missing_words(missing), standardises, is_fresh, embeds(agent))
 
 
-def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int) -> Snapshot:
+def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int, variables: Any) -> Snapshot:
     """Starts a policy from its arms and one record."""
     record = {str(name): value for name, value in as_mapping(example, "example").items()}
     fields = tuple(field_of_example(name, [value], wishes) for name, value in record.items())
@@ -82,12 +86,12 @@ def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int)
     if unknown := [name for name in wishes.categorical if spelling([name], present) is None]:
         raise ValueError(f"categorical names {listed(unknown)}, but the fields are {listed(present) or 'none'}.")
     encoder, arm_encoder = wishes.encoders(fields, described, len(arms))
-    return started(agent, encoder, Arms({}, encoder=arm_encoder).adding(arms), seed, {})
+    return started(agent, encoder, Arms({}, encoder=arm_encoder).adding(arms), seed, {}, variables)
 
 
 def with_arms(snapshot: Snapshot, added: Any) -> Snapshot:
     """Adds arms."""
-    arms = snapshot.arms.adding(added if isinstance(added, Mapping) else as_list(added))
+    arms = snapshot.arms.adding(new_arms(added))
     agent, state, count = snapshot.agent, snapshot.state, len(arms.names) - len(snapshot.arms.names)
     if count and not arms.encoder:
         agent, state = agent.add_arms(state, count)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from neuralucb_jax.agents.base import assemble
+from neuralucb_jax.agents.rounds import keeps_rows
 from neuralucb_jax.checkpoints import archive
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
@@ -24,7 +26,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     with contextlib.suppress(LookupError):
         agent = agents.spelled(snapshot.agent)
     serving_only = bool(serving_only or snapshot.is_serving_only)
-    if serving_only and any("covariance/" in name and "/past/" in name for name in archive.names_in(tree)):
+    if serving_only and keeps_rows(assemble(snapshot.agent), snapshot.state):
         raise ValueError(
             "A kernel or a dual Z chooses by the rows that it has seen, so they cannot be left out. Save the whole "
             "policy, or use another agent."
@@ -32,7 +34,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     described = {
         "version": VERSION,
         "agent": agent,
-        "epsilon": getattr(snapshot.agent.rule, "epsilon", None),
+        "epsilon": agents.epsilon_of(snapshot.agent),
         "explorations": agents.explorations(snapshot.agent),
         "logistic": agents.needs_unit_rewards(snapshot.agent),
         "record": _spelled(snapshot.encoder),
@@ -49,7 +51,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     archive.write(path, tree, {"policy": described}, lambda name: serving_only and _holds_rows(name))
 
 
-def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = None) -> Snapshot:
+def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = None, variables: Any = None) -> Snapshot:
     """Reads a policy. A `seed` replaces the saved one."""
     header, arrays = archive.read(path)
     if (saved := header.get("policy")) is None:
@@ -73,7 +75,7 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
         agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"], saved["logistic"])
         agent = agents.with_explorations(agent, saved["explorations"])
     arms = Arms(names, frozenset(saved["dropped"]), arm_encoder, features)
-    blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"])
+    blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"], variables)
     tree = archive.restore(
         path, header, arrays, _arrays(blank), lambda name: saved["serving_only"] and _holds_rows(name)
     )

@@ -1,5 +1,6 @@
 """What one value of a record means. Files, data frames and dicts all pass through here, so they agree."""
 
+import contextlib
 import datetime
 import hashlib
 import math
@@ -14,6 +15,7 @@ from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
 _DECIMAL = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d{1,3}))?", re.ASCII)
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:[\d:.]+(z|[+-][\d:]+)?)?|\d\d:\d\d:\d\d(\.\d+)?", re.ASCII)
 _PATTERNS = {mark: re.compile(pattern) for mark, pattern in WRITTEN_WITH.items()}
 
 
@@ -36,6 +38,8 @@ def as_scalar(value: Any) -> str | int | float | None:
         return str.__str__(value)  # an enum's own `str` would give its name
     if isinstance(value, numbers.Integral):
         return int(value)
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     return float(value) if isinstance(value, float) and math.isfinite(value) else str(value)
 
 
@@ -44,11 +48,23 @@ def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> st
     if value is None or (text := fold(str(value))) in missing:
         return ""
     if not (match := _DECIMAL.fullmatch(text := TRUTHS.get(text, text))):
-        return text
+        return _moment(text) if _MOMENT.fullmatch(text) else text
     sign, whole, fraction, exponent = match.groups("")
     digits = (whole + fraction).lstrip("0")
     kept = digits.rstrip("0")
     return f"{sign.strip('+')}{kept}e{int(exponent or 0) - len(fraction) + len(digits) - len(kept)}" if kept else "0"
+
+
+def _moment(text: str) -> str:
+    """Spells a date or a time in one way, since pandas, Arrow and a CSV file each have their own. Zones become UTC."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if text[2] == ":":
+            return datetime.time.fromisoformat(text.upper()).isoformat()
+        moment = datetime.datetime.fromisoformat(text.upper())
+        if moment.tzinfo:
+            moment = moment.astimezone(datetime.UTC).replace(tzinfo=None)
+        return moment.isoformat()
+    return text
 
 
 def digest_of(key: str) -> int:

@@ -30,10 +30,10 @@ class Estimates(NamedTuple):
     mask: Array
     reward_scale: Array
 
-    @property
-    def allowed(self) -> Array:
-        """Marks the arms that the mask allows, and whose estimates are finite."""
-        return self.mask & jnp.isfinite(self.mean + self.width)
+
+def allowed_arms(estimates: Estimates) -> Array:
+    """Marks the arms that the mask allows, and whose estimates are finite."""
+    return estimates.mask & jnp.isfinite(estimates.mean + estimates.width)
 
 
 class Sampler(Protocol):
@@ -77,7 +77,7 @@ class ExactSampler(abc.ABC):
 
     def choose(self, noise: tuple[Array, Array], estimates: Estimates) -> tuple[Array, Array]:
         tie, rest = noise
-        action = _one_of(_best_arms(self._scores(rest, estimates), estimates.allowed), tie)
+        action = _one_of(_best_arms(self._scores(rest, estimates), allowed_arms(estimates)), tie)
         probabilities = jnp.maximum(self.probabilities(estimates), jnp.finfo(estimates.mean.dtype).tiny)
         return action, jnp.where(action >= 0, probabilities[action], 0)
 
@@ -103,7 +103,7 @@ class EpsilonSampler(ExactSampler):
         return mean + width if self.is_optimistic else mean
 
     def probabilities(self, estimates: Estimates) -> Array:
-        mean, allowed = estimates.mean, estimates.allowed
+        mean, allowed = estimates.mean, allowed_arms(estimates)
         best = _best_arms(self.score(mean, estimates.width), allowed)
         return (1 - self.epsilon) * _shares(best, mean.dtype) + self.epsilon * _shares(allowed, mean.dtype)
 
@@ -123,7 +123,7 @@ class NormalSampler(ExactSampler):
 
     def probabilities(self, estimates: Estimates) -> Array:
         """Cuts the range of the winning score into intervals, and shares each among the arms by their hazards."""
-        (mean, width, *_), allowed, reach = estimates, estimates.allowed, sizes.THOMPSON_REACH
+        (mean, width, *_), allowed, reach = estimates, allowed_arms(estimates), sizes.THOMPSON_REACH
         mean = jnp.where(allowed, mean - jnp.max(mean, where=allowed, initial=-jnp.inf), -jnp.inf)
         widest = jnp.max(width, where=allowed, initial=sizes.LEAST_SCALE)
         mean, width = mean / widest, jnp.where(allowed, jnp.maximum(width / widest, sizes.THOMPSON_LEAST_WIDTH), 1)
@@ -157,7 +157,7 @@ class ProbabilitySampler(ExactSampler):
         return jnp.log(self.probabilities(estimates)) + noise.astype(estimates.mean.dtype)
 
     def probabilities(self, estimates: Estimates) -> Array:
-        allowed = estimates.allowed
+        allowed = allowed_arms(estimates)
         mean, width = self.in_reward_units(*(jnp.where(jnp.isfinite(x), x, 0) for x in estimates[:2]))
         weights = jnp.asarray(self.weights(estimates._replace(mean=mean, width=width, mask=allowed)), mean.dtype)
         if weights.shape != mean.shape:
@@ -192,7 +192,7 @@ class BlackBoxSampler:
         scores = jnp.asarray(self.rule(key, mean, width, num_observations))
         if scores.shape != mean.shape:
             raise ValueError(f"The rule gave scores of shape {scores.shape}. Return one per arm: {mean.shape}.")
-        return _best_arms(scores, estimates.allowed)
+        return _best_arms(scores, allowed_arms(estimates))
 
     def _frequencies(self, key: Array, estimates: Estimates) -> Array:
         def wins(keys: Array) -> Array:

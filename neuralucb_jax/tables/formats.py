@@ -131,6 +131,9 @@ def _plain(column: Any) -> Any:
         return pc.divide(ticks, np.timedelta64(1, "s") / np.timedelta64(1, kind.unit))
     if types.is_floating(kind) or types.is_nested(kind) or types.is_integer(kind):
         return column
+    if getattr(kind, "extension_name", "").startswith("pandas."):  # an interval or a period, as a record would show it
+        column = column.to_pandas().astype(object)
+        return pa.array(list(map(_text, column.where(column.notna(), None))), pa.string())
     if "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
         return pa.array(list(map(_text, column.to_pylist())), pa.string())
     return column.cast(pa.string())

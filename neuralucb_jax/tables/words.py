@@ -28,6 +28,7 @@ _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|uuid|index)|id[ _.-].*|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__"
     r"|(user|item|customer|client|account|session|product|movie)(id|[ _.-]no)"
 )
+_QUANTITY_IN_CAPITALS = re.compile(r".*PAID|(.*[ _.-])?BID")  # these end in "ID" only by chance
 # A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
@@ -60,7 +61,8 @@ def missing_words(missing: str | Iterable[str] | None) -> frozenset[str]:
 
 def is_named_like_an_id(name: str) -> bool:
     """Recognises "id", "user_id", "userId", "row" and the like."""
-    return bool(_ID_NAME.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
+    is_joined = name.endswith(("Id", "ID")) and not _QUANTITY_IN_CAPITALS.fullmatch(name)
+    return is_joined or bool(_ID_NAME.fullmatch(fold(name)))
 
 
 def spelling(names: Sequence[str], present: Iterable[str]) -> str | None:

@@ -44,5 +44,8 @@ class Covariance(Protocol):
     def headroom(self) -> Array | None:
         """Returns how many rows can be added before some are forgotten, or None if none ever is."""
 
+    def holds(self, ages: Array) -> Array | bool:
+        """Marks the rows of these ages that are not forgotten. The newest has the age 0."""
+
     def with_arms(self, change: ArmChange, like: Self) -> Self:
         """Returns Z in the shapes of `like`. The widths of the arms that stay do not move, and a new one's is λI's."""

@@ -57,6 +57,9 @@ class DiagonalCovariance(struct.PyTreeNode):
     def headroom(self) -> None:
         return None
 
+    def holds(self, ages: Array) -> bool:
+        return True
+
     def with_arms(self, change: ArmChange, like: Self) -> Self:
         return change.resized(self, like, 0)
 

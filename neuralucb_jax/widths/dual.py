@@ -90,6 +90,9 @@ class DualCovariance(struct.PyTreeNode):
     def headroom(self) -> Array:
         return self.capacity - self.count
 
+    def holds(self, ages: Array) -> Array:
+        return ages < self.count
+
     def with_arms(self, change: ArmChange, like: Self) -> Self:
         return change.resized(self, like, 0)
 

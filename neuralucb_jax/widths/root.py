@@ -100,6 +100,9 @@ class RootCovariance(struct.PyTreeNode):
     def headroom(self) -> None:
         return None
 
+    def holds(self, ages: Array) -> bool:
+        return True
+
     def with_arms(self, change: ArmChange, like: Self) -> Self:
         (blocks, n, _), width = like.root.shape, lax.rsqrt(self.regularization)
         if blocks != len(self.root):
