@@ -84,3 +84,9 @@ def test_the_plots_have_a_panel_for_each_task_and_end_at_the_right_figures(tmp_p
 def test_a_mistake_is_named_before_anything_is_played(agents, rounds, message):
     with pytest.raises(ValueError, match=message):
         nj.compare(KEY, agents, TASKS, rounds, progress=pytest.fail)
+
+
+def test_agents_may_be_named_by_numbers():
+    traces = {name: nj.Trace(*np.full((len(nj.Trace._fields), 2, 10), name)) for name in (0.5, 2.0)}
+    results = nj.Comparison({"task": traces})
+    assert "minus 0.5" in repr(results) and results.table("frame", baseline=2.0).difference.tolist() == [-15, 0]

@@ -45,9 +45,10 @@ class Comparison:
         """
         check_choice("format", format, _STYLES)
         names = list(next(iter(self.traces.values())))
-        baseline = names[0] if baseline is None else baseline
-        check_choice("baseline", baseline, names)
-        finals = list(self._finals(baseline))
+        by_text = {str(name): name for name in names}  # a name may be a number, such as a setting's value
+        baseline = str(names[0] if baseline is None else baseline)
+        check_choice("baseline", baseline, by_text)
+        finals = list(self._finals(by_text[baseline]))
         if format == "frame":
             rows = [[*labels, *text.mean_and_error(own), *text.mean_and_error(gap)] for *labels, own, gap in finals]
             columns = ["task", "agent", "regret", "stderr", "difference", "difference_stderr"]
@@ -61,7 +62,7 @@ class Comparison:
             rows = [[t, n, text.with_error(own), text.with_error(gap) * (n != baseline)] for t, n, own, gap in finals]
         header, *rows = (list(map(str, row)) for row in (header, *rows))
         shown = text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
-        return _typeset(shown, map(str, names)) if format == "latex" else shown
+        return _typeset(shown, by_text) if format == "latex" else shown
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, kind: str = "regret") -> Any:
         """Draws a panel for each task, with bands of two standard errors, and returns the Matplotlib figure.
