@@ -205,6 +205,7 @@ def test_odd_columns_mean_the_same_in_a_file_a_frame_and_a_record(tmp_path):
 
 DAYS = pd.Series(pd.date_range("2024-01-01", periods=3)[np.arange(600) % 3])
 CATEGORIES = {
+    "float32": pd.Series(np.float32([1.1, 19.99, 1234.56])[np.arange(600) % 3]),
     "bins": pd.cut(LOGS.tokens, [10, 100, 400]),
     "intervals": pd.cut(LOGS.tokens, [10, 100, 400]).astype("interval"),
     "periods": DAYS.dt.to_period("D").where(LOGS.tokens > 10),
@@ -255,3 +256,29 @@ def test_a_pretrained_network_gets_the_records_numbers_as_they_are(dtype, tmp_pa
     if dtype == "float32":
         learned = fitted(LOGS[:40], drop=["country", "user_id"], agent=agent, variables=variables).state.params
         assert_same(learned["params"]["layers_0"], variables["params"]["layers_0"])
+
+
+def test_float32_arms_keep_their_names_and_text_is_sorted_as_text():
+    prices = LOGS.assign(action=np.float32([9.99, 19.99])[np.arange(600) % 2]).drop(columns="propensity")
+    (policy := fitted(prices)).learn(prices.to_dict("records"))
+    assert policy.arms == (9.99, 19.99)
+    assert fitted(prices.assign(action=np.resize(["10", "02", "01"], 600))).arms == ("01", "02", "10")
+
+
+def test_no_other_column_stands_in_for_the_actions_or_the_rewards_of_later_logs():
+    frame = LOGS.rename(columns={"action": "offer", "reward": "revenue"})
+    policy = fitted(frame, action="offer", reward="revenue")
+    for column, other in {"offer": "item_id", "revenue": "click"}.items():
+        with pytest.raises(ValueError, match=f"no column '{column}'"):
+            policy.learn(frame.rename(columns={column: other}))
+    policy.learn(frame.rename(columns={"offer": "arm", "revenue": "click"}), reward="click")
+    assert policy.state.num_observations == 1200
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"arm_features": ["action"]}, "Copy the column"), ({"missing": [-999]}, "strings"), ({"missing": -1}, "strings")],
+)
+def test_an_option_that_could_have_no_effect_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(**options)

@@ -21,7 +21,7 @@ from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.formats import open_table
 from neuralucb_jax.tables.logs import Roles, expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
-from neuralucb_jax.tables.words import as_names, find_each, fold, spelling
+from neuralucb_jax.tables.words import find_each, fold, spelling
 
 
 def all_fields(snapshot: Snapshot) -> list[Field]:
@@ -52,6 +52,11 @@ def first_log(
         described = find_each(arm_features, present, "arm_features")
         wishes = wishes._replace(categorical=find_each(categorical, source.names, "categorical"))
         log = Log(source, wishes.missing, wishes.categorical, find_roles(present, named))
+        if taken := [name for name in described if name in log.roles]:
+            raise ValueError(
+                f"column {taken[0]!r} holds the actions, the rewards or the propensities, so it cannot also be under "
+                "`arm_features`. Copy the column under another name."
+            )
         encoder, arms, notes = _encoders(log, [n for n in present if n not in log.roles], described, wishes)
         names, is_binary = _survey(log, encoder, arms)
         if not 2 <= len(names) <= (limits.MAX_ARMS if arms is None else np.inf):
@@ -68,17 +73,24 @@ def first_log(
 
 @contextlib.contextmanager
 def later_log(logs: Any, named: Mapping[str, str | None], snapshot: Snapshot, drop: Any = ()) -> Iterator[Log]:
-    """Opens more logs. Unless `named`, a role's column is called as in the first log, or has a usual name."""
+    """Opens more logs. Unless `named`, a role's column is called as in the first log, or after the role itself."""
     snapshot.check_learns()
     fields = all_fields(snapshot)
     expected = [*expected_names(named), *filter(None, snapshot.roles.values())]
     with open_table(logs, expected, is_limited=False) as source:
         taken = {spelling([field.name], source.names) for field in fields} | {*find_each(drop, source.names, "drop")}
         present = [name for name in source.names if name not in taken]
-        earlier = {role: spelling(as_names(name), present) for role, name in snapshot.roles.items()}
+        earlier = {role: _as_before(role, name, present) for role, name in snapshot.roles.items() if name}
         roles = find_roles(present, earlier | {role: name for role, name in named.items() if name})
         as_text = [field.name for field in fields if isinstance(field, Vocabulary)]
         yield Log(source, snapshot.encoder.missing, as_text, roles, snapshot.arms.names.values())
+
+
+def _as_before(role: str, name: str, present: list[str]) -> str | None:
+    """Returns the name to look for. A column such as "click" or "item_id" must not stand in for an absent one."""
+    if role == "propensity":
+        return spelling([name], present)
+    return spelling([name, role, *["arm"] * (role == "action")], present) or name
 
 
 def _encoders(log: Log, names: list[str], described: list[str], wishes: Wishes) -> tuple[Encoder, Any, list[str]]:
@@ -109,7 +121,11 @@ def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str,
 
 
 def _in_order(names: dict[str, Name]) -> dict[str, Name]:
-    return dict(sorted(names.items(), key=lambda pair: (1, pair[0]) if isinstance(pair[1], str) else (0, pair[1])))
+    return dict(sorted(names.items(), key=lambda pair: _rank(pair[1])))
+
+
+def _rank(name: Name) -> tuple[bool, Name]:
+    return (True, fold(name)) if isinstance(name, str) else (False, name)
 
 
 def played(columns: Columns, roles: Roles) -> tuple[list[Name], np.ndarray]:

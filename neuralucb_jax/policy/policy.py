@@ -88,7 +88,8 @@ class Policy:
         Every other column becomes a field of the records, except empty ones, dates, times of day, row counters, and
         ids or text that hardly repeat. A warning names those, unless they are under `drop`. A categorical field's
         capacity is by default about twice the number of its distinct values. Unless `agent` is an instance, it gets
-        the logistic loss if all rewards are 0 or 1. The other arguments are those of `Policy`.
+        the logistic loss if all rewards are 0 or 1. The arms are sorted by name, which is the order that a pretrained
+        network's outputs must have. The other arguments are those of `Policy`.
 
         Args:
             logs: a path, a data frame or a list of dicts, with a row for each round.
@@ -154,6 +155,7 @@ class Policy:
     ) -> None:
         """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored.
 
+        The actions and the rewards are in the columns that had them before, unless those are named again.
         If arms have features, each logged arm takes those of its last row, in place of any that `add_arms` gave it.
         Propensities are checked, and do not affect what is learned.
         """

@@ -52,7 +52,10 @@ def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> st
     sign, whole, fraction, exponent = match.groups("")
     digits = (whole + fraction).lstrip("0")
     kept = digits.rstrip("0")
-    return f"{sign.strip('+')}{kept}e{int(exponent or 0) - len(fraction) + len(digits) - len(kept)}" if kept else "0"
+    power = int(exponent or 0) - len(fraction) + len(digits) - len(kept)
+    if power < 0 and 9 < len(kept) <= 17 and abs(number := float(text)) < 2**24 and float(np.float32(number)) == number:
+        return key_of(str(np.float32(number)))  # a float32 that was widened, as 1.1 is to 1.100000023841858
+    return f"{sign.strip('+')}{kept}e{power}" if kept else "0"
 
 
 def _moment(text: str) -> str:

@@ -56,7 +56,12 @@ def as_names(names: str | Iterable[str] | None) -> list[str]:
 
 def missing_words(missing: str | Iterable[str] | None) -> frozenset[str]:
     """Returns the folded cells that stand for a missing value. An empty one always does."""
-    return frozenset(MISSING if missing is None else ["", *map(fold, as_names(missing))])
+    if missing is None:
+        return frozenset(MISSING)
+    words = as_names(missing) if isinstance(missing, Iterable) else [missing]
+    if not all(isinstance(word, str) for word in words):
+        raise ValueError(f'missing must be a list of strings, such as ["NA", "-999"], but it is {missing!r}.')
+    return frozenset(["", *map(fold, words)])
 
 
 def is_named_like_an_id(name: str) -> bool:
