@@ -83,7 +83,7 @@ def _num_columns(fields: Sequence[Field]) -> int:
 
 
 def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
-    """Chooses a field from one or a few of its values. Any may be missing later, so each quantity has a flag."""
+    """Chooses a field from one or a few of its values. Any may be missing later, so a quantity asks for a flag."""
     known = [v for v in values if not is_absent(v) and not (isinstance(v, str) and fold(v) in wishes.missing)]
     is_id, is_asked = is_named_like_an_id(name), spelling([name], wishes.categorical) is not None
     if fold(name).endswith("index") and any(isinstance(value, float) for value in known):

@@ -53,9 +53,14 @@ def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> st
     digits = (whole + fraction).lstrip("0")
     kept = digits.rstrip("0")
     power = int(exponent or 0) - len(fraction) + len(digits) - len(kept)
-    if power < 0 and 9 < len(kept) <= 17 and abs(number := float(text)) < 2**24 and float(np.float32(number)) == number:
-        return key_of(str(np.float32(number)))  # a float32 that was widened, as 1.1 is to 1.100000023841858
+    if power < 0 and _is_widened_float32(text, len(kept)):
+        return key_of(str(np.float32(float(text))))
     return f"{sign.strip('+')}{kept}e{power}" if kept else "0"
+
+
+def _is_widened_float32(text: str, num_digits: int) -> bool:
+    """Recognises 1.100000023841858, which stands for 1.1. A float32 needs at most 9 digits, and a float64 17."""
+    return 9 < num_digits <= 17 and abs(number := float(text)) < 2**24 and float(np.float32(number)) == number
 
 
 def _moment(text: str) -> str:

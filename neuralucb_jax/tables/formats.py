@@ -133,9 +133,9 @@ def _plain(column: Any) -> Any:
         return column
     if getattr(kind, "extension_name", "").startswith("pandas."):  # an interval or a period, as a record would show it
         column = column.to_pandas().astype(object)
-        return pa.array(list(map(_text, column.where(column.notna(), None))), pa.string())
+        return _as_text(column.where(column.notna(), None))
     if "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
-        return pa.array(list(map(_text, column.to_pylist())), pa.string())
+        return _as_text(column.to_pylist())
     return column.cast(pa.string())
 
 
@@ -157,7 +157,7 @@ def _from_objects(values: Any) -> Any:
     try:
         return pa.array(list(values) if getattr(values, "ndim", 1) > 1 else values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):  # numbers beside text, as a CSV file could hold them
-        return pa.array(list(map(_text, values)), pa.string())
+        return _as_text(values)
 
 
 def _in_memory(names: Sequence[str], columns: list[Any], rows: np.ndarray, notes: Sequence[str] = ()) -> Source:
@@ -228,6 +228,10 @@ def _from_npz(file: Any) -> Source:
         flat = flat.astype(float) if flat.dtype == np.longdouble else flat
         columns += map(pa.array, flat.astype(flat.dtype.newbyteorder("=") if flat.dtype.kind in "iuf" else str))
     return _in_memory(names, columns, np.arange(1, len(columns[0]) + 1))
+
+
+def _as_text(cells: Any) -> Any:
+    return pa.array(list(map(_text, cells)), pa.string())
 
 
 def _text(cell: object) -> str:
