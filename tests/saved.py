@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, feedback, import_nnx, shaped, trained
+from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, as_record, feedback, import_nnx, shaped, taking, trained
 from tests.logs import logs
 
 
@@ -53,6 +53,11 @@ SAVED = {
     "default-ucb0": nj.NeuralUCB0(),
     "default-kernel": nj.KernelUCB(ARMS),
     "default-lin-ts": nj.LinTS(),
+    "default-auto": nj.Auto(ARMS),
+    "default-auto-records": taking(as_record, nj.Auto)(ARMS, loss="logistic"),
+    "default-blend": nj.Blend((nj.Auto(ARMS), nj.Ensemble(ARMS, size=2))),
+    "default-ucb0-mlp": nj.NeuralUCB0(network=nj.networks.MLP(), covariance="dual", buffer_size=64),
+    "paper-scaled": nj.NeuralUCB.paper(4, 2, normalize=True, batch_size=4, train_steps=3, buffer_size=64),
     "skip": nj.NeuralUCB(network=Skip()),
     "skip-discount": nj.NeuralUCB(network=Skip(), discount=0.9, buffer_size=64),
     "nnx": nj.NeuralUCB(ARMS, **{**SMALL, "network": Perceptron}),
@@ -71,15 +76,19 @@ def policy_choices(policy):
 
 
 def write_policies(folder):
-    """Writes the default policy, and one whose arms have features, without its rows."""
-    frame, expected = logs(600), {}
+    """Adds the missing files: policies with each kind of agent, and some without their rows."""
+    frame, expected = logs(600), json.loads((folder / "choices.json").read_text())
     default = nj.Policy.from_logs(frame.replace({"action": {"medium": "17"}}), epsilon=0)
     default.drop_arms(["small"])
     default.learn(frame[:50].assign(action="small"))
     described = frame.assign(size=frame.action.str.len(), family=frame.action.str[0])
     offered = nj.Policy.from_logs(described, arm_features=["size", "family"], agent=nj.LinUCB, epsilon=0, capacity=8)
-    for name, policy in {"default": default, "arm-features": offered}.items():
-        write(folder / f"{name}.npz", policy, functools.partial(_save_policy, serving_only=policy is offered))
+    neural = nj.Policy.from_logs(frame, agent=nj.NeuralUCB, epsilon=0, capacity=8)
+    for name, policy in {"default": default, "arm-features": offered, "serving": default, "neural": neural}.items():
+        if f"{name}.npz.gz" in expected:
+            continue
+        is_light = name in ("arm-features", "serving")
+        write(folder / f"{name}.npz", policy, functools.partial(_save_policy, serving_only=is_light))
         counts = [policy.arms, policy.num_discarded, int(policy.state.num_observations)]
         expected[f"{name}.npz.gz"] = {"counts": counts, "arms": [arm for arm, _ in policy_choices(policy)]}
     (folder / "choices.json").write_text(json.dumps(expected) + "\n")

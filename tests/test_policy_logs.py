@@ -155,7 +155,7 @@ def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
 
 
 def test_the_present_version_has_fixtures():
-    assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 2
+    assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 4
 
 
 def test_arms_that_are_equal_only_as_numbers_are_refused_and_numbers_stay_numbers():
