@@ -7,7 +7,6 @@ import json
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -69,12 +68,6 @@ def measure():
         rounds = 100 if is_cpu and count >= 256 else 1000  # an accelerator takes as long for fewer
         return f"NeuralUCB, seeds: {count}", lambda: rate(nj.NeuralUCB(7, **small), plain, rounds, count)
 
-    def without_fixed_loops():
-        """Shows whether doing the work that is not due costs an accelerator less than waiting for the host."""
-        jax.clear_caches()
-        with mock.patch("neuralucb_jax.simulation.rollout.keeps_a_schedule", return_value=False):
-            return seeds(SEEDS[1])[1]()
-
     works = [
         ("device", lambda: {"name": jax.devices()[0].device_kind}),
         ("exactness", z_error),
@@ -83,7 +76,6 @@ def measure():
         ("dual Z", lambda: rate(nj.NeuralUCB(7, covariance="dual", **small), plain, 1000, 1)),
         ("CNN", lambda: rate(nj.NeuralUCB(7, network=CNN(), **small), task(16, 16, 1), 500, 1)),
         *map(seeds, SEEDS[2:]),
-        *([] if is_cpu else [(f"NeuralUCB, seeds: {SEEDS[1]}, without fixed loops", without_fixed_loops)]),
     ]
     for name, work in works:
         print(json.dumps({name: work()}), flush=True)

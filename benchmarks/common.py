@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +20,7 @@ import neuralucb_jax as nj
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.machine import num_cores, require
 
+RELEASE = "7efb6ad"  # the commit that regret and speed are compared with
 # Each set's name and version on OpenML, and how many of its rows are used.
 OPENML = {
     "shuttle": ("shuttle", 1, None),
@@ -74,6 +77,27 @@ def machine():
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     software = f"Python {platform.python_version()}, JAX {jax.__version__} on {jax.devices()[0].device_kind}"
     return f"{cpu}, {num_cores()} cores, {software}"
+
+
+def installed(commit, out):
+    """Installs a commit of this repository below `out`, and returns the folder to import it from."""
+    folder, root = out.resolve() / commit, Path(__file__).parent.parent.resolve()
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder
+    subprocess.run([*pip, f"git+{root.as_uri()}@{commit}"], check=True)
+    return folder
+
+
+def importing(folder):
+    """Returns the environment in which a script that is started with -P imports the library from `folder`."""
+    return os.environ | {"PYTHONPATH": str(folder), "OPENBLAS_NUM_THREADS": "1"}
+
+
+def result_of(process):
+    """Waits for a program that prints JSON last."""
+    output = process.communicate()[0]
+    if process.returncode:
+        sys.exit(f"That measurement failed with the status {process.returncode}.")
+    return json.loads(output.splitlines()[-1])
 
 
 class Results:

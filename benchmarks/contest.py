@@ -1,8 +1,9 @@
 """Times one kind of work for each name on stdin, so that `speed` can have two versions of the library take turns.
 
-It uses only what the first release had, apart from `Auto`, and so runs in that release's environment too.
+It uses only public names, and so runs on the last release too.
 """
 
+import functools
 import json
 import sys
 import time
@@ -34,7 +35,7 @@ def bare_linucb(contexts, rewards):
 def works(contexts, labels):
     """Returns each function, which gives a run's regret or None, with the rounds that it plays."""
     env, agent, rewards = nj.envs.Classification(contexts, labels, 7), nj.NeuralUCB(7), np.eye(7, dtype="f")[labels]
-    start, first, long = agent.init(KEY, contexts[0]), jax.jit(lambda x: x[0]), jax.device_put((contexts, rewards))
+    auto, first, long = nj.Auto(7), jax.jit(lambda x: x[0]), jax.device_put((contexts, rewards))
 
     def seeds(agent, count=16):
         return nj.simulate(KEY, agent, env, ROUNDS, count).regret.sum() / count
@@ -44,21 +45,32 @@ def works(contexts, labels):
             float(function(context))
 
     def loop():
-        state, regret = start, 0
+        """The README's, which starts from a new state."""
+        state, regret = auto.init(KEY, contexts[0]), 0
         for t, context in enumerate(contexts[:ROUNDS]):
-            action = agent.select(jax.random.key(t), state, context).action
+            action = auto.select(jax.random.key(t), state, context).action
             reward = float(action == labels[t])
-            state, regret = agent.update(state, context, action, reward), regret + 1 - reward
+            state, regret = auto.update(state, context, action, reward), regret + 1 - reward
         return regret
 
+    def selecting(agent):
+        first_state = functools.cache(lambda: agent.init(KEY, contexts[0]))
+        return lambda: calls(lambda context: agent.select(KEY, first_state(), context).action), ROUNDS
+
+    def rollout(agent):
+        return lambda: nj.rollout(KEY, agent, env, 10 * ROUNDS)[1].regret.sum(), 10 * ROUNDS
+
     return {
+        "neural rollout": rollout(agent),
+        "auto rollout": rollout(auto),
         "neural": (lambda: seeds(agent), 16 * ROUNDS),
         "discount": (lambda: seeds(agent.replace(discount=0.999)), 16 * ROUNDS),
-        "auto": (lambda: seeds(nj.Auto(7)), 16 * ROUNDS),
+        "auto": (lambda: seeds(auto), 16 * ROUNDS),
         "linear": (lambda: nj.rollout(KEY, nj.LinUCB(7), env, len(labels))[1].regret.sum(), len(labels)),
         "linear seeds": (lambda: seeds(nj.LinUCB(7), 64), 64 * ROUNDS),
         "bare": (lambda: bare_linucb(*long).sum(), len(labels)),
-        "select": (lambda: calls(lambda context: agent.select(KEY, start, context).action), ROUNDS),
+        "select": selecting(agent),
+        "auto select": selecting(auto),
         "empty": (lambda: calls(first), ROUNDS),
         "loop": (loop, ROUNDS),
     }

@@ -1,12 +1,13 @@
 """The untuned agents' regret, beside tuned simple ones and Vowpal Wabbit, on the same rounds."""
 
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from benchmarks import coat, common, noisy
+from benchmarks import coat, common, noisy, suite
 from neuralucb_jax._core.machine import require
 from neuralucb_jax._core.text import table, with_error
 from neuralucb_jax.cli.catalog import features_for, task_for
@@ -135,12 +136,20 @@ def main(arguments=None):
     )
     tasks, columns = [*noisy.TASKS, *coat.TASKS, *DATASETS, *SYNTHETIC], list(dict.fromkeys(NOISY_COLUMNS + plain))
     flags = common.parser(__doc__)
-    flags.add_argument("--tasks", nargs="+", choices=tasks, help="by default, all whose data can be had")
+    flags.add_argument("--tasks", nargs="+", help="by default, all whose data can be had")
     flags.add_argument("--columns", nargs="+", choices=columns, default=columns)
     flags.add_argument("--rounds", type=int, default=10_000, help="or one pass. Each noisy task has its own length")
     flags.add_argument("--seeds", type=int, default=8)
     flags.add_argument("--seed", type=int, default=2026)
+    flags.add_argument("--suite", type=Path, help="scores the tasks of this file, as benchmarks/draws.py describes it")
+    flags.add_argument("--against", default=common.RELEASE, help="the commit whose regret on the suite counts as 1")
+    flags.add_argument("--times", type=int, default=4, help="multiplies the seeds that the suite lists")
+    flags.add_argument("--ablate", action="store_true", help="scores the suite without each mechanism in turn")
     options = flags.parse_args(arguments)
+    if options.suite:
+        return suite.main(options)
+    if unknown := set(options.tasks or ()).difference(tasks):
+        flags.error(f"There is no task {min(unknown)!r}. The tasks are {', '.join(tasks)}.")
     files = {task: task for task in noisy.FROM_FILES_ONLY} | dict.fromkeys(coat.TASKS, "coat")
     at_hand = [task for task in tasks if task not in files or common.has_file(files[task], options.data_dir)]
     if missing := set(options.tasks or ()).difference(at_hand):

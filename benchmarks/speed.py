@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import common
+from benchmarks.common import result_of
 from neuralucb_jax._core.machine import num_cores
 from neuralucb_jax._core.text import table
 
@@ -16,7 +17,6 @@ PEER_PACKAGES = [
     ["torch==2.13.0", "lightning", "contextualbandits==0.3.30", "mabwiser==2.7.4"],
     ["--no-deps", "calvera==1.0.2"],
 ]
-RELEASE = "3e33d86"
 HEADER = ["work", "µs", "compile, s", "regret", "against", "its µs", "its regret", "ratio"]
 
 
@@ -30,14 +30,6 @@ def start(*command, cores=None, **environment):
     print("Timing", *command[1:], file=sys.stderr)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     return subprocess.Popen(command, env=os.environ | environment, preexec_fn=pin if cores else None, **pipes)
-
-
-def result_of(process):
-    """Waits for a program that prints JSON last."""
-    output = process.communicate()[0]
-    if process.returncode:
-        sys.exit(f"That measurement failed with the status {process.returncode}.")
-    return json.loads(output.splitlines()[-1])
 
 
 def best_in_turn(turns, repeats=10):
@@ -62,36 +54,36 @@ def best_in_turn(turns, repeats=10):
 
 # Each line has our work, its name in `contest`, what it is compared with, and that one's process and name.
 CONTESTS = [
-    ("NeuralUCB, per seed of 16", "neural", "the first release", "old", "neural"),
+    ("NeuralUCB, a rollout", "neural rollout", common.RELEASE, "old", "neural rollout"),
+    ("`Auto`, a rollout", "auto rollout", common.RELEASE, "old", "auto rollout"),
+    ("NeuralUCB, per seed of 16", "neural", common.RELEASE, "old", "neural"),
     ("NeuralUCB, per seed of 16", "neural", "a NumPy loop", "rivals", "numpy neural"),
     ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 100`", "rivals", "wabbit neural"),
     ("the same with `discount=0.999`", "discount", "no discount", "new", "neural"),
     ("`Auto`, per seed of 16", "auto", "NeuralUCB", "new", "neural"),
-    ("LinUCB, one seed", "linear", "the first release", "old", "linear"),
+    ("LinUCB, one seed", "linear", common.RELEASE, "old", "linear"),
     ("LinUCB, one seed", "linear", "a NumPy loop", "rivals", "numpy linear"),
     ("LinUCB, one seed", "linear", "Vowpal Wabbit", "rivals", "wabbit linear"),
     ("LinUCB, one seed", "linear", "a bare scan", "new", "bare"),
     ("LinUCB, per seed of 64", "linear seeds", "Numba", "rivals", "numba linear"),
-    ("`select` from Python", "select", "the first release", "old", "select"),
+    ("`select` from Python", "select", common.RELEASE, "old", "select"),
     ("`select` from Python", "select", "NumPy", "rivals", "numpy select"),
     ("`select` from Python", "select", "Vowpal Wabbit", "rivals", "wabbit select"),
     ("`select` from Python", "select", "an empty jitted call", "new", "empty"),
-    ("the README's loop", "loop", "the first release", "old", "loop"),
+    ("the README's loop", "loop", common.RELEASE, "old", "loop"),
+    ("`Auto`'s `select` from Python", "auto select", common.RELEASE, "old", "auto select"),
 ]
 
 
-def against_the_fastest(rounds, folder):
-    """Has this version, the first release and the fastest peers take turns on one core. Returns rows and a note."""
-    here = Path(__file__).parent.resolve()
-    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder
-    subprocess.run([*pip, f"git+{here.parent.as_uri()}@{RELEASE}"], check=True)
+def against_the_fastest(rounds, out):
+    """Has this version, the last release and the fastest peers take turns on one core."""
+    here, folder = Path(__file__).parent.resolve(), common.installed(common.RELEASE, out)
 
     def script(name, library):
         """-P keeps this folder off the path, where `coverage.py` would hide a package that Numba imports."""
         command = sys.executable, "-P", here / name, rounds
         return start(*command, cores=1, PYTHONPATH=str(library), OPENBLAS_NUM_THREADS="1")
 
-    kernels = [result_of(script("kernels.py", library)) for library in (here.parent, folder)]
     processes = {"new": script("contest.py", here.parent), "old": script("contest.py", folder)}
     processes["rivals"] = script("rivals.py", here.parent)
     turns = list(dict.fromkeys(turn for _, ours, _, *theirs in CONTESTS for turn in (("new", ours), tuple(theirs))))
@@ -100,9 +92,7 @@ def against_the_fastest(rounds, folder):
     for work, ours, against, who, name in CONTESTS:
         compiling = f", which compiles in {found[who, name]['compile']:.1f} s" * (who == "old")
         rows.append(row(work, found["new", ours], against + compiling, found[who, name], cost=True))
-    return rows, "Ten rounds of NeuralUCB start {:,.0f} kernels, and those of the first release {:,.0f}.".format(
-        *kernels
-    )
+    return rows
 
 
 def environment(folder, installs):
@@ -133,7 +123,7 @@ def row(work, ours, against, theirs, cost=False):
 
 def main():
     flags = common.parser(__doc__)
-    parts = ["fastest", "peers", "large", "updates", "contexts", "devices", "growth"]
+    parts = ["fastest", "wide", "peers", "large", "updates", "contexts", "devices", "growth"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options, rows, notes = flags.parse_args(), [], []
     options.out.mkdir(parents=True, exist_ok=True)
@@ -150,8 +140,12 @@ def main():
         rounds, arrays = options.out / "rounds.npz", ours("peer_rounds")
         np.savez(rounds, **{name: np.array(x, "f" if name == "contexts" else None) for name, x in arrays.items()})
     if "fastest" in options.parts:
-        rows, note = against_the_fastest(rounds, options.out / "release")
-        notes.append(note)
+        rows = against_the_fastest(rounds, options.out)
+    if "wide" in options.parts:
+        times = ours("wide", cores=1)
+        rows += [
+            row(f"`Auto`, {name}", own["Auto"], "NeuralUCB", own["NeuralUCB"], cost=True) for name, own in times.items()
+        ]
     if "peers" in options.parts:
         python = environment(options.out / "peers", PEER_PACKAGES)
         peer = {

@@ -173,6 +173,20 @@ def contexts(folder):
     }
 
 
+def wide(folder):
+    def playing(kind, arms, columns):
+        rng = np.random.default_rng(0)
+        env = nj.envs.Table(rng.normal(size=(PEER_ROUNDS, columns)), rng.random((PEER_ROUNDS, arms)))
+        return lambda: nj.rollout(KEY, getattr(nj, kind)(arms), env, PEER_ROUNDS)[1]
+
+    def both(*shape):
+        kinds = "Auto", "NeuralUCB"
+        each = zip(kinds, timed_in_turn([playing(kind, *shape) for kind in kinds], 2), strict=True)
+        return {kind: {"round": seconds / PEER_ROUNDS, "compile": compiling} for kind, (seconds, compiling, _) in each}
+
+    return {f"{arms} arms and {columns} columns": both(arms, columns) for arms, columns in ((10, 784), (200, 768))}
+
+
 def growth(folder):
     def run(rounds=2000, seeds=4, arms=4):
         return lambda: nj.simulate(KEY, nj.NeuralUCB(), nj.envs.Synthetic("square", num_arms=arms), rounds, seeds)

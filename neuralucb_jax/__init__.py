@@ -1,12 +1,14 @@
 """Contextual bandits in JAX: NeuralUCB, LinUCB and the NTK bandits, as pure functions over immutable pytrees."""
 
 from neuralucb_jax import envs, networks, offline, rules, theory
+from neuralucb_jax.agents.auto import Auto
 from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.blends import Auto, Blend
+from neuralucb_jax.agents.blend import Blend
 from neuralucb_jax.agents.ensemble import Ensemble
-from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB
+from neuralucb_jax.agents.kernel import KernelUCB, NeuralUCB0
+from neuralucb_jax.agents.linear import LinUCB
+from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
-from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
 from neuralucb_jax.agents.state import Decision, Point, State
 from neuralucb_jax.checkpoints.archive import load, save
 from neuralucb_jax.contexts.nodes import Candidates, Category

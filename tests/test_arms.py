@@ -6,7 +6,6 @@ import optax
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.state import mean_state
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, assert_same, feedback, shaped, trained
 
 CHANGING = {
@@ -16,7 +15,7 @@ CHANGING = {
     "head-full": nj.NeuralUCB(ARMS, covariance="full", trainable=["Dense_1"], **SMALL),
     "paper": nj.NeuralUCB.paper(4, 2, num_arms=ARMS, train_steps=3, buffer_size=16),
     "ucb0": nj.NeuralUCB0(ARMS, network=nj.networks.NTKMLP(8)),
-    "auto": nj.Auto(8),  # beyond 7 arms, its exploration follows their number
+    "auto": nj.Auto(8),
 }
 X = np.float32([0.3, -1, 0.5, 1])
 
@@ -68,7 +67,7 @@ def test_a_kernel_agent_can_drop_arms():
 
 def test_a_dropped_arms_rows_leave_the_buffer_and_the_others_are_renumbered():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 14)
-    replay, stays = mean_state(agent.drop_arms(trained(agent, 14), [1])[1]).replay, actions != 1
+    replay, stays = agent.drop_arms(trained(agent, 14), [1])[1]._own.replay, actions != 1
     assert replay.stored == replay.weights.sum() == stays.sum()
     assert_close(
         replay.take(np.arange(stays.sum())[::-1])[:3], (contexts[stays], actions[stays] // 2, rewards[stays]), 0

@@ -6,13 +6,12 @@ import pytest
 from scipy.special import softmax
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.blends import SelfTuningRidge
-from neuralucb_jax.agents.state import mean_state
+from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.simulation.sweep import stack_agents
 from tests.helpers import ARMS, FEATURES, KEY, assert_close, feedback
 
 MEMBERS = nj.LinUCB(ARMS), nj.LinUCB(ARMS, regularization=100, exploration=3)
-RIDGE = SelfTuningRidge(ARMS)
+AUTO = nj.Auto(ARMS)
 
 
 def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
@@ -37,88 +36,76 @@ def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
     assert_close(decision.bonus, 2 * weights @ np.float64([one.bonus for one in own]))
 
 
-def optimism(n, unexplained):
-    """Returns the ridge's γ/σ as the manual gives it."""
-    return np.sqrt(1 + np.log1p(n / 10_000)) * (1 + 7 * (3 / ARMS) * unexplained**2 * n / (n + 100) / (1 + n / 500))
-
-
 def learned(effect, seed=0):
-    """Returns the ridge's state after 4,000 rows in awkward units, with those rows in plain ones."""
-    rng, (x, actions, _) = np.random.default_rng(seed), feedback(RIDGE, 4000, seed)
+    """Returns the state after 4,000 linear rows in awkward units, and those rows in both units."""
+    rng, (x, actions, _) = np.random.default_rng(seed), feedback(AUTO, 4000, seed)
     slopes = effect * rng.choice([-1, 1], (ARMS, FEATURES))
     rewards = np.sum(slopes[actions] * x, axis=1) + actions + rng.normal(size=4000)
     raw = np.float32(x * [1e-3, 1, 1e3, 1e5] + [0, -7, 5e3, 0]), actions, np.float32(100 * rewards + 300)
-    state = RIDGE.init(KEY, x[0])
+    state = AUTO.init(KEY, x[0])
     for rows in np.arange(4000).reshape(-1, 50):
-        state = RIDGE.update_batch(state, *(column[rows] for column in raw))
+        state = AUTO.update_batch(state, *(column[rows] for column in raw))
     return state, raw, np.c_[np.ones(4000), x].astype(float)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_ridge_finds_the_posterior_under_the_true_prior_whatever_the_units(seed):
+def test_auto_finds_the_linear_posterior_under_the_true_prior_whatever_the_units(seed):
     state, (contexts, actions, rewards), u = learned(effect=0.1, seed=seed)
-    decision = RIDGE.select(KEY, state, contexts[0])
+    decision = AUTO.select(KEY, state, contexts[0])
     for arm in range(ARMS):
         own = actions == arm
         inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
-        # The bonus also holds what is left of the allowance for hidden rewards.
-        assert decision.bonus[arm] == pytest.approx(1.05 * optimism(4000, 100**2 / rewards.var()) * deviation, rel=0.1)
+        assert deviation / 2 < decision.bonus[arm] < 2 * deviation
 
 
-def test_the_ridges_lambda_follows_the_size_of_the_true_slopes():
+def test_the_regressions_lambda_follows_the_size_of_the_true_slopes():
     useless, weak, strong = (
-        np.median([mean_state(learned(e, seed)[0]).ridge[1:] for seed in range(3)]) for e in (0, 0.1, 1)
+        np.median([AUTO.diagnose(learned(e, seed)[0])["penalty"][0] for seed in range(3)]) for e in (0, 0.1, 1)
     )
     assert useless > 1000 and 70 < weak < 140 and 0.8 < strong < 1.25
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_ridge_shrinks_a_useless_feature_more_than_a_useful_one(seed):
-    ridge = mean_state(learned(np.array([1, 0, 1, 0]), seed)[0]).ridge[1:]
+def test_the_regression_shrinks_a_useless_feature_more_than_a_useful_one(seed):
+    ridge = learned(np.array([1, 0, 1, 0]), seed)[0]._own.ridge[1:]
     assert ridge[1::2].min() > 2 * ridge[::2].max()
 
 
-def test_a_wild_reward_hardly_widens_the_ridges_bonus():
+def test_a_wild_reward_hardly_moves_the_means_or_the_bonuses():
     state, (contexts, actions, rewards), _ = learned(effect=0.1)
     clean, wild = (
-        RIDGE.update_batch(state, contexts[:50], actions[:50], np.float32([first, *rewards[1:50]]))
+        AUTO.select(
+            KEY, AUTO.update_batch(state, contexts[:50], actions[:50], np.float32([first, *rewards[1:50]])), contexts[1]
+        )
         for first in (rewards[0], 1e9)
     )
-    assert clean.gamma < wild.gamma < 1.2 * clean.gamma
-
-
-def test_the_ridges_bonus_grows_with_its_errors_on_new_rows_before_it_refits():
-    state, (contexts, actions, rewards), _ = learned(effect=0.1)
-    shocks = np.float32(np.resize([400, -400], 50))
-    shocked = RIDGE.update_batch(state, contexts[:50], actions[:50], rewards[:50] + shocks)
-    assert mean_state(shocked).noise == mean_state(state).noise
-    assert float(shocked.gamma / state.gamma) == pytest.approx(np.sqrt(1 + 16 * (1 - (4000 / 4050) ** 3)), rel=0.06)
-
-
-def test_clicks_in_one_large_first_batch_get_no_allowance_for_larger_rewards():
-    x, actions, noise = feedback(RIDGE, 2000)
-    clicks = np.float32(noise > np.quantile(noise, 0.9))
-    state = RIDGE.update_batch(RIDGE.init(KEY, x[0]), x, actions, clicks)
-    unexplained = float(mean_state(state).noise) ** 2
-    assert float(state.gamma) == pytest.approx(optimism(2000, unexplained) * clicks.std(), rel=0.15)
+    np.testing.assert_allclose(wild.mean, clean.mean, atol=0.1 * rewards.std())
+    np.testing.assert_allclose(wild.bonus, clean.bonus, rtol=0.2)
 
 
 @pytest.mark.parametrize("discount", [1.0, 0.99])
-def test_the_ridge_learns_as_well_from_one_large_batch(discount):
-    ridge, (x, actions, noise) = RIDGE.replace(discount=discount), feedback(RIDGE, 2000)
-    state = ridge.update_batch(ridge.init(KEY, x[0]), x, actions, 10 + actions * x[:, 0] + 0.1 * noise)
-    assert_close(ridge.select(KEY, state, np.ones(FEATURES, "f")).mean - 10.05, np.arange(ARMS), 0.05)
-    assert mean_state(state).gram[:, 0, 0].sum() == pytest.approx(2000 if discount == 1 else 100, rel=1e-3)
+def test_auto_learns_a_line_from_one_large_batch(discount):
+    agent, (x, actions, noise) = AUTO.replace(discount=discount), feedback(AUTO, 2000)
+    state = agent.update_batch(agent.init(KEY, x[0]), x, actions, 10 + actions * x[:, 0] + 0.1 * noise)
+    assert_close(agent.select(KEY, state, np.ones(FEATURES, "f")).mean - 10.05, np.arange(ARMS), 0.05)
+
+
+@pytest.mark.parametrize("shape", [(10, 784), (200, 768)])
+def test_on_a_wide_context_auto_needs_at_most_twice_the_memory_of_its_network(shape):
+    sizes = [
+        num_bytes(jax.eval_shape(kind(shape[0]).init, KEY, np.ones(shape[1], "f"))) for kind in (nj.Auto, nj.NeuralUCB)
+    ]
+    assert sizes[0] < 2 * sizes[1]
 
 
 def test_a_warm_start_does_not_hold_a_networks_untrained_start_against_it():
-    x, actions, _ = feedback(RIDGE, 3000)
+    x, actions, _ = feedback(AUTO, 3000)
     blend = nj.Blend((nj.LinUCB(ARMS), nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)))))
     x[:, -1] = 1
     state = nj.offline.warm_start(blend, blend.init(KEY, x[0]), x, actions, 10 + (actions - 1) * np.abs(x[:, 0]))
-    assert mean_state(state).record.weights[1] > 0.99
+    assert blend.diagnose(state)["weights"][1] > 0.99
 
 
 def test_a_members_setting_can_be_swept():

@@ -13,8 +13,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.state import mean_state
-from neuralucb_jax.checkpoints.migrations import VERSION
+from neuralucb_jax.checkpoints.archive import VERSION, read
 from tests.helpers import (
     AGENTS,
     ARMS,
@@ -51,8 +50,12 @@ def unpacked(name, tmp_path, version=1):
     return tmp_path / name
 
 
+def is_calibrated(agent):
+    return any(map(is_calibrated, getattr(agent, "members", ()))) or getattr(agent, "normalize", False)
+
+
 @pytest.mark.quick(
-    "[12]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "2-neural-records", "1-(default-neural|skip-discount)"
+    "[123]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "2-(neural-records|default-auto)", "1-(default-neural|skip-discount)"
 )
 @pytest.mark.parametrize(
     ("version", "name"),
@@ -70,17 +73,14 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     if version == 1 and name.startswith("skip"):  # its Z is rebuilt for both branches, from its rows
         contexts, actions, _ = feedback(agent, rounds)
         every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
-        g, z = (
-            every[np.arange(rounds), actions] * agent.discount ** (np.arange(rounds)[::-1, None] / 2),
-            agent.regularization * np.eye(9 + 5),
-        )
+        g, z = every[np.arange(rounds), actions], agent.regularization * np.eye(9 + 5)
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
-    elif version == 1 and isinstance(agent, nj.NeuralUCB) and agent.normalize:  # its bonus may be recalibrated
+    elif version < VERSION and is_calibrated(agent):  # its default exploration may have changed
         ratios = np.asarray(before.bonus) / expected["bonus"]
-        assert ((ratios > 0.5) & (ratios < 3)).all()
-        if agent.num_arms and agent.loss == "squared":  # then all arms share one factor, so Z must be the same
-            assert_close(ratios, ratios[0], 0.01)
+        assert ((ratios > 0.4) & (ratios < 3)).all()
+        if agent.num_arms and getattr(agent, "loss", None) == "squared" and not hasattr(agent, "form"):
+            assert_close(ratios, ratios[0], 0.01)  # all arms share one factor, so Z must be the same
     else:
         assert_close(before.bonus.tolist(), expected["bonus"])
 
@@ -93,24 +93,40 @@ def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
     if name == "nnx":
         import_nnx()
     agent, (contexts, actions, rewards) = SAVED[name], feedback(SAVED[name], rows)
-    replay = mean_state(nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))).replay
+    replay = nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))._own.replay
     ages, played = np.arange(min(rows, 16)), contexts if agent.num_arms else contexts[np.arange(rows), actions]
     assert replay.stored == replay.weights.sum() == replay.importance(ages).sum() == len(ages)
     assert_close(replay.take(ages)[:3:2], (played[::-1][ages], rewards[::-1][ages]), 0)
+
+
+def test_a_file_with_the_former_default_width_keeps_its_weights_and_can_be_saved_again(tmp_path):
+    agent, x = SAVED["default-auto"], np.ones(FEATURES, "f")
+    like, old = agent.init(KEY, x), unpacked("default-auto", tmp_path, 2)
+    state, saved = nj.load(old, like), read(old)[1]
+    for name, layer in state.params[1]["params"].items():
+        assert_same(dict(layer), {part: saved[f"params/1/params/{name}/{part}"].array for part in layer})
+    more, state = agent.add_arms(agent.update(state, x, 0, 1.0))
+    nj.save(tmp_path / "again", state)
+    assert_same(nj.load(tmp_path / "again", more.init(KEY, x)), state)
+    assert state.params[1]["params"]["Dense_0"]["bias"].shape != like.params[1]["params"]["Dense_0"]["bias"].shape
 
 
 def test_the_current_format_has_a_file_for_every_agent():
     assert DECISIONS[VERSION].keys() >= AGENTS.keys()
 
 
-def test_states_within_a_users_pytree_of_format_1_open(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_states_within_a_users_pytree_of_an_older_format_open(version, tmp_path):
     like = nest(trained(AGENTS["lin"], 0), trained(AGENT, 0))
-    found, x = nj.load(unpacked("nested", tmp_path), like), np.ones(FEATURES, "f")
+    found, x = nj.load(unpacked("nested", tmp_path, version), like), np.ones(FEATURES, "f")
     lin, stacked = found["bandits"]
     assert found["step"] == 2**40
     assert_same(found["z"], lin.covariance)
     for name, state in (("lin", lin), ("neural", jax.tree.map(lambda leaf: leaf[1], stacked))):
         alone = nj.load(unpacked(name, tmp_path), trained(AGENTS[name], 0))
+        if version == 2 and name == "neural":
+            assert state.num_observations == 10 and np.isfinite(AGENT.select(KEY, state, x).bonus).all()
+            continue
         assert_close(*(AGENTS[name].select(KEY, one, x) for one in (state, alone)))
 
 

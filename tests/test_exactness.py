@@ -16,13 +16,12 @@ def variances(z, vectors):
     return np.sum(vectors * np.linalg.solve(z, vectors.T).T, axis=1)
 
 
-@pytest.mark.quick("last_layer-3-1", "dual-3-1")
+@pytest.mark.quick("full-None-1", "dual-3-1")
 @pytest.mark.parametrize(
     ("covariance", "num_arms", "discount"),
     [
         ("full", None, 1),
         ("full", ARMS, 0.98),
-        ("last_layer", ARMS, 1),
         ("dual", ARMS, 1),
         ("dual", None, 0.98),
         ("diagonal", ARMS, 0.98),
@@ -43,6 +42,38 @@ def test_bonus_matches_a_float64_solve_through_trainings(covariance, num_arms, d
         total = discount * total + np.outer(g[decision.action], g[decision.action])
         state = agent.update(state, context, decision.action, reward)
     assert np.abs(ravel_pytree(state.params)[0] - ravel_pytree(first)[0]).max() > 0.05
+
+
+@pytest.mark.parametrize(("num_arms", "discount"), [(ARMS, 1.0), (20, 0.98)])
+def test_after_a_refit_the_last_layers_z_sums_todays_gradients_and_each_reward_is_a_kalman_step(num_arms, discount):
+    settings = {**SMALL, "buffer_size": 300, "normalize": False, "discount": discount}
+    agent, (contexts, actions, rewards) = nj.NeuralUCB(num_arms, **settings), feedback(nj.LinUCB(ARMS), 130)
+    trained = agent.update_batch(agent.init(KEY, contexts[0]), contexts[:60], actions[:60], rewards[:60])
+    seen = agent.observe_batch(trained, contexts[60:120], actions[60:120], rewards[60:120])
+    state = agent.replace(learning_rate=0).train(seen)  # half of its rows are new, so it refits
+    every = np.float64(jax.vmap(agent.gradients, (None, 0))(state, contexts))
+    g, start = every[np.arange(130), actions], agent.select(KEY, state, contexts[0]).mean
+    errors = rewards - jax.vmap(agent.select, (None, None, 0))(KEY, state, contexts).mean[np.arange(130), actions]
+    old = g[:120].T * discount ** np.arange(120)[::-1] @ g[:120]
+    ridge = agent.regularization * np.eye(g.shape[1])
+    assert_close(agent.uncertainty(state, contexts[0]) ** 2, variances(ridge + old, every[0]))
+    state, z = (
+        agent.observe_batch(state, contexts[120:], actions[120:], rewards[120:]),
+        ridge + old + g[120:].T @ g[120:],
+    )
+    assert_close(agent.uncertainty(state, contexts[0]) ** 2, variances(z, every[0]))
+    assert_close(
+        agent.select(KEY, state, contexts[0]).mean - start, every[0] @ np.linalg.solve(z, errors[120:] @ g[120:])
+    )
+
+
+def test_the_last_layers_gradient_off_the_activations_equals_vmap_of_grad():
+    network, x = MLP((5, 6), num_outputs=ARMS), np.float32([0.3, -1, 0.5, 1])
+    agent = nj.NeuralUCB(ARMS, network=network, normalize=False)
+    state = agent.init(KEY, x)
+    head = jax.vmap(jax.grad(lambda p, arm: network.apply(p, x)[arm]), (None, 0))(state.params, jnp.arange(ARMS))
+    bias, kernel = (head["params"]["Dense_2"][name] for name in ("bias", "kernel"))
+    assert_close(agent.gradients(state, x), np.concatenate([bias[:, None], kernel], 1).mT.reshape(ARMS, -1), 1e-6)
 
 
 @pytest.mark.parametrize(("num_arms", "discount"), [(None, 1), (ARMS, 1), (ARMS, 0.97)])
@@ -178,22 +209,6 @@ def test_a_batch_of_large_raw_contexts_has_the_bonuses_of_a_float64_solve():
         assert batch.bonus[row, arm] ** 2 == pytest.approx(variances(np.eye(2) + picked.T @ picked, x[[row]])[0], 5e-3)
 
 
-@pytest.mark.quick("2-0.99-8", "3-1.0-80")
-@pytest.mark.parametrize(
-    ("num_arms", "discount", "width"), [(None, 1.0, 8), (2, 0.99, 8), (ARMS, 1.0, 8), (ARMS, 1.0, 80), (ARMS, 0.99, 80)]
-)
-def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount, width):
-    """At the larger width, Z's blocks are updated one after another."""
-    settings = {**SMALL, "network": MLP((width,))}
-    agent = nj.NeuralUCB(num_arms, discount=discount, normalize=False, exploration=1, regularization=1, **settings)
-    contexts, actions, rewards = feedback(agent, 151)
-    start, actions = agent.init(KEY, contexts[0]), actions % 2
-    every = np.asarray(jax.vmap(agent.gradients, (None, 0))(start, contexts), float)
-    g = every[np.arange(151), actions] * discount ** (np.arange(151)[::-1, None] / 2)
-    bonus = agent.select(KEY, agent.observe_batch(start, contexts, actions, rewards), contexts[0]).bonus
-    np.testing.assert_allclose(bonus**2, variances(np.eye(g.shape[1]) + g.T @ g, every[0]), rtol=1e-3)
-
-
 def test_the_dual_form_holds_on_a_nearly_singular_kernel_matrix():
     """Applying a tile's inverse without the correction step fails here."""
     agent = nj.KernelUCB(regularization=3e-5, exploration=1, buffer_size=512)
@@ -253,3 +268,15 @@ def test_each_head_of_a_dueling_network_has_the_value_stream_in_its_last_layer()
 
     agent, x = nj.NeuralUCB(ARMS, network=Dueling(), normalize=False, buffer_size=1), np.float32([2, 3, 4, 5])
     assert_close(agent.gradients(agent.init(KEY, x), x), np.kron(np.eye(ARMS), [1, *x, 1, *x[:2]]))
+
+
+@pytest.mark.parametrize(("num_arms", "discount"), [(None, 1.0), (2, 0.99)])
+def test_a_long_batch_leaves_the_z_of_a_float64_sum(num_arms, discount):
+    settings = {**SMALL, "covariance": "full", "normalize": False, "exploration": 1}
+    agent = nj.NeuralUCB(num_arms, discount=discount, **settings)
+    contexts, actions, rewards = feedback(agent, 151)
+    start, actions = agent.init(KEY, contexts[0]), actions % 2
+    every = np.asarray(jax.vmap(agent.gradients, (None, 0))(start, contexts), float)
+    g = every[np.arange(151), actions] * discount ** (np.arange(151)[::-1, None] / 2)
+    bonus = agent.select(KEY, agent.observe_batch(start, contexts, actions, rewards), contexts[0]).bonus
+    np.testing.assert_allclose(bonus**2, variances(np.eye(g.shape[1]) + g.T @ g, every[0]), rtol=1e-3)

@@ -5,22 +5,9 @@ import numpy as np
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax._core import machine, sizes
+from neuralucb_jax._core import machine
 from neuralucb_jax.simulation import devices
-from tests.helpers import AGENTS, ARMS, KEY, SMALL, assert_close, blobs, feedback, shaped, trained
-
-
-@pytest.mark.quick("lin", "neural-records")
-@pytest.mark.parametrize("name", ["lin", "neural", "epsilon-diagonal-logistic", "neural-records", "auto-candidates"])
-def test_a_batch_in_pieces_makes_the_picks_of_a_whole_one(name, monkeypatch):
-    agent, state = AGENTS[name], trained(AGENTS[name])
-    contexts, masks = feedback(agent, 70, seed=1)[0], np.random.default_rng(0).random((70, ARMS)) < 0.7
-    contexts[3] = np.nan
-    in_pieces = agent.select_batch(KEY, state, shaped(agent, contexts), masks)
-    monkeypatch.setattr(sizes, "ROWS_PICKED", 70)
-    whole = agent.select_batch(KEY, state, shaped(agent, contexts), mask=masks)  # by keyword, so it is traced anew
-    assert in_pieces.action.tolist() == whole.action.tolist()
-    assert_close(in_pieces.bonus[4:], whole.bonus[4:])
+from tests.helpers import ARMS, KEY, SMALL, assert_close, blobs
 
 
 def test_a_slate_has_the_widths_of_a_float64_solve():
@@ -39,7 +26,7 @@ def test_a_batch_of_many_arms_needs_little_memory():
 
 @pytest.mark.slow
 def test_a_lazily_faded_bonus_stays_within_its_stated_error_and_a_rollout_follows_it():
-    agent, env = nj.NeuralUCB(ARMS, discount=0.99, **SMALL), blobs()
+    agent, env = nj.NeuralUCB(ARMS, discount=0.99, covariance="full", **SMALL), blobs()
     init, instance, draws, decisions = jax.random.split(KEY, 4)
     drawn = [env.draw(jax.random.fold_in(draws, t), env.init(instance), t) for t in range(120)]
     state, total, ratios, actions = agent.init(init, drawn[0].context), 0, [], []

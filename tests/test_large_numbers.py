@@ -7,7 +7,6 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.state import mean_state, with_mean_state
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, taught, trained
 
 LIN, TIME = AGENTS["lin"], 1_700_000_000_000
@@ -48,13 +47,16 @@ def test_long_integers_keep_their_values_in_logs_and_theory_and_are_named_in_an_
     assert nj.theory.ntk(np.array([[TIME]]), 1)[0, 0] == pytest.approx(float(TIME) ** 2, rel=1e-5)
 
 
+def with_count(state, count):
+    return state.replace(_own=state._own.replace(replay=state._own.replay.replace(count=np.int32(count))))
+
+
 @pytest.mark.parametrize("name", ["neural", "lin-per-arm-radius"])
 def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
     agent, most = AGENTS[name], np.int32(2**31 - 1)
     state = trained(agent, 20).replace(num_observations=most - 3, num_rejected=most)
     if name == "neural":  # its buffer's own count is about to be wound back
-        mean = mean_state(state)
-        state = with_mean_state(state, mean.replace(replay=mean.replay.replace(count=np.int32(2**30 // 28 * 28 + 4))))
+        state = with_count(state, 2**30 // 28 * 28 + 4)
     context = feedback(agent, 1)[0][0]
     state = agent.update(state, context, np.int32(-1), np.float32(0))
     state = taught(agent, state, context)
@@ -62,14 +64,13 @@ def test_the_counts_stop_at_their_largest_value_and_learning_goes_on(name):
     assert np.isfinite(state.gamma) and agent.select(KEY, state, context).action >= 0
 
 
-def test_the_normaliser_still_moves_after_40_million_rows():
+def test_the_scales_still_move_after_40_million_rows():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 400)
-    mean, many = mean_state(trained(agent, 40)), np.int32(4e7)
-    state = with_mean_state(trained(agent, 40), mean.replace(replay=mean.replay.replace(count=many)))
+    state, many = with_count(trained(agent, 40), 4e7), np.int32(4e7)
     state = agent.update_batch(state.replace(num_observations=many), 1005 + contexts, actions, rewards, actions >= 0)
-    scaler = mean_state(state).normalizer.scaler
-    np.testing.assert_allclose(scaler.center[:-1] - 1005, contexts[-16:].mean(axis=0), atol=1e-3)
-    assert scaler.scale[-1] == pytest.approx(rewards[-16:].std(), rel=1e-4)
+    scales = state._own.scales
+    np.testing.assert_allclose(scales.columns[0] - 1005, contexts[-16:].mean(axis=0), atol=1e-3)
+    assert scales.rewards.spread == pytest.approx(rewards[-16:].std(), rel=1e-4)
 
 
 @pytest.mark.parametrize("form", ["ridge", "diagonal"])

@@ -10,7 +10,6 @@ import pytest
 from sklearn.datasets import load_wine
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.cli import catalog
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_same, blobs, feedback, trained
 
@@ -73,12 +72,6 @@ def test_no_seed_gives_up_exploring_on_the_wheel(per_arm):
     assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * uniform
 
 
-def test_it_uses_its_contexts_before_the_first_training():
-    agent = AGENTS["neural"]
-    one, other = (agent.select(KEY, trained(agent, 1), 1000 * x) for x in feedback(agent, 2, seed=5)[0])
-    assert np.abs(one.mean - other.mean).max() > 1e-3 and np.abs(one.bonus - other.bonus).max() > 0.01
-
-
 @pytest.mark.parametrize("kind", [nj.LinUCB, nj.NeuralUCB])
 def test_a_batch_of_identical_contexts_spreads_over_the_arms(kind):
     agent, contexts = kind(4), np.ones((64, FEATURES))
@@ -135,7 +128,7 @@ def test_update_batch_trains_as_often_as_fell_due_up_to_32_times():
     agent, start = AGENTS["neural"], trained(AGENTS["neural"], 0)
     for rows, trainings in ((13, 3), (400, 32)):
         state = agent.update_batch(start, *feedback(agent, 400), np.arange(400) < rows)
-        assert mean_state(state).trainer.steps == trainings * agent.train_steps
+        assert state._own.trainer.steps == trainings * agent.train_steps
 
 
 @pytest.mark.parametrize("learning_rate", [1e3, 1e30])
@@ -144,4 +137,11 @@ def test_a_training_that_diverges_is_undone_and_the_next_can_succeed(learning_ra
     state = trained(agent, 11)
     failed = agent.replace(learning_rate=learning_rate).train(state)
     assert (state.num_diverged, failed.num_diverged, agent.train(failed).num_diverged) == (0, 1, 1)
-    assert_same(*((s.params, mean_state(s).trainer, mean_state(s).normalizer.scaler) for s in (failed, state)))
+    assert_same(*((s.params, s._own.trainer) for s in (failed, state)))
+
+
+def test_a_surprise_counts_before_the_next_training():
+    agent, x = AGENTS["neural"], np.ones(FEATURES, "f")
+    state = trained(agent, 12)
+    low, high = (agent.select(KEY, agent.observe(state, x, 1, reward), x).mean for reward in (0.0, 1.0))
+    assert high[1] > low[1] + 0.05 and (high[::2] == low[::2]).all()

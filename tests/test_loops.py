@@ -1,7 +1,4 @@
-"""On an accelerator, a rollout runs in loops of fixed length, and gives what the CPU's loops give."""
-
-import importlib
-import re
+"""A rollout is a scan that rarely waits for a test, and it plays what the methods would."""
 
 import jax
 import jax.numpy as jnp
@@ -9,41 +6,26 @@ import numpy as np
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax._core import loops
-from tests.helpers import AGENTS, ARMS, KEY, assert_close, blobs
-
-rollouts = importlib.import_module("neuralucb_jax.simulation.rollout")
-DEFAULTS = {"lin": nj.LinUCB(ARMS), "wide": nj.LinUCB(70), "neural": nj.NeuralUCB(ARMS), "auto": nj.Auto(ARMS)}
+from tests.helpers import AGENTS, ARMS, KEY, SMALL, assert_close, blobs
 
 
-def dynamic_tests(function, platform):
-    """Counts the branches, and the loops whose condition is anything but a counter below a constant."""
-    text = jax.jit(function).trace(KEY).lower(lowering_platforms=(platform,)).as_text()
-    fixed = r"(%\w+) = stablehlo.constant [^\n]*\s*(%\w+) = stablehlo.compare +LT, %iterArg\w*, \1,[^\n]*\s*\S+ \2 :"
-    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)
-    return sum(not re.search(fixed, each) for each in conditions) + len(re.findall(r"stablehlo\.(case|if)\b", text))
+def dynamic_tests(program, times=1):
+    """Counts how often a jaxpr tests a loop's or a branch's condition if no such loop makes a turn."""
+    total = 0
+    for step in program.eqns:
+        if step.primitive.name in ("while", "cond"):
+            total += times
+        else:
+            inner = (value for value in step.params.values() if hasattr(value, "eqns"))
+            total += sum(dynamic_tests(value, times * step.params.get("length", 1)) for value in inner)
+    return total
 
 
-@pytest.mark.quick("lin", "auto")
-@pytest.mark.parametrize("name", DEFAULTS)
-def test_a_rollout_for_cuda_has_one_loop_whose_length_is_not_fixed(name):
-    agent = DEFAULTS[name]
-    env = nj.envs.SharedLinear(num_arms=agent.num_arms, num_features=20)
-
-    def seeds(key):
-        return jax.vmap(lambda key: nj.rollout(key, agent, env, 5000)[1])(jax.random.split(key))
-
-    assert dynamic_tests(seeds, "cuda") == 1 < dynamic_tests(seeds, "cpu")
-
-
-def test_a_large_buffer_is_not_read_at_every_training():
-    agent = nj.NeuralUCB(ARMS, buffer_size=10**6)
-    assert not rollouts.keeps_a_schedule(agent, False, jax.eval_shape(agent.init, KEY, jnp.zeros(4)))
-
-
-def test_an_update_for_cuda_trains_only_when_that_is_due():
-    agent, context = AGENTS["neural"], jnp.zeros(4)
-    assert dynamic_tests(lambda key: agent.update(agent.init(key, context), context, 0, 1.0), "cuda") > 0
+@pytest.mark.parametrize(("agent", "trainings"), [(nj.LinUCB(ARMS), 0), (nj.NeuralUCB(ARMS), 20), (nj.Auto(ARMS), 20)])
+def test_a_rollout_makes_at_most_one_dynamic_test_for_each_training(agent, trainings):
+    program = jax.make_jaxpr(lambda env: nj.rollout(KEY, agent, env, 200))(blobs()).eqns[-1]
+    (blocks,) = (step for step in program.params["jaxpr"].eqns if step.primitive.name == "while")
+    assert dynamic_tests(blocks.params["body_jaxpr"]) == trainings
 
 
 def test_forward_mode_passes_through_a_rollout():
@@ -67,33 +49,16 @@ class Faulty(nj.envs.Environment):
         return drawn._replace(rewards=jnp.where((t < self.faults) & (t % 7 == 0), np.nan, drawn.rewards))
 
 
-@pytest.mark.quick("lin", "neural")
-@pytest.mark.parametrize("name", ["lin", "neural", "auto"])
-def test_fixed_loops_play_the_same_run_and_a_clean_one_needs_one_stretch(name, monkeypatch):
-    agent, blocks, play_block = DEFAULTS[name], [], rollouts.play_block
+@pytest.mark.parametrize("train_every", [4, 70])
+def test_after_rejected_rewards_it_trains_when_update_would(train_every):
+    class ByHand(nj.NeuralUCB):
+        def update(self, state, context, action, reward):
+            return super().update(state, context, action, reward)
 
-    def counted(*arguments):
-        jax.debug.callback(lambda: blocks.append(1))
-        return play_block(*arguments)
-
-    def program():
-        def run(env, count):
-            state = rollouts.first_state(KEY, agent, env, None)
-            state, (trace, _) = rollouts.advance(KEY, agent, env, state, 0, count, 500, rollouts.Options(False))
-            return state, jax.tree.map(lambda x: jnp.where(jnp.arange(500) < count, x, 0), trace)
-
-        return jax.jit(run).lower(Faulty(blobs(), 0), 0).compile()
-
-    free = program()
-    monkeypatch.setattr(loops, "_by_platform", lambda on_cpu, elsewhere: elsewhere)
-    monkeypatch.setattr(rollouts, "play_block", counted)
-    fixed = program()
-    for faults, count in (0, 45), (30, 45):
-        assert_close(fixed(Faulty(blobs(), faults), count), free(Faulty(blobs(), faults), count))
-    for faults in 0, 500:
-        jax.effects_barrier()
-        blocks.clear()
-        state, _ = jax.block_until_ready(fixed(Faulty(blobs(), faults), 500))
-        jax.effects_barrier()
-        assert (state.num_observations + state.num_rejected, state.num_rejected) == (500, -(-faults // 7))
-        assert len(blocks) == (4 if faults and name != "lin" else 2)  # a stretch of 500 rounds is two blocks
+    env, settings = Faulty(blobs(), 30), {**SMALL, "train_every": train_every}
+    runs = []
+    for agent in (nj.NeuralUCB(ARMS, **settings), ByHand(ARMS, **settings)):
+        middle = nj.rollout(KEY, agent, env, 45, state=agent.init(KEY, np.zeros(4, "f")))[0]
+        runs.append(nj.rollout(KEY, agent, env, 45, state=middle, start=45))
+    assert_close(*runs)
+    assert (runs[0][0].num_observations, runs[0][0].num_rejected) == (85, 5)

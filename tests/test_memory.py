@@ -1,4 +1,4 @@
-"""The replay buffer, and the statistics that are read from it."""
+"""The replay buffer, and the scales that are read from it."""
 
 import jax
 import jax.numpy as jnp
@@ -6,30 +6,31 @@ import numpy as np
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax._core.discount import Discount, NoDiscount
 from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.contexts.structure import Structure
-from neuralucb_jax.means.base import Rows
-from neuralucb_jax.means.replay import Replay
-from neuralucb_jax.means.statistics import describe
-from tests.helpers import KEY, assert_close
+from neuralucb_jax.training.losses import SQUARED
+from neuralucb_jax.training.replay import Memory, Replay, Rows
+from neuralucb_jax.training.scaling import Scaling
+from tests.helpers import AGENTS, KEY, feedback
 
 
 @jax.jit
-def added(replay, contexts, rewards, valid):
-    rows = Rows(contexts, jnp.zeros(len(rewards), int), rewards)
-    return replay.add_sampling(rows, valid, lambda rewards: rewards + 0.05, 1.0)
+def added(replay, contexts, rewards):
+    rows = Rows(contexts[:, None], jnp.zeros((len(rewards), 1), int), rewards[:, None])
+    return jax.lax.scan(lambda replay, row: (replay.add(row, jnp.bool(True)), None), replay, rows)[0]
 
 
-def empty(recent, sampled, columns=1):
-    return Replay.create(recent, Structure.of(np.zeros((1, columns)), np.float32), sampled)
+def empty(recent, columns=1):
+    return Replay.create(recent, Structure.of(np.zeros((1, columns)), np.float32), has_sample=True)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_sample_favours_rare_rewards_and_its_weights_restore_the_whole_history(seed):
-    times = np.arange(60_000, dtype="f")
+    times, replay = np.arange(60_000, dtype="f"), empty(4000)
     clicks = np.float32(np.random.default_rng(seed).random(60_000) < 0.02)
-    replay = added(empty(4000, 3000), times[:, None], clicks, times >= 0)
+    make_room = jax.jit(lambda replay: Memory(kept=1.0, least_priority=0.05).make_room(replay, lambda r: r, 1.0))
+    for rows in np.arange(60_000).reshape(-1, 600):
+        replay = make_room(added(replay, times[rows, None], clicks[rows]))
     (when, _, rewards, _), weights = replay.take(np.arange(7000)), replay.importance(np.arange(7000))
     assert when[:4000, 0].tolist() == times[:-4001:-1].tolist() and (weights[:4000] == 1).all()
     assert (clicks[np.int32(when[:, 0])] == rewards).all() and rewards[4000:].mean() > 0.15
@@ -38,39 +39,37 @@ def test_the_sample_favours_rare_rewards_and_its_weights_restore_the_whole_histo
     assert weights @ (when[:, 0] < 20_000) == pytest.approx(20_000, rel=0.12)
 
 
-def test_a_batch_is_sampled_as_its_rows_would_be_one_by_one():
-    x, rewards, draws = np.random.default_rng(0).random((3, 60), np.float32)
-    replay = empty(8, 6)
-    for row in np.flatnonzero(draws < 0.8)[:, None]:
-        replay = added(replay, x[row, None], rewards[row], row >= 0)
-    assert_close(added(empty(8, 6), x[:, None], rewards, draws < 0.8), replay, 1e-5)
-
-
 @pytest.mark.parametrize("shape", [(5, 1), (5, 784)])
-def test_the_default_state_is_under_twice_a_plain_buffer_and_z(shape):
+def test_the_default_state_is_under_twice_a_buffer_of_weighted_rows_and_z(shape):
     state = jax.eval_shape(nj.NeuralUCB().init, KEY, np.zeros(shape, "f"))
-    assert num_bytes(state) < 2 * (4 * 10_000 * (shape[1] + 2) + num_bytes(state.covariance))
+    assert num_bytes(state) < 2 * 4 * 10_000 * (shape[1] + 3) + num_bytes(state.covariance)
 
 
-@pytest.mark.parametrize("rate", [1.0, 0.998])
+def test_the_state_of_linucb_holds_no_row():
+    agent, (contexts, actions, rewards) = AGENTS["lin"], feedback(AGENTS["lin"], 50)
+    state = agent.update_batch(agent.init(KEY, contexts[0]), contexts, actions, rewards)
+    assert not any(np.isin(leaf, [*contexts.ravel(), *rewards]).any() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.999])
 @pytest.mark.parametrize("seed", range(3))
-def test_statistics_leave_out_one_percent_of_wild_values_and_keep_rare_and_long_tailed_ones(seed, rate):
+def test_the_scales_leave_out_one_percent_of_outliers_and_keep_rare_and_long_tailed_values(seed, rate):
     rng, n = np.random.default_rng(seed), 1900
     columns = [
         1e4 + rng.normal(size=n),
         rng.lognormal(size=n),
         rng.random(n) < 0.05,
         np.full(n, 7),
-        rng.random(n) < 0.003,
+        rng.random(n) < 0.005,
     ]
     clean, is_wild = np.float32(np.stack(columns, axis=1)), (rng.random((n, 5)) < 0.01) & (np.arange(5) != 3)
     table = np.where(is_wild, rng.choice([-1e6, 1e6], (n, 5)), clean).astype("f")
-    replay = added(empty(2000, 0, 4), table[:, :4], table[:, 4], np.ones(n, bool))
-    found = jax.jit(lambda r: describe(r, Discount(jnp.float32(rate)) if rate < 1 else NoDiscount(), jnp.zeros(5)))(
-        replay
+    scales = jax.jit(lambda replay, rate: Scaling(excursion=0.0, wide=1e9).fit(replay, rate, SQUARED))(
+        added(empty(2000, 4), table[:, :4], table[:, 4]), rate
     )
     weights = ~is_wild * rate ** np.arange(n)[::-1, None]
     mean = np.average(clean, 0, weights)
-    np.testing.assert_allclose(found.mean, mean, rtol=1e-4)
-    np.testing.assert_allclose(found.variance, np.average((clean - mean) ** 2, 0, weights), rtol=1e-3, atol=1e-9)
-    np.testing.assert_array_equal(found.high, np.max(clean, axis=0, where=~is_wild, initial=0))
+    spread = np.sqrt(np.average((clean - mean) ** 2, 0, weights))
+    np.testing.assert_allclose([*scales.columns[0], scales.rewards.center], mean, rtol=1e-4)
+    np.testing.assert_allclose([*1 / scales.columns[1, :3], scales.rewards.spread], spread[[0, 1, 2, 4]], rtol=1e-3)
+    assert scales.columns[1, 3] == 0 and 1 <= scales.rewards.clipped(1e6) < 10

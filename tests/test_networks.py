@@ -8,10 +8,6 @@ import optax
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.contexts.structure import Structure
-from neuralucb_jax.networks.backprop import backprop
-from neuralucb_jax.networks.fitting import fit_model
 from tests.helpers import ARMS, FEATURES, KEY, SMALL, as_record, assert_close, assert_same, blobs, equations, import_nnx
 
 X, WIDTH = np.ones(FEATURES, "f"), 13
@@ -78,7 +74,7 @@ def test_the_penalty_pulls_toward_the_pretrained_weights():
     variables = {"params": {"kernel": np.ones((FEATURES, ARMS), "f"), "bias": np.zeros(ARMS, "f")}}
     agent, x = nj.NeuralUCB(ARMS, network=nn.Dense(ARMS), normalize=False), np.eye(FEATURES)[0]
     state = agent.train(agent.observe(agent.init(KEY, x, variables=variables), x, 0, 5.0), 2000)
-    # With the penalty 1.5, and some decay, the row's error of 4 moves the one weight and the one bias that it touches.
+    # Under the penalty, the row's error of 4 moves the one weight and the one bias that it touches.
     assert state.params["params"]["kernel"][0, 0] > 1.5
     assert_same(state.params["params"]["kernel"][1:], variables["params"]["kernel"][1:])
 
@@ -161,53 +157,6 @@ def test_a_network_runs_at_the_callers_precision_and_z_at_the_highest(precision)
             found[WIDTH + 1 in sizes].add(product.params["precision"])
     assert found[True] == {(jax.lax.Precision.HIGHEST,) * 2}
     assert found[False] == {precision and (jax.lax.Precision.HIGH,) * 2}
-
-
-@pytest.mark.parametrize("hidden, num_arms", [((5,), 3), ((6, 4), 1), ((), 4)])
-def test_the_default_networks_own_backprop_matches_float64_differences(hidden, num_arms):
-    rng, network = np.random.default_rng(0), nj.networks.MLP(hidden, jnp.tanh, num_arms)
-    x, heads, slopes = rng.normal(size=(9, FEATURES)), rng.integers(num_arms, size=9), rng.normal(size=9)
-    layers, direction = (
-        jax.tree.map(lambda w: rng.normal(size=w.shape), network.init(KEY, X)["params"]) for _ in range(2)
-    )
-
-    def reference(step):
-        h = x
-        for index, name in enumerate(layers):
-            kernel, bias = (layers[name][part] + step * direction[name][part] for part in ("kernel", "bias"))
-            h = (np.tanh(h) if index else h) @ kernel + bias
-        return h[np.arange(9), heads]
-
-    @jax.jit
-    @numerics
-    def ours(layers, x, heads, slopes):
-        outputs, backward = backprop(network, layers, x, heads)
-        return outputs, optax.tree.vdot(backward(slopes), direction)
-
-    outputs, derivative = ours(layers, x, heads, slopes)
-    assert_close(outputs, reference(0))
-    assert derivative == pytest.approx(slopes @ (reference(1e-6) - reference(-1e-6)) / 2e-6, rel=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["array", "record", "candidates"])
-def test_a_models_backprop_equals_autodiff_for_each_kind_of_context(kind):
-    rng = np.random.default_rng(0)
-    x, heads, slopes = jnp.float32(rng.normal(size=(9, FEATURES))), rng.integers(3, size=(9, 1)), rng.normal(size=9)
-    contexts = {"array": x, "record": {"a": x, "c": nj.Category(jnp.arange(9) % 5, 5)}}.get(kind, nj.Candidates(x, -x))
-    model = fit_model(nj.networks.MLP((5,) * 11), 3, Structure.of(contexts, x.dtype), None, embeds=True)
-    params = jax.tree.map(lambda leaf: rng.normal(0, 0.6, leaf.shape), model.shapes)
-
-    @jax.jit
-    @numerics
-    def both(params, heads, slopes):
-        def predict(theta):
-            return model.predict(model.with_theta(params, theta), contexts, heads)[:, 0]
-
-        outputs, backward = model.backprop(params, contexts, heads)
-        expected, automatic = jax.vjp(predict, model.theta(params))
-        return (outputs, backward(slopes)), (expected, automatic(slopes)[0])
-
-    jax.tree.map(assert_close, *both(params, heads, slopes))
 
 
 def test_an_activation_may_call_a_flax_module():

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import neuralucb_jax as nj
 from benchmarks import coverage
-from neuralucb_jax.agents.state import mean_state
 from neuralucb_jax.offline import evaluate, warm_start
 from neuralucb_jax.offline.estimators import ESTIMATORS, Rounds
 from neuralucb_jax.offline.replay import thinning_floor
@@ -130,7 +129,7 @@ def test_a_warm_agent_has_less_regret_than_a_cold_one():
 
 
 def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
-    agent = AGENTS["neural"]
+    agent = AGENTS["neural"].replace(covariance="full")
     contexts, actions, rewards = feedback(agent, 700)
     rewards[3] = np.nan
     np.save(tmp_path / "x.npy", contexts)
@@ -147,7 +146,7 @@ def test_warm_start_trains_for_the_rows_that_it_accepts():
     for accepted in (0, 9):
         kept = np.where(np.arange(700) < accepted, rewards, np.nan)
         state = warm_start(agent, trained(agent, 0), contexts, actions, kept)
-        assert accepted / agent.train_every <= mean_state(state).trainer.steps / agent.train_steps <= accepted
+        assert accepted / agent.train_every <= state._own.trainer.steps / agent.train_steps <= accepted
 
 
 def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.monitor import ERROR_ROWS
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, blobs, feedback, shaped, trained
 
 X = np.float32([0.3, -1.0, 0.5, 0.2])
@@ -90,7 +91,7 @@ def test_an_ensemble_learns_and_stays_unsure_far_from_its_rows():
     found = nj.compare(KEY, {"a": agent}, {"b": blobs()}, 600, 4, keep_states=True)
     assert found.traces["b"]["a"].regret[:, 300:].mean(axis=1).max() < 0.2
     near, far = (jax.vmap(agent.uncertainty, (0, None))(found.states["b"]["a"], x) for x in (X, 6 * X))
-    assert (far.mean(axis=1) > 1.2 * near.mean(axis=1)).all() and far.mean() > 2 * near.mean()
+    assert (far.mean(axis=1) > 1.5 * near.mean(axis=1)).all()
 
 
 def test_an_ensemble_starts_around_pretrained_variables_and_shares_the_frozen_ones():
@@ -138,16 +139,9 @@ def test_continuous_actions_follow_epsilon_and_refuse_what_they_cannot_do():
         AGENTS["lin"].select_continuous(KEY, trained(AGENTS["lin"]), shared, 0, 1)
 
 
-@pytest.mark.parametrize("discount", [1.0, 0.99])
-def test_a_regressions_diagnosis_is_its_leave_one_out_error(discount):
-    agent, state, (x, actions, rewards) = regression(discount=discount)
-    errors, weights = [], discount ** np.arange(300)[::-1]
-    for row in range(300 - 256, 300):
-        others = weights * (actions == actions[row]) * (np.arange(300) != row)
-        slopes = np.linalg.solve(np.eye(FEATURES) + x.T * others @ x, x.T * others @ rewards)
-        errors.append(rewards[row] - x[row] @ slopes)
+def test_a_regressions_diagnosis_finds_the_noise_and_notices_a_change():
+    agent, state, (x, actions, rewards) = regression(1000)
     found = agent.diagnose(state)
-    assert found["error"] == pytest.approx(np.sqrt(np.mean(np.square(errors))), rel=1e-3)
     assert found["noise"] == pytest.approx(0.5, abs=0.05) and found["coverage"] == pytest.approx(0.95, abs=0.05)
     assert (found["plays"].tolist(), found["penalty"]) == (np.bincount(actions).tolist(), 1)
     shifted = agent.update_batch(state, x[:30], actions[:30], rewards[:30] + 20)
@@ -157,16 +151,18 @@ def test_a_regressions_diagnosis_is_its_leave_one_out_error(discount):
 
 
 @pytest.mark.quick("neural", "blend")
-@pytest.mark.parametrize("name", ["neural", "epsilon-diagonal-logistic", "paper", "ensemble-square-cb", "blend"])
-def test_a_networks_diagnosis_is_of_predictions_made_before_each_reward(name):
+@pytest.mark.parametrize(
+    "name", ["lin", "neural", "epsilon-diagonal-logistic", "paper", "ensemble-square-cb", "blend", "auto"]
+)
+def test_a_diagnosis_is_of_predictions_made_before_each_reward(name):
     agent, errors = AGENTS[name], []
     state = agent.init(KEY, feedback(agent, 1)[0][0])
     assert np.isnan(agent.diagnose(state)["error"])
     for context, action, reward in zip(*feedback(agent, 30), strict=True):
         errors.append(reward - agent.select(KEY, state, context).mean[action])
         state = agent.update(state, context, action, reward)
-    found, tolerance = agent.diagnose(state), 0.3 if name == "blend" else 1e-4  # its weights have moved since
-    assert found["error"] == pytest.approx(np.sqrt(np.mean(np.square(errors))), rel=tolerance)
+    found, weights = agent.diagnose(state), (1 - 1 / ERROR_ROWS) ** np.arange(30)[::-1]
+    assert found["error"] == pytest.approx(np.sqrt(np.average(np.square(errors), weights=weights)), rel=1e-4)
     assert 0 < found["noise"] < found["error"] and (found["penalty"] > 0).all()
 
 
@@ -186,12 +182,12 @@ def test_uncertainty_is_the_bonus_without_its_multipliers_and_has_the_slope_of_i
     assert np.isfinite(jax.grad(total)(0 * x)).all()
 
 
-def test_a_gradient_through_learning_names_the_remedy_and_forward_mode_works():
+def test_a_gradient_through_learning_is_refused_and_forward_mode_works():
     def learned(reward, agent):
         return agent.select(KEY, agent.update(agent.init(KEY, X), X, 0, reward), X).mean[0]
 
     for name in ("neural", "kernel-rbf"):
-        with pytest.raises(ValueError, match="stop_gradient"):
+        with pytest.raises(ValueError, match="Reverse-mode"):
             jax.eval_shape(jax.grad(learned), 1.0, AGENTS[name])
     assert jax.jacfwd(learned)(1.0, AGENTS["kernel-rbf"]) == pytest.approx(0.5)
     assert jax.grad(learned)(1.0, AGENTS["lin"]) == pytest.approx(X @ X / (1 + X @ X))

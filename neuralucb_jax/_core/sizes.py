@@ -1,19 +1,19 @@
-"""The constants that trade speed, memory and rounding. Those that decide what is learned are in `tuning`."""
+"""The constants that trade speed, memory and rounding. Tuned numbers are fields of the parts in `training`."""
 
 # How much is done at once. More shares the cost of each operation's dispatch, until the work leaves the cache.
 ROUNDS_DRAWN = 250  # the most rounds that are drawn at once. It divides a chunk, so that no draw is wasted
-ROUNDS_DRAWN_FOR_USERS = 64  # the same for a user's agent, whose contexts may be of any size
 BYTES_DRAWN = 2**21  # the most that the rounds which are drawn together may hold, unless one alone holds more
-ROUNDS_AT_FIXED_PARAMS = 64  # the most rounds that share one pass of the network; each pick costs O(picks so far)
 ROUNDS_IN_CHUNK = 1_000  # rounds between two looks at the progress of `simulate`
-ROUNDS_IN_STRETCH = 2_500  # about the most that an accelerator plays between two tests of whether the run is over
-ROWS_PICKED = 32  # of a batch, after which their picks enter a copy of Z, so that its cost stays linear
-ROWS_ADDED = 64  # vectors that enter Z through one matrix product
-ROWS_ADDED_BY_BLOCK = 16  # or through one product for each block that they touch, if Z has several large blocks
-STEPS_DRAWN = 16  # minibatches that are read from the replay buffer together
-ROWS_IN_GRADIENT = 256  # rows in each piece of a full-batch gradient
-ROWS_DESCRIBED = 512  # rows in each piece of the columns' statistics, and in the sample that finds wild features
-ROWS_IN_MEDIAN = 15  # whose median only has to be no wild value
+ROWS_ADDED = 64  # vectors that enter the dual form together when it is rebuilt
+STEPS_DRAWN = 16  # minibatches of the paper's algorithm that are drawn from one key
+MOST_TRAININGS = 32  # that one `update_batch` runs, which bounds its time
+NEW_ID_ROWS, OLD_ID_ROWS = 32, 128  # in a step of the embeddings
+ROWS_JUDGED = 128  # on which the effects of ids are measured, and a training from θ₀ is seen to diverge
+EVIDENCE_STEPS = 2  # of the regression's λ in each refit
+HORIZON = 5  # times 1/(1 − discount): older rows hold under 1% of the weight, and are not read
+ROWS_IN_PIECE = 256  # of a sum over the replay buffer
+ROWS_SAMPLED, MOST_OUTLIERS = 1_024, 48  # among which outliers are sought, and the most that can be found there
+ROWS_IN_MEDIAN = 15  # whose median only has to be no outlier
 ARM_GROUPS = 64  # arms beyond this many share their statistics of the rewards
 ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
@@ -23,7 +23,6 @@ ARMS_APPRAISED = 2**24  # the most arms, over all held-out rows, that `fit` scor
 FEWEST_OFFERED = 8  # a policy pads smaller offers of arms to this size
 VALUES_IN_MODEL = 2**24  # the most numbers in the rows to which the models of a log are fitted
 ROWS_SCORED = 64  # rows of such a chunk whose policies are evaluated together
-ROWS_MONITORED = 256  # that `diagnose` judges. It is part of the file format
 
 # The search of a box of actions.
 BOX_POINTS, BOX_CLIMBERS, BOX_STEPS = 256, 8, 16  # random points, the best of them that climb, and their steps
@@ -32,8 +31,8 @@ BOX_SHRINKING, BOX_GROWTH = 0.5, 1.2  # of a step, as its gradient's sign turns 
 
 # Which way Z is stored and updated.
 LARGEST_FULL_Z = 2_000  # the most parameters for which "auto" keeps the whole matrix: 32 MB, and about 1 ms a round
-CHEAP_TO_COPY = 2**14  # a root with up to this many numbers is copied faster than a loop can update it in place
-FEW_CANDIDATES = 256  # up to this many, the dual form takes all their products with each other at once
+FEW_BLOCKS = 16  # up to this many, one matrix product sums the rows of all blocks faster than a scatter does
+LEAST_OWED = 0.93  # a discount fades a Z over all of θ once it owes more than the rest, so a bonus is at most 3.6% low
 NARROW_TILE, WIDE_TILE = 256, 512  # of the dual form's factor. Wide tiles multiply faster, and waste more
 WIDE_TILES_FROM = 4_096  # the capacity beyond which that waste is small
 TILE_MULTIPLE = 16  # so that a tile's rows fill whole vector registers
@@ -41,14 +40,11 @@ TILE_MULTIPLE = 16  # so that a tile's rows fill whole vector registers
 # How wide categories and candidates may make a model.
 WIDEST_ONE_HOT = 4_096  # columns for an agent that cannot embed. Its Z then takes 128 MB
 LONGEST_TABLE = 1_048_573  # rows of embeddings, about 140 MB. It is a prime, so that ids with a stride spread over all
-MOST_REGRESSORS = 2_048  # features in the ridge regression of `Auto`
-MOST_PRODUCTS = 1_024  # of shared features and a candidate's there, since each candidate costs their number squared
-FEWEST_SHARED = 16  # of the shared ones that stay when both sides are too wide
+FEWEST_SHARED = 4  # of the shared features that the regression in `Auto` keeps if `Candidates` are too wide
 
 # Memory and time.
 CPU_BATCH_BYTES = 5 * 2**20  # a CPU plays a batch of runs fastest while their states fit its cache
 FEWEST_BATCHED = 8  # if fewer fit, it plays them one at a time, since a batch turns slices into gathers and copies
-SCHEDULED_BYTES = 2**24  # in a larger state, refitting at every training would cost more than waiting for the host
 STATE_SHARE_OF_MEMORY = 0.25  # of an accelerator's, which leaves room for a copy and for temporaries
 PROGRAM_SHARE_OF_MEMORY = 0.5  # of a device's, for a batch of runs with all its temporaries
 ASSUMED_MEMORY = 8 * 2**30  # where the system does not say
@@ -59,10 +55,10 @@ SAVING_SHARE_OF_TIME = 0.1  # the most that saving its progress may cost a long 
 OVERFLOW_MARGIN = 64  # a square must stay this far below the largest float, so that sums of squares stay finite
 LEAST_KEPT = 1e-5  # of Z, by one fading. With less, the matrix that is factored to restore λI is singular
 SERIES_ROUNDINGS = 400  # Z fades by a series if the share lost, to the fourth, is below this many roundings
-LEAST_RIDGE_ROUNDINGS = 100  # the dual form's g·g − |L⁻¹k|² is noise if λ is below this many roundings of g·g
+LEAST_RIDGE_ROUNDINGS = 100  # a factorisation is noise if λ is below this many roundings of g·g
 LEAST_SCALE_ROUNDINGS = 4  # rewards whose spread is below this many roundings of their mean count as equal
-LONGEST_PLAIN_SUM = 2**21  # rows in a sum without compensation, beyond which it is faded so that new ones still count
-LARGEST_ERROR = 1e4  # in standard units, so that sums of squared errors stay finite
+LARGEST_ERROR = 1e4  # of a squared error in standard units, so that their sums stay finite
+DIVERGENCE = 100  # a training that multiplies 1 + the loss by this much is undone; a sound one never does
 LEAST_SCALE = 1e-30  # a divisor below this counts as 0, since its inverse would overflow in a product
 
 # The accuracy of numerical methods.

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
@@ -23,8 +24,11 @@ def zeroed(tree: T, unless: Array) -> T:
 
 
 def all_finite(tree: Any) -> Array:
-    """Says whether no leaf holds a NaN or an infinity."""
-    return jnp.concatenate([jnp.isfinite(leaf).reshape(-1) for leaf in jax.tree.leaves(tree)]).all()  # few kernels
+    """Says whether no leaf holds a NaN or an infinity. Leaves of one shape are added first, which takes few kernels."""
+    sums: dict[Any, Array] = {}
+    for leaf in jax.tree.leaves(tree):
+        sums[leaf.shape] = sums.get(leaf.shape, 0) + 0 * leaf
+    return jnp.isfinite(sum(jnp.vdot(x, x) for x in sums.values()))
 
 
 def is_moderate(values: Array, ndim: int) -> Array:
@@ -50,16 +54,12 @@ def put(tree: T, index: Any, entry: T) -> T:
     return jax.tree.map(lambda x, new: write(x, new, index, 0), tree, entry)
 
 
-def in_pieces(tree: T, num_pieces: int) -> T:
-    """Splits the rows of every leaf into pieces of one size, and pads the end with zeros."""
-
-    def split(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, -len(x) % num_pieces)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(num_pieces, -1, *x.shape[1:])
-
-    return jax.tree.map(split, tree)
-
-
 def num_bytes(tree: Any) -> int:
     """Adds up the sizes of a pytree of arrays or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def vector(*scalars: Any) -> Array:
+    """Stacks a few scalars in a way that the compiler fuses with the work before and after it."""
+    index = np.arange(len(scalars))
+    return functools.reduce(lambda rest, place: jnp.where(index == place, scalars[place], rest), range(len(scalars)), 0)

@@ -1,9 +1,9 @@
-"""The public methods of every agent. Each checks its input, and hands the agent's parts to `rounds`."""
+"""The public methods of every agent, and the steps that each kind of agent defines for them."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +11,24 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core import tuning
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
-from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.loops import repeat, scan
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.settings import Settings, check_count, check_key, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents import continuous, diagnosis, inputs, rounds
-from neuralucb_jax.agents.changing import fixed_arms, with_arms
+from neuralucb_jax.agents import continuous, inputs, rounds
 from neuralucb_jax.agents.derivatives import differentiable
-from neuralucb_jax.agents.designs import (
-    checked,
-    in_dtype,
-    is_built_in,
-    layout_of,
-    placeholder,
-    posterior_of,
-    signature_for,
-)
 from neuralucb_jax.agents.monitor import Monitor
-from neuralucb_jax.agents.state import Decision, Point, State, with_monitor
+from neuralucb_jax.agents.state import Decision, Point, Prediction, State, signature_of
+from neuralucb_jax.contexts.layouts import Layout, PerArm, Shared
 from neuralucb_jax.contexts.structure import num_rows
+from neuralucb_jax.covariances.dual import chooses_by_rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.rules.rules import sampler_for
 from neuralucb_jax.rules.samplers import allowed_arms
+from neuralucb_jax.training.losses import SQUARED, Loss
+from neuralucb_jax.training.replay import Rows
 
 
 class Agent(Settings):
@@ -57,6 +50,8 @@ class Agent(Settings):
         rule: turns means and widths into a choice. See `neuralucb_jax.rules`.
         discount: below 1, each observation fades the older ones by this factor. λI never fades.
     """
+
+    _kind: ClassVar[str] = ""  # which its states carry. A subclass has its parent's, and so shares its states
 
     num_arms: int | None = static(default=None)
     _: dataclasses.KW_ONLY
@@ -86,33 +81,33 @@ class Agent(Settings):
         and its penalty pulls back toward them. A blend gives them to each member that has a network.
         """
         check_key(key)
-        row = inputs.example_context(context, layout_of(self))
-        posterior = assemble(in_dtype(self, row.dtype)).posterior
-        if variables is not None and not posterior.has_network:
+        row = inputs.example_context(context, self._layout)
+        self = inputs.in_dtype(self, row.dtype)
+        if variables is not None and not self._has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
-        state = posterior.init(key, signature_for(self, row), row.dtype, variables)
-        num_trained = sum(member.model.is_trained for member in posterior.models(state))
-        return with_monitor(state, Monitor.create(row, self.num_arms, num_trained))
+        counts, monitor = [jnp.zeros((), jnp.int32)] * 3, Monitor.create(self.num_arms, row.dtype)
+        blank = State(None, None, jnp.ones((), row.dtype), *counts, None, monitor, inputs.signature_for(self, row))
+        return self._start(key, blank, variables)
 
     @compiled
     def select(self, key: Array, state: State, context: Any, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
         check_key(key)
-        parts, estimates = self._estimate(state, context, mask)
-        passed = jnp.int32(-1), *parts.posterior.in_reward_units(*estimates[:2]), jnp.zeros_like(state.gamma)
+        self, seen = self._estimate(state, context, mask)
+        passed = jnp.int32(-1), *self._loss.in_reward_units(seen.mean, seen.width), jnp.zeros_like(state.gamma)
         # In a branch of its own, the choice's many tiny steps run in turn. Handing them to other threads would cost a
         # CPU more than the whole network does.
         return lax.cond(
-            jnp.any(allowed_arms(estimates)),
-            lambda: varying(rounds.decide(parts, parts.sampler.draw(key, len(estimates.mean)), estimates)),
+            jnp.any(allowed_arms(seen)),
+            lambda: varying(rounds.decide(self, rounds.sampler_of(self).draw(key, len(seen.mean)), seen)),
             lambda: varying(Decision(*passed)),
         )
 
     @compiled
     def probabilities(self, state: State, context: Any, mask: ArrayLike | None = None) -> Array:
         """Returns the probability with which `select` plays each arm: [arms]."""
-        parts, estimates = self._estimate(state, context, mask)
-        return parts.sampler.probabilities(estimates)
+        self, seen = self._estimate(state, context, mask)
+        return rounds.sampler_of(self).probabilities(seen)
 
     @compiled
     def select_batch(self, key: Array, state: State, contexts: Any, mask: ArrayLike | None = None) -> Decision:
@@ -122,10 +117,11 @@ class Agent(Settings):
         decision gains a batch axis, and a propensity is conditional on the picks before it.
         """
         check_key(key)
-        parts, contexts = self._prepare(state, contexts, batched=True)
-        masks = inputs.as_mask("mask", mask, (num_rows(contexts), parts.layout.num_arms(contexts)))
-        noise = rounds.draw_noise(parts, jax.random.split(key, num_rows(contexts)), masks.shape[1])
-        return rounds.pick_batch(parts, noise, state, contexts, masks)
+        self, contexts = self._prepare(state, contexts, batched=True)
+        masks = inputs.as_mask("mask", mask, (num_rows(contexts), self._layout.num_arms(contexts)))
+        noise = rounds.draw_noise(self, jax.random.split(key, len(masks)), masks.shape[1])
+        each = noise, jax.vmap(rounds.as_batch)(contexts), masks
+        return scan(lambda state, row: rounds.pick(self, row[0], state, *row[1:]), state, each)[1]
 
     @functools.partial(compiled, static_argnames="k")
     def select_top(self, key: Array, state: State, context: Any, k: int, mask: ArrayLike | None = None) -> Decision:
@@ -134,10 +130,16 @@ class Agent(Settings):
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
         """
         check_key(key)
-        parts, contexts = self._prepare(state, context, batched=False)
-        masks = inputs.as_mask("mask", mask, (parts.layout.num_arms(contexts),))[None]
-        noise = rounds.draw_noise(parts, jax.random.split(key, check_count("k", k)), masks.shape[1])
-        return rounds.pick(parts, noise, state, rounds.predict(parts, state, contexts), masks)
+        self, contexts = self._prepare(state, context, batched=False)
+        mask = inputs.as_mask("mask", mask, (self._layout.num_arms(contexts),))
+
+        def place(carry: tuple[State, Array], noise: Any) -> tuple[tuple[State, Array], Decision]:
+            state, decision = rounds.pick(self, noise, carry[0], contexts, carry[1])
+            return (state, carry[1] & (jnp.arange(len(mask)) != decision.action)), decision
+
+        return scan(
+            place, (state, mask), rounds.draw_noise(self, jax.random.split(key, check_count("k", k)), len(mask))
+        )[1]
 
     def select_continuous(self, key: Array, state: State, shared: Any, low: ArrayLike, high: ArrayLike) -> Point:
         """Chooses the action in a box whose bound is highest, for the rules `UCB` and `EpsilonGreedy`.
@@ -148,7 +150,7 @@ class Agent(Settings):
         `rule.epsilon`, the point is a uniform one instead.
         """
         continuous.check_order(low, high)
-        return _select_continuous(self, key, state, shared, low, high)
+        return continuous.select_continuous(self, key, state, shared, low, high)
 
     @compiled
     def uncertainty(self, state: State, context: Any) -> Array:
@@ -158,56 +160,60 @@ class Agent(Settings):
         """
 
         def function(fixed: tuple[Agent, State], contexts: Any) -> Array:
-            return rounds.uncertainty(assemble(fixed[0]), fixed[1], contexts)
+            prediction = rounds.predict(*fixed, contexts)
+            return jnp.where(fixed[0]._layout.are_sound(contexts), prediction.uncertainty, jnp.nan)[0]
 
-        parts, contexts = self._prepare(state, context, batched=False)
-        return differentiable(function, (checked(self, state), state), contexts, rounds.keeps_rows(parts, state))
+        self, contexts = self._prepare(state, context, batched=False)
+        return differentiable(function, (self, state), contexts, chooses_by_rows(state))
 
     @compiled
     def diagnose(self, state: State) -> dict[str, Array]:
-        """Says how well the agent predicts its last 256 rewards. Before the first, those figures are NaN.
+        """Says how well the agent predicted its last few hundred rewards, each before it had learned from it.
 
         Returns:
-            error: the root mean square error of predictions made without the row. A trained model's were made before
-                it learned from the row, and a ridge regression leaves the row out.
+            error: the root mean square error. Like the next two, it is NaN before the first reward.
             noise: σ, the part of that error which the uncertainty does not explain.
-            coverage: the share of the newer half within mean ± 1.96 σ √(1 + gᵀZ⁻¹g), where σ comes from the rows
+            coverage: the share of the rewards within mean ± 1.96 σ √(1 + gᵀZ⁻¹g), where σ comes from the rows
                 before. It should be near 0.95, and it drops when the rewards change.
             penalty: the c with which c‖θ‖²/2 is added to the summed loss. A blend has one for each member.
             plays: [arms], the rewards that each arm has had, if the agent has `num_arms`.
             weights: [members], in a blend.
         """
-        return diagnosis.diagnose(assemble(checked(self, state)), state)
+        return state._monitor.report() | inputs.checked(self, state)._report(state)
 
     @compiled
     def gradients(self, state: State, context: Any) -> Array:
-        """Returns each arm's vector g, exactly as it would enter Z: [arms, n]."""
-        parts, contexts = self._prepare(state, context, batched=False)
-        return parts.posterior.vectors(rounds.predict(parts, state, contexts))[0]
+        """Returns each arm's vector g: [arms, n]. Under the logistic loss, g gᵀ enters Z times p(1 − p)."""
+        self, contexts = self._prepare(state, context, batched=False)
+        if (features := rounds.predict(self, state, contexts).features) is None:
+            raise ValueError("A blend has a Z for each member, so it has no single vector for an arm.")
+        if features.kernel is not None:
+            raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
+        return features.flat()[0]
 
     @compiled
     def observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
-        parts, contexts = self._prepare(state, context, batched=False)
+        self, contexts = self._prepare(state, context, batched=False)
         actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
-        return rounds.observe(parts, state, contexts, actions, rewards, jnp.ones(1, bool))[0]
+        return rounds.observe(self, state, contexts, actions[0], rewards[0], jnp.bool(True))
 
     @compiled
     def observe_batch(
         self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
     ) -> State:
-        """Records many rewards, in order, all at the current θ. Rows where `valid` [batch] is False are skipped."""
-        parts, contexts = self._prepare(state, contexts, batched=True)
+        """Records many rewards, in order, without training. Rows where `valid` [batch] is False are skipped."""
+        self, contexts = self._prepare(state, contexts, batched=True)
         actions, rewards = inputs.as_feedback(actions, rewards, (num_rows(contexts),), state.gamma.dtype)
         valid = inputs.as_mask("valid", valid, actions.shape)
-        return rounds.observe(parts, state, contexts, actions, rewards, valid)[0]
+        return rounds.observe_batch(self, state, contexts, actions, rewards, valid)
 
     def train(self, state: State, num_steps: ArrayLike | None = None) -> State:
         """Trains a network for `num_steps`, by default its `train_steps`. A closed-form model needs no training.
 
         A training that diverges is undone and counted.
         """
-        return _train(self, state, num_steps) if self._is_trained() else state
+        return _train(self, state, num_steps) if self._train_every else state
 
     @compiled
     def update(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
@@ -220,56 +226,130 @@ class Agent(Settings):
     ) -> State:
         """Does `observe_batch`, then the trainings that fell due, up to 32 of them."""
         observed = self.observe_batch(state, contexts, actions, rewards, valid)
-        return self._train_if_due(state, observed, tuning.MOST_TRAININGS)
+        return self._train_if_due(state, observed, sizes.MOST_TRAININGS)
 
     def add_arms(self, state: State, count: int = 1) -> tuple[Self, State]:
         """Returns an agent and a state with `count` more arms, which come last.
 
-        The other arms' means and bonuses do not move. A new arm starts at their average, with the prior's width. This
+        The other arms' means and bonuses do not move. A new arm starts at their average, with a wide bonus. This
         changes shapes, so call it outside `jit`, and give `load` a `like` with the new number of arms.
         """
-        arms = fixed_arms(self)
-        return with_arms(self, state, ArmChange(arms, tuple(range(arms)), check_count("count", count, least=0)))
+        arms = self._fixed_arms()
+        return self._change_arms(state, ArmChange(arms, tuple(range(arms)), check_count("count", count, least=0)))
 
     def drop_arms(self, state: State, arms: Sequence[int]) -> tuple[Self, State]:
         """Returns an agent and a state without these `arms`, as `add_arms` does. The others keep their order.
 
         That renumbers them, so while rewards are still on their way, use a mask instead.
         """
-        before = fixed_arms(self)
+        before = self._fixed_arms()
         dropped = {check_count("An arm", arm, least=0, most=before - 1) for arm in np.ravel(arms).tolist()}
         if len(dropped) == before:
             raise ValueError(f"That would drop all {before} arms. Add the new ones first.")
-        return with_arms(self, state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
+        return self._change_arms(state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
 
-    def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[rounds.Parts, Any]:
-        parts = assemble(checked(self, state))
-        return parts, inputs.as_contexts(contexts, state, parts.layout, batched)
+    # What each kind of agent defines. `contexts` is [rows, ...], and a `row` is one observation.
 
-    def _estimate(self, state: State, context: Any, mask: Any) -> tuple[rounds.Parts, rounds.Estimates]:
-        parts, contexts = self._prepare(state, context, batched=False)
-        mask = inputs.as_mask("mask", mask, (parts.layout.num_arms(contexts),))
-        return parts, rounds.estimate(parts, state, rounds.predict(parts, state, contexts), mask)
+    def _start(self, key: Array, blank: State, variables: Any) -> State:
+        """Fills in θ, Z, γ and its own part of a first state."""
+        raise NotImplementedError("Agent is only a base. Use one of its subclasses, such as NeuralUCB.")
 
-    def _is_trained(self) -> bool:
-        return is_built_in(self) and _needs_training(jax.tree.structure(self))
+    def _predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
+        """Evaluates the `heads` [rows, arms], which are all heads in order, or one for each row."""
+        raise NotImplementedError
+
+    def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
+        """Narrows the widths as a `valid` row would, and leaves the means."""
+        raise NotImplementedError
+
+    def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
+        """Takes in a `valid` row, after which `later` more rows have already been allowed for by `_fade`."""
+        raise NotImplementedError
+
+    def _fade(self, state: State, count: Array) -> State:
+        """Applies the discount for `count` rows to come. If there is nothing to do, it returns `state` itself."""
+        return state
+
+    def _train(self, state: State, is_due: Array, num_steps: Array | None = None) -> State:
+        """Runs one training, which changes nothing unless it `is_due`."""
+        return state
+
+    def _clock(self, state: State) -> Array:
+        """Returns a count of the observations that never stops, at whose multiples of `_train_every` it trains."""
+        raise NotImplementedError
+
+    def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
+        """Brings θ, Z and its own part to the shapes of `like`."""
+        raise NotImplementedError
+
+    def _report(self, state: State) -> dict[str, Array]:
+        """Returns its own part of `diagnose`."""
+        return {"penalty": state.covariance.regularization}
+
+    def _clipped(self, state: State, reward: Array) -> Array:
+        """Returns the reward, with an outlier brought near the others."""
+        return reward
+
+    def _accepts(self, reward: Array) -> Array:
+        return self._loss.accepts(reward)
+
+    def _for_arms(self, num_arms: int) -> Self:
+        return self.replace(num_arms=num_arms)
+
+    def _sized_like(self, state: State) -> Self:
+        """Returns the agent with any widths that it leaves open set to those of a state's network."""
+        return self
+
+    @property
+    def _loss(self) -> Loss:
+        """Says what the units of its means are."""
+        return SQUARED
+
+    @property
+    def _train_every(self) -> int:
+        """The observations between trainings, or 0 if it needs none."""
+        return 0
+
+    @property
+    def _has_network(self) -> bool:
+        return hasattr(self, "network")
+
+    # What they share.
+
+    @property
+    def _layout(self) -> Layout:
+        return Shared(self.num_arms) if self.num_arms else PerArm()
+
+    def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[Self, Any]:
+        return inputs.checked(self, state), inputs.as_contexts(contexts, state, self._layout, batched)
+
+    def _estimate(self, state: State, context: Any, mask: Any) -> tuple[Self, rounds.Estimates]:
+        self, contexts = self._prepare(state, context, batched=False)
+        mask = inputs.as_mask("mask", mask, (self._layout.num_arms(contexts),))
+        return self, rounds.estimates(state, rounds.predict(self, state, contexts), mask)
 
     def _train_if_due(self, before: State, state: State, most: int) -> State:
-        # A subclass without trainings may have a state of its own, which must not be looked into.
-        return rounds.train_if_due(assemble(checked(self, state)), before, state, most) if self._is_trained() else state
+        if not (every := self._train_every):
+            return state
+        due = (self._clock(before) % every + jnp.maximum(self._clock(state) - self._clock(before), 0)) // every
+        return repeat(jnp.minimum(due, most), lambda _, state: self.train(state), state)
+
+    def _fixed_arms(self) -> int:
+        if self.num_arms is None:
+            raise ValueError("This agent has no num_arms, so its arms are those of each context. Just pass others.")
+        return self.num_arms
+
+    def _change_arms(self, state: State, change: ArmChange) -> tuple[Self, State]:
+        inputs.checked(self, state)
+        if change.after == change.before:
+            return self, state
+        changed = self._for_arms(change.after)
+        return changed, _changed_state(self, changed, state, change)
 
 
-def assemble(agent: Agent, discounts: bool = True) -> rounds.Parts:
-    """Returns an agent's parts. Unless it `discounts`, its discount must be 1."""
-    posterior = posterior_of(agent, discounts, agent.regularization, agent.discount, agent.radius)
-    # Past the jitted `train`, a loop could not see that the replay buffer and Z stay as they are, and would copy them.
-    train = agent.train if overrides(agent, "train") else posterior.train
-    return rounds.Parts(
-        layout_of(agent),
-        posterior,
-        sampler_for(agent.rule, posterior.in_reward_units),
-        lambda state: train(state, None),
-    )
+def is_built_in(agent: Any) -> bool:
+    """Says whether this is one of the library's agents, or a subclass of one."""
+    return isinstance(agent, Agent) and bool(agent._kind)
 
 
 def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
@@ -286,22 +366,21 @@ def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
     return False
 
 
-@functools.lru_cache
-def _needs_training(structure: Any) -> bool:
-    return assemble(placeholder(structure), discounts=False).posterior.is_trained
-
-
 @compiled
-def _select_continuous(agent: Agent, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
-    check_key(key)
-    return continuous.select_continuous(assemble, checked(agent, state), key, state, shared, low, high)
-
-
-@compiled
-def _train(agent: Agent, state: State, num_steps: ArrayLike | None) -> State:
-    posterior = assemble(checked(agent, state)).posterior
-    if num_steps is not None and (jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer)):
+def _train(agent: Agent, state: State, num_steps: Any) -> State:
+    agent, is_due = inputs.checked(agent, state), state.num_observations > 0
+    if num_steps is None:
+        return agent._train(state, is_due)
+    if jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer):
         raise ValueError(f"num_steps must be one whole number, but it is {jax.typeof(num_steps)}.")
-    num_steps = None if num_steps is None else jnp.asarray(num_steps).astype(jnp.int32)  # an unsigned one would wrap
-    wanted = jnp.bool(True) if num_steps is None else num_steps > 0
-    return repeat(wanted & (state.num_observations > 0), lambda _, state: posterior.train(state, num_steps), state)
+    num_steps = jnp.asarray(num_steps).astype(jnp.int32)  # an unsigned one would wrap
+    return agent._train(state, is_due & (num_steps > 0), num_steps)
+
+
+@functools.partial(compiled, static_argnames="change")
+def _changed_state(agent: Agent, changed: Agent, state: State, change: ArmChange) -> State:
+    blank = state.replace(_signature=inputs.signature_for(changed, signature_of(state).context))
+    like = inputs.in_dtype(changed, state.gamma.dtype)._sized_like(state)._start(jax.random.key(0), blank, None)
+    monitor = state._monitor.replace(plays=change.along(state._monitor.plays, 0, change.after, 0))
+    state = inputs.checked(agent, state)._with_arms(state, like, change)
+    return state.replace(_monitor=monitor, _signature=blank._signature)

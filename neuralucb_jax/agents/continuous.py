@@ -10,19 +10,22 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import scan
+from neuralucb_jax._core.settings import check_key
+from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents import inputs, rounds
 from neuralucb_jax.agents.derivatives import differentiable
 from neuralucb_jax.agents.state import Point, State, signature_of
 from neuralucb_jax.contexts.nodes import Candidates
+from neuralucb_jax.covariances.dual import chooses_by_rows
 from neuralucb_jax.rules.samplers import EpsilonSampler
 
 
-def select_continuous(
-    parts_of: Callable[[Any], rounds.Parts], agent: Any, key: Array, state: State, shared: Any, low: Any, high: Any
-) -> Point:
+@compiled
+def select_continuous(agent: Any, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
     """Does `Agent.select_continuous`."""
-    parts = parts_of(agent)
-    if not isinstance(sampler := parts.sampler, EpsilonSampler):
+    check_key(key)
+    agent = inputs.checked(agent, state)
+    if not isinstance(sampler := rounds.sampler_of(agent), EpsilonSampler):
         raise ValueError(
             f"select_continuous needs the rule UCB or EpsilonGreedy, but the rule is {type(agent.rule).__name__}. "
             "For another rule, pass a grid of actions to select."
@@ -36,15 +39,14 @@ def select_continuous(
 
     def estimates(fixed: Any, points: Array) -> rounds.Estimates:
         agent, state, shared = fixed
-        parts = parts_of(agent)
-        contexts = inputs.as_contexts(points if is_plain else Candidates(shared, points), state, parts.layout, False)
-        return rounds.estimate(parts, state, rounds.predict(parts, state, contexts), jnp.ones(len(points), bool))
+        contexts = inputs.as_contexts(points if is_plain else Candidates(shared, points), state, agent._layout, False)
+        return rounds.estimates(state, rounds.predict(agent, state, contexts), jnp.ones(len(points), bool))
 
     def score(fixed: Any, point: Array) -> Array:
         return sampler.score(*estimates(fixed, point)[:2])[0]
 
     fixed, (coin, uniform_key, search_key) = (agent, state, shared), jax.random.split(key, 3)
-    keeps_rows = rounds.keeps_rows(parts, state)
+    keeps_rows = chooses_by_rows(state)
     best = highest(
         search_key,
         lambda units: sampler.score(*estimates(fixed, actions(units))[:2]),
@@ -54,7 +56,7 @@ def select_continuous(
     )
     uniform = jax.random.uniform(uniform_key, best.shape, best.dtype)
     point = actions(jnp.where(jax.random.bernoulli(coin, sampler.epsilon), uniform, best))
-    mean, bonus = parts.posterior.in_reward_units(*estimates(fixed, point)[:2])
+    mean, bonus = agent._loss.in_reward_units(*estimates(fixed, point)[:2])
     return Point(jnp.where(low <= high, point[0], jnp.nan), mean[0], bonus[0])
 
 

@@ -1,5 +1,6 @@
 """Checks of what a caller passes to an agent. Shapes and dtypes are known while tracing, so these can raise."""
 
+import dataclasses
 import functools
 import re
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core.settings import differences, kind_of
-from neuralucb_jax.agents.state import Decision, State, signature_of
+from neuralucb_jax._core.settings import describe, differences, is_static, kind_of
+from neuralucb_jax._core.trees import cast_floats
+from neuralucb_jax.agents.state import Decision, Signature, State, row_of, signature_of
 from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.nodes import Candidates, Category, check_index, is_category
 from neuralucb_jax.contexts.structure import Structure, map_sequences
@@ -44,7 +46,36 @@ def example_context(context: Any, layout: Layout) -> Structure:
     return row
 
 
-def check_scalars(agent: Any) -> None:
+def checked(agent: Any, state: State) -> Any:
+    """Checks that the state is this agent's, and returns the agent in the state's dtype."""
+    _check_state(state, _static_settings(agent))
+    return in_dtype(agent, state.gamma.dtype)
+
+
+def in_dtype(agent: Any, dtype: Any) -> Any:
+    """Checks that its numeric settings are single numbers, and casts them."""
+    _check_scalars(agent)
+    for member in agent.members if agent._kind == "Blend" else ():
+        in_dtype(member, dtype)
+    return cast_floats(agent, dtype)
+
+
+def signature_for(agent: Any, row: Structure) -> Signature:
+    """Returns the static facts that its states carry."""
+    settings = tuple(_static_settings(agent).items())
+    return Signature(dataclasses.replace(row, dtype=None), settings, jax.tree.structure(agent))
+
+
+def _static_settings(agent: Any) -> dict[str, str]:
+    settings = {"agent": agent._kind}
+    for field in filter(is_static, dataclasses.fields(agent)):
+        settings |= describe(field.name, getattr(agent, field.name))
+    for index, member in enumerate(agent.members if agent._kind == "Blend" else ()):
+        settings |= {"members": "sequence"} | {f"members.{index}.{k}": v for k, v in _static_settings(member).items()}
+    return settings
+
+
+def _check_scalars(agent: Any) -> None:
     """Refuses a stack of agents outside `vmap`, whose settings would otherwise broadcast against the arms."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(agent):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
@@ -56,7 +87,7 @@ def check_scalars(agent: Any) -> None:
             )
 
 
-def check_state(state: Any, settings: dict[str, str]) -> None:
+def _check_state(state: Any, settings: dict[str, str]) -> None:
     """Refuses anything but one state, made under `settings`."""
     if not isinstance(state, State):
         raise ValueError(
@@ -81,7 +112,7 @@ def as_arrays(name: str, context: Any, batched: bool) -> Any:
 
 def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool) -> Any:
     """Returns leaves [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
-    name, row = "contexts" if batched else "context", signature_of(state).row(state.gamma.dtype)
+    name, row = "contexts" if batched else "context", row_of(state)
     contexts = as_arrays(name, contexts, batched)
     _check_fields(name, Structure.of(contexts, leading=0), row, ("batch",) * batched + layout.arm_axes)
 

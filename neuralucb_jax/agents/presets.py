@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from neuralucb_jax.agents.neural import NeuralUCB
-from neuralucb_jax.agents.ridge import LinUCB
+from neuralucb_jax.agents.linear import LinUCB
+from neuralucb_jax.agents.neural_ucb import NeuralUCB
 from neuralucb_jax.rules import EpsilonGreedy, Thompson
 
 

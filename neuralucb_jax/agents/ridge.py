@@ -1,114 +1,123 @@
-"""Agents whose mean is the ridge regression on their features, which differ only in what those features are."""
+"""The base of the agents whose mean is the ridge regression μ̂ = Z⁻¹ Σ r g on fixed vectors g."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
-from neuralucb_jax._core.discount import AnyDiscount
-from neuralucb_jax._core.settings import check_choice, static
-from neuralucb_jax._core.tracing import compiled, exact
+from neuralucb_jax._core import discount, sizes
+from neuralucb_jax._core.arms import ArmChange
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import compensated_add
+from neuralucb_jax._core.tracing import exact
 from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.designs import Design, checked, design, layout_of
-from neuralucb_jax.agents.ellipsoid import most_optimistic
-from neuralucb_jax.agents.state import Point, State, signature_of
-from neuralucb_jax.means.feature_maps import KERNELS, KernelMap, LinearMap, TangentMap
-from neuralucb_jax.means.ridge import RIDGES, DualRidge, PrimalRidge
-from neuralucb_jax.networks import NTKMLP
-from neuralucb_jax.networks.adapters import check_network
+from neuralucb_jax.agents.state import Prediction, State, row_of
+from neuralucb_jax.contexts.structure import Structure
+from neuralucb_jax.covariances.base import deviation
+from neuralucb_jax.covariances.dual import DualCovariance
+from neuralucb_jax.covariances.features import Features
+from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.training.replay import Rows
 
 
-class LinUCB(Agent):
-    """The textbook LinUCB: g is the context itself, with no hidden intercept or scaling.
+@saved_as(constants="constants", residue="residue", rewards="rewards")
+class RidgeState(struct.PyTreeNode):
+    """In the primal form `params` is μ̂. In the dual form it is L⁻¹r, in the terms of `covariances.dual`."""
 
-    With `num_arms`, each arm has its own model. It takes the settings of `Agent`.
-    """
-
-    @compiled
-    @exact
-    def select_ellipsoid(self, state: State, axes: ArrayLike = 1.0) -> Point:
-        """Returns the point with the highest mean + bonus in {axes @ u : |u| ≤ 1}, exactly.
-
-        `axes` is a radius, a semi-axis for each feature, or a matrix [features, n]. To learn from the point, call
-        `update(state, point.context[None], 0, reward)`.
-        """
-        if self.num_arms is not None:
-            raise ValueError("A point of an ellipsoid is an arm with its own context. Use LinUCB() without num_arms.")
-        self, context = checked(self, state), signature_of(state).context
-        if not context.is_array:
-            raise ValueError(f"A point of an ellipsoid is one array, but this state's contexts have {context}.")
-        matrix, size = jnp.asarray(axes, state.gamma.dtype), len(state.params)
-        if matrix.shape in ((), (size,)):
-            matrix = jnp.eye(size, dtype=matrix.dtype) * matrix
-        if matrix.ndim != 2 or len(matrix) != size:
-            raise ValueError(f"axes has shape {jnp.shape(axes)}, but it must be (), ({size},) or ({size}, n).")
-        spread = self.exploration * state.gamma * state.covariance.root[0]
-        x = matrix @ most_optimistic(state.params @ matrix, spread @ matrix)
-        return Point(x.reshape(context.fields[0].shape), state.params @ x, jnp.linalg.norm(spread @ x))
+    constants: Any  # of the vectors g
+    residue: Any = None  # [blocks, n], of the compensated summation of μ̂
+    rewards: Any = None  # [slots], r
 
 
-@design.register
-def _linear(agent: LinUCB, discount: AnyDiscount) -> Design:
-    return Design("LinUCB", PrimalRidge(LinearMap(layout_of(agent).num_heads), agent.num_arms))
+class RidgeAgent(Agent):
+    """It keeps μ̂ by recursive least squares. Z⁻¹ Σ r g, formed directly, would multiply the sum's rounding by 1/λ."""
+
+    def _constants(self, key: Array, row: Structure, variables: Any) -> Any:
+        """Returns what the vectors depend on, beside the context."""
+        return None
+
+    def _features(self, constants: Any, contexts: Any, heads: Array, dtype: Any) -> Features:
+        """Returns g for `contexts` [rows, ...] and `heads` [rows, arms]."""
+        raise NotImplementedError
+
+    def _num_blocks(self) -> int | None:
+        """Returns the number of blocks of g that each have a model of their own, if there are such."""
+        return None
+
+    def _capacity(self, size: int) -> int | None:
+        """Returns how many rows the dual form keeps for vectors of this length, or None for the primal form."""
+        return None
+
+    def _start(self, key: Array, blank: State, variables: Any) -> State:
+        row, regularization = row_of(blank), jnp.asarray(self.regularization)
+        constants = self._constants(key, row, variables)
+        example = self._example(constants, row)
+        if capacity := self._capacity(example.size):
+            dual = DualCovariance.create(example, regularization, capacity)
+            params, rewards = jnp.zeros((2, dual.num_slots), row.dtype)
+            return self._with(blank, params, dual, RidgeState(constants, rewards=rewards), True)
+        z = RootCovariance.create(example, regularization, self._num_blocks() or 1)
+        weights = jnp.zeros_like(z.root[:, 0])
+        return self._with(blank, weights if self._num_blocks() else weights[0], z, RidgeState(constants, weights), True)
+
+    def _predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
+        z = state.covariance
+        g = z.prepare(self._features(state._own.constants, contexts, heads, state.gamma.dtype))
+        uncertainty = deviation(z.variance(g))
+        return Prediction(z.dot(state.params, g), self.exploration * state.gamma * uncertainty, uncertainty, g)
+
+    def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
+        factor, z, own = discount.weight(self.discount, later) ** 0.5, state.covariance, state._own
+        g, reward = played.features.scaled(factor), factor * row.rewards[0]
+        if isinstance(z, DualCovariance):
+            params, z, rewards = _extended(state.params, z, own.rewards, g, reward, valid)
+            return self._with(state, params, z, own.replace(rewards=rewards), valid)
+        z, gain = z.add_with_gain(g, valid)
+        weights, step = state.params.reshape(gain.shape), gain * (reward - factor * played.mean[0, 0])
+        weights, residue = compensated_add(weights, own.residue, jnp.where(jnp.isfinite(weights + step), step, 0))
+        return self._with(state, weights.reshape(state.params.shape), z, own.replace(residue=residue), valid)
+
+    def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
+        return self._learn(state, row._replace(rewards=played.mean[0]), played, valid, 0).replace(gamma=state.gamma)
+
+    def _fade(self, state: State, count: Array) -> State:
+        if not discount.fades(self.discount):
+            return state
+        kept, z, own = discount.weight(self.discount, count), state.covariance, state._own
+        if isinstance(z, DualCovariance):
+            z, rewards = z.faded(kept, self._example(own.constants, row_of(state)).kernel), own.rewards * kept**0.5
+            params = jnp.where(kept < 1, z.whiten_rewards(rewards, only_if=kept < 1), state.params)
+            return state.replace(params=params, covariance=z, _own=own.replace(rewards=rewards))
+        z, weights = z.faded(kept), state.params.reshape(len(z.root), -1)
+        pull = (1 - jnp.maximum(kept, sizes.LEAST_KEPT)) * z.regularization  # λI does not fade, so it pulls harder
+        return state.replace(params=(weights - z.solve(pull * weights)).reshape(state.params.shape), covariance=z)
+
+    def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
+        if isinstance(state.covariance, DualCovariance) and change.added:
+            raise ValueError(
+                "In kernel form a new arm cannot start at the others' average. Give num_arms room to spare and mask "
+                "the arms that are not in use, or use Candidates."
+            )
+        params, own = change.resized((state.params, state._own), (like.params, like._own))
+        return state.replace(params=params, covariance=state.covariance.with_arms(change, like.covariance), _own=own)
+
+    def _example(self, constants: Any, row: Structure) -> Features:
+        return self._features(constants, row.zeros(1), jnp.zeros((1, 1), jnp.int32), row.dtype)
+
+    def _with(self, state: State, params: Array, z: Any, own: RidgeState, valid: Any) -> State:
+        gamma = self.radius(z.log_det, z.regularization) if self.radius else 1
+        return state.replace(params=params, covariance=z, gamma=jnp.where(valid, gamma, state.gamma), _own=own)
 
 
-class KernelUCB(Agent, kw_only=True):
-    """Kernel ridge regression with its posterior width, or GP-UCB. Arms that share a context are independent.
-
-    Args:
-        kernel: "rbf", "ntk" (the infinite-width kernel of `NTKMLP`), or a function of two contexts to a scalar.
-        length_scale: ℓ of the RBF kernel. It enters the state at `init`. None is √(features/2), which suits
-            standardised contexts.
-        depth: L of the NTK.
-        buffer_size: the observations kept. When it is full, the oldest quarter is forgotten.
-    """
-
-    exploration: float = 0.5
-    kernel: str | Callable[[Array, Array], Array] = static(default="rbf")
-    length_scale: float | None = None
-    depth: int = static(default=2)
-    buffer_size: int = static(default=2_000)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not callable(self.kernel):
-            check_choice("kernel", self.kernel, KERNELS)
-        if self.length_scale is not None:
-            self._number("length_scale", "(0, inf)")
-        self._count("depth")
-        self._count("buffer_size")
-
-
-@design.register
-def _kernel(agent: KernelUCB, discount: AnyDiscount) -> Design:
-    feature_map = KernelMap(layout_of(agent).num_heads, agent.kernel, agent.length_scale, agent.depth)
-    return Design("KernelUCB", DualRidge(feature_map, agent.buffer_size))
-
-
-class NeuralUCB0(Agent, kw_only=True):
-    """NeuralUCB₀: LinUCB on a network's gradient at θ₀. The network is never trained.
-
-    Args:
-        network: as for `NeuralUCB`.
-        covariance: "full", "dual", or "auto", which is full up to 2,000 parameters.
-        buffer_size: the observations that the dual form keeps.
-    """
-
-    exploration: float = 0.3
-    network: Any = static(default=NTKMLP())
-    covariance: str = static(default="auto")
-    buffer_size: int = static(default=10_000)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_network(self.network)
-        check_choice("covariance", self.covariance, RIDGES)
-        self._count("buffer_size")
-
-
-@design.register
-def _tangent(agent: NeuralUCB0, discount: AnyDiscount) -> Design:
-    feature_map = TangentMap(layout_of(agent).num_heads, agent.network)
-    return Design("NeuralUCB0", RIDGES[agent.covariance](feature_map, agent.buffer_size))
+@exact
+def _extended(
+    params: Array, z: DualCovariance, rewards: Array, g: Features, reward: Array, valid: Array
+) -> tuple[Array, DualCovariance, Array]:
+    """Adds a row to L, and its entry to r and to L⁻¹r."""
+    z, g, forgotten = z.with_room(g, valid)
+    rewards = rewards.at[jnp.arange(z.num_slots) + forgotten].get(mode="clip")
+    params = jnp.where(forgotten > 0, z.whiten_rewards(rewards, only_if=forgotten > 0), params)
+    is_new, error = valid & (jnp.arange(z.num_slots) == z.count), reward - z.dot(params, g)[0, 0]
+    z, (pivot,) = z.append(g, valid[None])
+    return jnp.where(is_new, error / pivot, params), z, jnp.where(is_new, reward, rewards)

@@ -8,7 +8,6 @@ from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax.agents.monitor import Monitor
 from neuralucb_jax.contexts.structure import Structure
 
 
@@ -24,8 +23,11 @@ class Signature:
         """Leaves the agent out of a pickle, since its network may be a lambda."""
         return Signature, (self.context, self.settings)
 
+    def __hash__(self) -> int:
+        return hash(self.settings)
+
     def row(self, dtype: Any) -> Structure:
-        """Describes what a mean takes for one row."""
+        """Describes one row of this dtype."""
         return dataclasses.replace(self.context, dtype=jnp.dtype(dtype))
 
 
@@ -36,14 +38,14 @@ class Signature:
     num_observations="num_observations",
     num_rejected="num_rejected",
     num_diverged="num_diverged",
-    _mean="mean",
+    _own="mean",
     _monitor="monitor",
 )
 class State(struct.PyTreeNode):
     """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
 
     Attributes:
-        params: θ. For a network it holds all the variables, the frozen ones too.
+        params: θ. For a network it holds all the variables, the frozen ones too, as of the last training.
             For `LinUCB` it is μ̂: [features], or [arms, features] with a model per arm. For `KernelUCB`
             and `NeuralUCB0` its layout is private.
         covariance: Z⁻¹, in a private layout.
@@ -59,48 +61,29 @@ class State(struct.PyTreeNode):
     num_observations: Array
     num_rejected: Array
     num_diverged: Array
-    _mean: Any  # the mean's state, less its `params`
+    _own: Any  # whatever else its kind of agent needs
     _monitor: Any
     _signature: Signature = struct.field(pytree_node=False, repr=False)
 
 
-# `State` is public, so its other fields are hidden from users. The library reaches them through these functions alone.
-
-
-def blank_state(signature: Signature, dtype: Any) -> State:
-    """Returns a state that has no mean, no Z and no monitor yet."""
-    zero = jnp.zeros((), jnp.int32)
-    return State(None, None, jnp.ones((), dtype), zero, zero, zero, None, None, signature)
-
-
 def signature_of(state: State) -> Signature:
     """Returns the static facts that a state was made under."""
-    return state._signature  # noqa: SLF001
+    return state._signature
 
 
-def with_signature(state: State, signature: Signature) -> State:
-    """Hands a state over to an agent with other static settings."""
-    return state.replace(_signature=signature)
+def row_of(state: State) -> Structure:
+    """Describes one row of a state's contexts."""
+    return state._signature.row(state.gamma.dtype)
 
 
-def mean_state(state: State) -> Any:
-    """Returns the mean's own state."""
-    return state._mean.replace(params=state.params)  # noqa: SLF001
+class Prediction(NamedTuple):
+    """What is known of some arms. Every array starts with [rows, arms], or [rows, 1] if the arms share it."""
 
-
-def with_mean_state(state: State, mean: Any) -> State:
-    """Puts the mean's own state back."""
-    return state.replace(params=mean.params, _mean=mean.replace(params=None))
-
-
-def monitor_of(state: State) -> Monitor:
-    """Returns the notes on its rounds."""
-    return state._monitor  # noqa: SLF001
-
-
-def with_monitor(state: State, monitor: Monitor | None) -> State:
-    """Puts those notes back."""
-    return state.replace(_monitor=monitor)
+    mean: Array  # as the rule sees it
+    width: Array  # exploration · γ · uncertainty, in the units of the mean
+    uncertainty: Array  # √(gᵀZ⁻¹g)
+    features: Any  # the vectors g, prepared by Z
+    parts: Any = None  # whatever else the agent needs in order to learn from these arms
 
 
 class Decision(NamedTuple):

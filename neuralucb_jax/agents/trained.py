@@ -1,24 +1,46 @@
-"""The settings of every agent that trains a network, and the mean that they describe."""
+"""The settings of every agent that trains a network."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import optax
 
-from neuralucb_jax._core import tuning
-from neuralucb_jax._core.discount import AnyDiscount
-from neuralucb_jax._core.settings import check_choice, check_count, static
+from neuralucb_jax._core.settings import Settings, check_choice, static
 from neuralucb_jax.agents.base import Agent
-from neuralucb_jax.agents.designs import layout_of
-from neuralucb_jax.means.calibrator import Calibrator
-from neuralucb_jax.means.losses import LOSSES
-from neuralucb_jax.means.network import NetworkMean
-from neuralucb_jax.means.normalizer import Raw
-from neuralucb_jax.means.online import OnlineTrainer
 from neuralucb_jax.networks import MLP
 from neuralucb_jax.networks.adapters import check_network
+from neuralucb_jax.networks.fitting import check_has_own_heads
 from neuralucb_jax.networks.variables import as_paths
+from neuralucb_jax.training.calibration import Calibration
+from neuralucb_jax.training.embeddings import Embedding
+from neuralucb_jax.training.losses import LOSSES
+from neuralucb_jax.training.regression import Regression
+from neuralucb_jax.training.replay import Memory
+from neuralucb_jax.training.scaling import Scaling
+
+
+class Tuning(Settings):
+    """The parts of the default learner, whose fields are its tuned numbers, and those of `NeuralUCB` itself.
+
+    Args:
+        refit_share: it refits when this share of the recent rows is new.
+        averaged_share: θ is the Polyak average over about this share of the steps, which lowers its noise.
+        kalman: the share of each Kalman step that moves the last layer.
+        newton: the share of the way to the last layer's least-squares weights that a refit goes.
+        newcomer: multiplies the width of an arm from `add_arms`, which missed the large γ of the first rounds.
+    """
+
+    refit_share: float = 1 / 6
+    averaged_share: float = 0.08
+    kalman: float = 1.0
+    newton: float = 1.0
+    newcomer: float = 6.0
+    scaling: Scaling = Scaling()
+    calibration: Calibration = Calibration()
+    memory: Memory = Memory()
+    embedding: Embedding = Embedding()
+    regression: Regression = Regression()
 
 
 class TrainedAgent(Agent, kw_only=True):
@@ -31,11 +53,12 @@ class TrainedAgent(Agent, kw_only=True):
     loss: str = static(default="squared")
     normalize: bool = static(default=True)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
-    learning_rate: float | optax.Schedule | None = None
+    learning_rate: Any = None
     train_every: int = static(default=10)
-    train_steps: int = static(default=10)
+    train_steps: int = static(default=4)
     batch_size: int = static(default=64)
     buffer_size: int = static(default=10_000)
+    tuning: Tuning | None = None  # None has no leaves, for each of which a call from Python would pay
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
@@ -48,23 +71,14 @@ class TrainedAgent(Agent, kw_only=True):
         self._flag("normalize")
         if not callable(self.optimizer):
             raise ValueError("optimizer must be a function of the learning rate: optax.sgd, and not optax.sgd(0.1).")
+        if not isinstance(self.tuning, Tuning | None):
+            raise ValueError(f"tuning must be None or a Tuning, but it is {self.tuning!r}.")
         self._count("train_every")
         self._count("buffer_size")
         self._check_steps()
 
-    def _usual_exploration(self) -> float:
-        return LOSSES[self.loss].defaults.exploration
-
     def _defaults(self) -> dict[str, float]:
-        exploration, learning_rate = self._usual_exploration(), LOSSES[self.loss].defaults.learning_rate
-        regularization = 1.0
-        if self.num_arms is None:
-            regularization, learning_rate = tuning.PER_ARM_REGULARIZATION, learning_rate / tuning.PER_ARM_SLOWDOWN
-            exploration *= tuning.PER_ARM_EXPLORATION
-        else:
-            arms = min(max(check_count("num_arms", self.num_arms), tuning.FEW_ARMS), tuning.MANY_ARMS)
-            exploration *= (arms / tuning.FEW_ARMS) ** 0.25
-        return {"exploration": exploration, "regularization": regularization, "learning_rate": learning_rate}
+        return {"exploration": 0.3, "regularization": 1.0, "learning_rate": 0.008}
 
     def _check_steps(self) -> None:
         if callable(self.learning_rate):
@@ -74,30 +88,17 @@ class TrainedAgent(Agent, kw_only=True):
         self._count("train_steps", least=0)
         self._count("batch_size")
 
+    def _accepts(self, reward: Any) -> Any:
+        return LOSSES[self.loss].accepts(reward)
 
-def online_trainer(agent: TrainedAgent) -> OnlineTrainer:
-    """Returns the default way of training."""
-    return OnlineTrainer(agent.optimizer, agent.learning_rate, agent.train_steps, agent.batch_size, agent.train_every)
+    def _for_arms(self, num_arms: int) -> Self:
+        check_has_own_heads(self.network)
+        return super()._for_arms(num_arms)
 
+    @property
+    def _train_every(self) -> int:
+        return self.train_every
 
-def network_mean(agent: TrainedAgent, discount: AnyDiscount, **parts: Any) -> NetworkMean:
-    """Returns the mean of an agent, given its `form` of Z and any other parts in which it differs from the default."""
-    loss, num_heads = LOSSES[agent.loss], layout_of(agent).num_heads
-    usual: dict[str, Any] = {
-        "loss": loss,
-        "normalizer": Calibrator(loss, discount, num_heads),
-        "trainer": online_trainer(agent),
-        "sampled_rows": int(tuning.SAMPLE_SHARE * agent.buffer_size),
-    }
-    if not agent.normalize:
-        parts["normalizer"] = Raw(loss.defaults)
-    return NetworkMean(
-        **usual | parts,
-        network=agent.network,
-        num_heads=num_heads,
-        discount=discount,
-        train_every=agent.train_every,
-        buffer_size=agent.buffer_size,
-        has_arm_rows=agent.num_arms is None,
-        trainable=as_paths(agent.trainable),
-    )
+    @property
+    def _tuning(self) -> Tuning:
+        return self.tuning or Tuning()

@@ -15,12 +15,12 @@ from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.settings import UNSET, differences
 from neuralucb_jax.agents.state import State, signature_of
-from neuralucb_jax.checkpoints.migrations import VERSION, Contents, Entry, layout_of, migrate
-from neuralucb_jax.checkpoints.rebuilding import outdated_z, with_z_rebuilt
+from neuralucb_jax.checkpoints import format_1, format_2, rebuilding
+from neuralucb_jax.checkpoints.contents import Contents, Entry, layout_of
 
 T = TypeVar("T")
 
-FORMAT = "neuralucb_jax"
+FORMAT, VERSION = "neuralucb_jax", 3
 _WRITERS = ("neuralucb_jax", "jax", "flax", "optax")  # each decides part of the layout, so a migration may ask
 
 
@@ -69,31 +69,39 @@ def restore(
     is_left_out: Callable[[str], bool] = _never,
 ) -> T:
     """Puts what `read` returned into the structure of `like`. An array that was left out keeps its value in `like`."""
+    version, settings = header["version"], _settings(like)
+    saved = header["settings"] if version == VERSION else format_2.settings_now(header["settings"], settings)
+    _check_settings(path, {**header, "settings": saved}, settings)
+    kept, like = _named_leaves(like), rebuilding.with_saved_widths(like, arrays)
     every = _named_leaves(like)
     for name, node in named_nodes(like):  # a Python number has no width of its own, so it takes the saved one
         if type(node) in (int, float) and name in arrays and arrays[name].layout.startswith(type(node).__name__):
             every[name] = every[name].astype(arrays[name].array.dtype)
     leaves = {name: leaf for name, leaf in every.items() if not is_left_out(name)}
-    _check_settings(path, header, _settings(like))
-    saved = Contents(header["settings"], arrays)
-    contents = migrate(header["version"], saved, leaves)
-    mismatches = list(differences({name: entry.layout for name, entry in contents.arrays.items()}, _layout(leaves)))
-    outdated = outdated_z(header["version"], saved, [name for name, _, _ in mismatches])
+
+    contents, outdated = Contents(saved, arrays), []
+    if version == 1:
+        outdated = rebuilding.outdated_z(contents, leaves)
+        contents = format_1.migrate(contents, leaves)
+    if version <= 2:
+        contents = format_2.migrate(contents, leaves, rebuilding.contexts_of(like))
 
     def is_outdated(name: str) -> bool:
-        return any(name.startswith(f"{p}covariance/") and name != f"{p}covariance/regularization" for p in outdated)
+        parts = tuple(prefix + part for prefix in outdated for part in ("covariance/", "mean/correction"))
+        return name.startswith(parts) and not name.endswith("/regularization")
 
-    for name, there, here in mismatches:
+    layouts = {name: entry.layout for name, entry in contents.arrays.items()}
+    for name, there, here in differences(layouts, _layout(leaves)):
         if not is_outdated(name):
             raise ValueError(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
                 "Build `like` with the same agent and `variables`, and a context of the same shape and dtype."
             )
     found = [
-        leaf if is_outdated(name) or is_left_out(name) else _from_plain(contents.arrays[name].array, leaf)
+        kept[name] if is_outdated(name) or is_left_out(name) else _from_plain(contents.arrays[name].array, leaf)
         for name, leaf in every.items()
     ]
-    return with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
+    return rebuilding.with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
 
 
 def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settings: dict[str, str]) -> None:
@@ -104,6 +112,8 @@ def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settin
         prefix, slash, setting = name.rpartition("/")
         if there == UNSET and prefix + slash + setting.split(".")[0] not in header["settings"]:
             continue  # a subclass may add settings, and still take its parent's states
+        if setting.endswith("network.hidden") and here == "None":
+            continue  # such an `MLP` takes the saved widths
         owner = settings.get(name.rpartition(".")[0], "partial")
         if has_other_flax and UNSET in (there, here) and owner not in ("partial", "sequence"):
             continue  # Flax's layers gain fields from one version to the next

@@ -1,74 +1,106 @@
-"""Rebuilds a saved Z where a migration cannot, because that needs the user's network.
+"""The steps of loading that need the user's agent, which `like` remembers."""
 
-Where a network ends in several branches, format 1 kept Z for whichever came last in the program, such as a skip
-connection. Such a Z does not fit the state that `init` makes now, and is built again from the replay buffer.
-"""
-
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core.discount import Discount
+from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.agents.designs import design, placeholder
-from neuralucb_jax.agents.state import State, mean_state, signature_of
-from neuralucb_jax.checkpoints.migrations import Contents
-from neuralucb_jax.means.base import FeatureLearner
-
-_HELD_OUT = 4  # the rows that format 1 kept out of the normaliser's weight
-_ITERATIONS = 200  # of the fixed-point iteration in `_discount`, which is slow only for a discount too near 1 to matter
+from neuralucb_jax.agents.state import State, signature_of
+from neuralucb_jax.checkpoints.contents import Contents, Entry
+from neuralucb_jax.contexts.structure import Structure
 
 
-def outdated_z(version: int, contents: Contents, mismatched: Collection[str]) -> dict[str, np.ndarray]:
-    """Returns the discount of each state whose Z must be rebuilt, by its prefix, given the arrays that do not fit.
+def contexts_of(tree: Any) -> dict[str, Structure]:
+    """Describes the contexts of each state in a pytree, by the prefix of its names."""
+    return {prefix: signature_of(state).context for prefix, state in _states(tree).items()}
 
-    `contents` are the file's own, before any migration.
+
+def with_saved_widths(like: Any, arrays: Mapping[str, Entry]) -> Any:
+    """Gives each `MLP` that leaves its widths open those in the file, and its state the shapes that follow."""
+
+    def resized(prefix: str, state: State) -> State:
+        leaves, shapes = {name: x for name, x in named_nodes(state) if jax.tree_util.all_leaves([x])}, []
+        for name, leaf in leaves.items():
+            saved = arrays.get(prefix + name) or arrays.get(prefix + name.replace("mean/constants", "_training"))
+            width = saved.array.shape[-1:] if saved and name.endswith("/kernel") else leaf.shape[-1:]
+            shapes.append(jax.ShapeDtypeStruct(leaf.shape[:-1] + width, leaf.dtype))
+        if all(shape.shape == leaf.shape for shape, leaf in zip(shapes, leaves.values(), strict=True)):
+            return state
+
+        def start(saved: State) -> State:
+            return _agent_of(saved)._sized_like(saved)._start(jax.random.key(0), saved, None)
+
+        return jax.eval_shape(_over_stack(start, state), jax.tree.unflatten(jax.tree.structure(state), shapes))
+
+    def is_open(state: State) -> bool:
+        return any(name.endswith("network.hidden") and value == "None" for name, value in signature_of(state).settings)
+
+    return _map_states(like, lambda prefix, state: resized(prefix, state) if is_open(state) else state)
+
+
+def outdated_z(contents: Contents, wanted: Mapping[str, Any]) -> list[str]:
+    """Returns the prefixes of the states in a file of format 1 whose Z must be rebuilt.
+
+    Where a network ends in several branches, that format kept Z for whichever came last in the program.
     """
-    return {
-        prefix: _discount(contents, prefix)
-        for prefix in contents.states()
-        if version == 1
-        and f"{prefix}_training/replay/rows/rewards" in contents.arrays
-        and contents.settings[f"{prefix}covariance"] in ("'auto'", "'last_layer'")
-        and any(name.startswith(f"{prefix}covariance/") for name in mismatched)
-    }
+
+    def is_outdated(prefix: str) -> bool:
+        saved, root = contents.arrays.get(f"{prefix}covariance/root"), wanted.get(f"{prefix}covariance/root")
+        is_last_layer = contents.settings.get(f"{prefix}covariance") in ("'auto'", "'last_layer'")
+        has_rows = f"{prefix}_training/replay/rows/rewards" in contents.arrays
+        return has_rows and is_last_layer and (saved and saved.array.shape) != getattr(root, "shape", None)
+
+    return list(filter(is_outdated, contents.states()))
 
 
-def _discount(contents: Contents, prefix: str) -> np.ndarray:
-    """Recovers the unsaved discount d from the normaliser's weight (1 − dⁿ)/(1 − d). Without a normaliser, d is 1."""
-    count = contents.arrays[f"{prefix}num_observations"].array - _HELD_OUT
-    entry = contents.arrays.get(f"{prefix}_training/moments/weight")
-    weight, rate = np.maximum(entry.array if entry else count, 1), np.zeros(count.shape)
-    for _ in range(_ITERATIONS):
-        rate = 1 - (1 - rate ** np.maximum(count, 1)) / weight
-    return np.where(weight < count, rate, 1)
+def with_z_rebuilt(tree: Any, prefixes: Collection[str]) -> Any:
+    """Builds the Z of these states from their replay buffers."""
+
+    def rebuilt(state: State) -> State:
+        agent = _agent_of(state).replace(regularization=state.covariance.regularization)
+        z, replay = agent._prior(agent._model(state), state.params), state._own.replay
+        own = state._own.replace(correction=jax.tree.map(jnp.zeros_like, state._own.correction))
+
+        def add(index: Array, state: State) -> State:
+            row = replay.take((replay.stored - 1 - index)[None])
+            played = agent._predict(state, row.contexts, row.heads(agent._layout.num_heads))
+            return agent._add_to_z(state, row, played, jnp.bool(True))
+
+        return fori_loop(replay.stored, add, state.replace(covariance=z, _own=own))
+
+    def run(prefix: str, state: State) -> State:
+        if prefix not in prefixes:
+            return state
+        filled = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.zeros(x.shape, x.dtype), state)
+        return jax.jit(_over_stack(rebuilt, state))(filled)
+
+    return _map_states(tree, run)
 
 
-def with_z_rebuilt(tree: Any, discounts: Mapping[str, np.ndarray]) -> Any:
-    """Rebuilds Z in the states that `outdated_z` found."""
-    rates = {id(node): discounts.get(f"{name}/" if name else "") for name, node in named_nodes(tree)}
-    outdated = {node: rate for node, rate in rates.items() if rate is not None}
-    return jax.tree.map(
-        lambda node: _rebuilt(node, outdated[id(node)]) if id(node) in outdated else node,
-        tree,
-        is_leaf=lambda node: id(node) in outdated,
-    )
-
-
-def _rebuilt(state: State, rate: np.ndarray) -> State:
+def _agent_of(state: State) -> Any:
+    """Returns an agent with the static settings that made this state, and 1 for each of its numbers."""
     if (structure := signature_of(state).agent) is None:
-        raise ValueError("This file's Z must be rebuilt, so `like` must come straight from the agent's init.")
+        raise ValueError("To open this file, `like` must come straight from the agent's init.")
+    return jax.tree.unflatten(structure, [1.0] * structure.num_leaves)
 
-    @numerics
-    def rebuild(own: Any, regularization: Array, rate: Array) -> Any:
-        mean = design(placeholder(structure), Discount(rate.astype(regularization.dtype))).mean
-        assert isinstance(mean, FeatureLearner)
-        return mean.rebuilt_covariance(own, regularization)
 
-    for _ in range(rate.ndim):
-        rebuild = jax.vmap(rebuild)
-    return state.replace(covariance=jax.jit(rebuild)(mean_state(state), state.covariance.regularization, rate))
+def _over_stack(function: Callable[[State], State], state: State) -> Callable[[State], State]:
+    for _ in state.gamma.shape:
+        function = jax.vmap(function)
+    return numerics(function)
+
+
+def _states(tree: Any) -> dict[str, State]:
+    return {f"{name}/" if name else "": node for name, node in named_nodes(tree) if isinstance(node, State)}
+
+
+def _map_states(tree: Any, function: Callable[[str, State], State]) -> Any:
+    changed = (function(*pair) for pair in _states(tree).items())
+    return jax.tree.map(
+        lambda x: next(changed) if isinstance(x, State) else x, tree, is_leaf=lambda x: isinstance(x, State)
+    )

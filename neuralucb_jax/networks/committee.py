@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core.features import Features
+from neuralucb_jax.covariances.features import Features
 from neuralucb_jax.networks.last_layer import LastLayer
 from neuralucb_jax.networks.model import Model
 
@@ -41,9 +41,6 @@ class Committee(Model):
 
     def outputs(self, params: Any, contexts: Any) -> Array:
         return jnp.mean(self._each(self.member.outputs, params, contexts), axis=0)
-
-    def rescaled(self, theta: Any, slope: Array, shift: Array | float) -> Any:
-        return jax.vmap(lambda own: self.member.rescaled(own, slope, shift))(theta)
 
     def deviations(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns the members' predictions less their mean, scaled so that the vector's length is their spread."""

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core import sizes, tuning
+from neuralucb_jax._core import sizes
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax.contexts.nodes import Category, is_category
 from neuralucb_jax.contexts.structure import Structure, categories_of, parts_of, values_of
 from neuralucb_jax.contexts.vectors import joined
 
 TABLES = "embeddings"  # where the default network's variables hold them, beside "params"
+SMALL_CATEGORY = 64  # up to this size a category is one-hot, and needs no table
+ONE_HOT_SCALE = 2.0  # about what standardising makes of a column of 0 and 1
+EMBEDDING_WIDTH = 16
 
 
 def with_indices(context: Any) -> Any:
@@ -34,12 +37,12 @@ def table_length(size: int) -> int:
 def empty_tables(context: Structure) -> tuple[Array | None, ...]:
     """Returns the embeddings [values, 2, width] of each category, or None for a small one.
 
-    `means.embeddings` says why a value has two.
+    `training.embeddings` says why a value has two.
     """
-    lengths, shape = [table_length(field.vocabulary) for field in context.categories], (2, tuning.EMBEDDING_WIDTH)
+    lengths, shape = [table_length(field.vocabulary) for field in context.categories], (2, EMBEDDING_WIDTH)
     size = sum(lengths) * math.prod(shape) * context.dtype.itemsize
     check_fits(size, "The embeddings of the categories need {size}", "Give them smaller sizes.")
-    return tuple(jnp.zeros((n, *shape), context.dtype) if n > tuning.SMALL_CATEGORY else None for n in lengths)
+    return tuple(jnp.zeros((n, *shape), context.dtype) if n > SMALL_CATEGORY else None for n in lengths)
 
 
 def places_of(category: Category) -> Array:
@@ -53,7 +56,7 @@ def looked_up(tables: tuple[Array | None, ...], rows: Any, dtype: Any, folds: An
     def one(table: Array | None, category: Category) -> Array:
         at = places_of(category)
         if table is None:
-            return tuning.ONE_HOT_SCALE * jax.nn.one_hot(at, category.size, dtype=dtype)
+            return ONE_HOT_SCALE * jax.nn.one_hot(at, category.size, dtype=dtype)
         return jnp.mean(table[at], axis=2) if folds is None else table[at, jnp.reshape(folds, (-1, 1))]
 
     return [one(*pair) for pair in zip(tables, categories_of(rows), strict=True)]

@@ -1,7 +1,7 @@
 """Stacks of dense layers, whose gradients factor layer by layer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core.settings import check_count
+
+HIDDEN = (63,)  # with its bias, the last layer then has 64 inputs, which fill whole vector registers
 
 
 def folded_relu(x: Array) -> Array:
@@ -21,18 +23,20 @@ class MLP(nn.Module):
     """Dense layers with biases, on the flattened context. An agent sets `num_outputs` itself.
 
     Args:
-        hidden: the width of each hidden layer.
+        hidden: the width of each hidden layer. None is one layer of 63 units, or whatever widths an agent finds in
+            the variables of its state.
         activation: what follows each hidden layer. By default max(x, −x/10).
         num_outputs: the number of heads.
     """
 
-    hidden: Sequence[int] = (100,)
+    hidden: Sequence[int] | None = None
     activation: Callable[[Array], Array] = folded_relu
     num_outputs: int = 1
 
     def __post_init__(self) -> None:
-        widths = self.hidden if isinstance(self.hidden, Sequence) else (self.hidden,)
-        object.__setattr__(self, "hidden", tuple(check_count("A hidden layer's width", width) for width in widths))
+        if self.hidden is not None:
+            widths = self.hidden if isinstance(self.hidden, Sequence) else (self.hidden,)
+            object.__setattr__(self, "hidden", tuple(check_count("A hidden layer's width", width) for width in widths))
         super().__post_init__()
 
     @nn.compact
@@ -40,15 +44,24 @@ class MLP(nn.Module):
         """Maps one context to [num_outputs]."""
         parts = [part.reshape(-1) for part in jax.tree.leaves(context)]
         x = jnp.concatenate(parts)
-        for index, width in enumerate(self.hidden):
+        for index, width in enumerate(HIDDEN if self.hidden is None else self.hidden):
             product = _by_parts(parts) if index == 0 and len(parts) > 1 else None
-            x = self.activation(_tapped(self, nn.Dense(width, dot_general=product), x))
-        return _tapped(self, nn.Dense(self.num_outputs), x)
+            x = self.activation(_tapped(self, nn.Dense(width, kernel_init=_lecun_normal, dot_general=product), x))
+        return _tapped(self, nn.Dense(self.num_outputs, kernel_init=_lecun_normal), x)
 
 
 def in_order(layers: Any) -> list[str]:
     """Returns the names of a built-in network's layers, from the first to the last."""
     return sorted(layers, key=lambda name: (len(name), name))
+
+
+def sized_for(network: Any, variables: Any) -> Any:
+    """Gives an `MLP` that leaves its widths open those of its `variables`, if they have any."""
+    if type(network) is not MLP or network.hidden is not None or not isinstance(variables, Mapping):
+        return network
+    layers = {name: layer for name, layer in variables.get("params", {}).items() if "kernel" in layer}
+    widths = [layers[name]["kernel"].shape[-1] for name in in_order(layers)]
+    return network.clone(hidden=widths[:-1]) if widths else network
 
 
 def first_kernel(variables: Any) -> Array:
@@ -107,6 +120,13 @@ class NTKMLP(nn.Module):
             return jax.random.normal(key, shape, dtype) * math.sqrt(1 / self.width)
         half = jax.random.normal(key, (shape[0] // 2, shape[1]), dtype) * math.sqrt(2 / self.width)
         return jnp.concatenate([half, -half])
+
+
+def _lecun_normal(key: Array, shape: Sequence[Any], dtype: Any = jnp.float32) -> Array:
+    """Flax's default. The draw is padded, since a CPU's compiler would unroll a short one, which takes seconds."""
+    size = math.prod(shape)
+    draws = jax.random.truncated_normal(key, -2, 2, (size + -size % 2048,), dtype)[:size].reshape(shape)
+    return draws / (0.87962566103423978 * math.sqrt(shape[0]))  # the deviation of a normal that is truncated at ±2
 
 
 def _by_parts(parts: list[Array]) -> Callable[..., Array]:

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from neuralucb_jax._core.features import Factor, Features
 from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.contexts.structure import Structure, categories_of
+from neuralucb_jax.contexts.vectors import after_one
+from neuralucb_jax.covariances.features import Factor, Features
 from neuralucb_jax.networks.adapters import Functions
-from neuralucb_jax.networks.backprop import backprop
 from neuralucb_jax.networks.inputs import TABLES, as_vectors, looked_up, with_embeddings
 from neuralucb_jax.networks.last_layer import LastLayer, find_last_layer
-from neuralucb_jax.networks.mlp import MLP, NTKMLP, folded_relu, in_order
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, in_order
 from neuralucb_jax.networks.variables import in_place_of
 
 
@@ -68,22 +68,7 @@ class Model:
 
     def outputs(self, params: Any, contexts: Any) -> Array:
         """Returns f for every head: [rows, heads]."""
-
-        def outputs(fold: int | None) -> Array:
-            return jax.vmap(self._apply, (None, 0))(params, self._embedded(params, contexts, fold))
-
-        # The mean of two embeddings may lie where the network was never trained, so the outputs are averaged.
-        has_folds = self.has_tables and jax.tree.leaves(params[TABLES]) and categories_of(contexts)
-        return (outputs(0) + outputs(1)) / 2 if has_folds else outputs(None)
-
-    def rescaled(self, theta: Any, slope: Array, shift: Array | float) -> Any:
-        """Returns the θ that gives slope · f + shift, as far as the last dense layers allow."""
-        (leaves, structure), (per_head, shared, _) = jax.tree.flatten(theta), self.last_layer
-        for index in {*per_head, *shared}:
-            leaves[index] *= slope
-        for index in [index for index in per_head if leaves[index].size == self.num_outputs][:1]:
-            leaves[index] += shift
-        return jax.tree.unflatten(structure, leaves)
+        return self._over_folds(jax.vmap(functools.partial(self._apply, params)), params, contexts)
 
     def predict(self, params: Any, contexts: Any, heads: Array) -> Array:
         """Returns f: [rows, arms]."""
@@ -92,18 +77,6 @@ class Model:
             return outputs
         # A mask and a sum, because the gradient of a gather is a scatter, which is slow.
         return jnp.sum(jnp.where(heads == jnp.arange(self.num_outputs), outputs, 0), axis=1, keepdims=True)
-
-    def backprop(self, params: Any, contexts: Any, heads: Array) -> tuple[Array, Callable[[Array], Any]]:
-        """Returns f [rows] for one head in each row, and a map from a loss's slopes in f to its gradient in θ."""
-        # Another activation might call Flax modules, which work only within `apply`.
-        if self._is_layered and type(self.network) is MLP and self.network.activation is folded_relu:
-            parts = jax.vmap(lambda row: as_vectors(row, self.context.dtype))(self._embedded(params, contexts))
-            outputs, backward = backprop(self.network, params["params"], jnp.concatenate(parts, axis=1), heads[:, 0])
-            return outputs, lambda slopes: {"params": backward(slopes)}
-        outputs, pull = jax.vjp(
-            lambda theta: self.predict(self.with_theta(params, theta), contexts, heads)[:, 0], self.theta(params)
-        )
-        return outputs, lambda slopes: pull(slopes)[0]
 
     def gradients(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns ∇f for all of θ, in the order of `ravel_pytree`."""
@@ -121,18 +94,36 @@ class Model:
         if not is_complete:
             problem = "Part of the network goes around its last dense layer, and the bonus will not cover that part."
             warnings.warn(f'{problem} Use covariance="auto".', stacklevel=1)
-        contexts = self._embedded(params, contexts)
-        if self._is_layered and type(self.network) is MLP:
-            vectors = self._factors(params, contexts, heads)[-1].left
-        else:
 
-            def one(context: Any, head: Array) -> Array:
-                gradient = jax.tree.leaves(self._gradient(params, context, head))
-                columns = [gradient[i].reshape(-1, self.num_outputs)[:, head] for i in per_head]
-                return jnp.concatenate(columns + [gradient[i].reshape(-1) for i in shared])
+        def by_definition(context: Any, head: Array) -> Array:
+            gradient = jax.tree.leaves(self._gradient(params, context, head))
+            columns = [gradient[i].reshape(-1, self.num_outputs)[:, head] for i in per_head]
+            return jnp.concatenate(columns + [gradient[i].reshape(-1) for i in shared])
 
-            vectors = jax.vmap(jax.vmap(one, (None, 0)))(contexts, heads)
+        def off_the_activations(context: Any, heads: Array) -> Array:
+            """A dense head's gradient is 1 for its bias and its input for its weights, whichever head it is."""
+            layers, vectors = params["params"], as_vectors(context, self.context.dtype)
+            sown = self.network.apply({"params": layers}, vectors, mutable="inputs")[1]["inputs"]
+            return after_one(sown[f"to {in_order(layers)[-1]}"][0][None])
+
+        is_plain = self._is_layered and type(self.network) is MLP
+        of_row = off_the_activations if is_plain else jax.vmap(by_definition, (None, 0))
+        vectors = self._over_folds(lambda rows: jax.vmap(of_row)(rows, heads), params, contexts)
         return Features.in_blocks(vectors * self._scale, heads, self.num_outputs)
+
+    def heads_of(self, theta: Any) -> Array:
+        """Returns each head's own weights [heads, n], which go with the vectors of `head_gradients`."""
+        leaves, (per_head, shared, _) = jax.tree.leaves(theta), self.last_layer
+        own = jnp.concatenate([leaves[i].reshape(-1, self.num_outputs) for i in per_head]).T / self._scale
+        return jnp.pad(own, ((0, 0), (0, sum(leaves[i].size for i in shared))))
+
+    def with_heads_moved(self, theta: Any, change: Array) -> Any:
+        """Returns the θ whose `heads_of` is larger by `change`."""
+        (leaves, structure), start = jax.tree.flatten(theta), 0
+        for i in self.last_layer.per_head:
+            columns = slice(start, start := start + leaves[i].size // self.num_outputs)
+            leaves[i] += self._scale * change[:, columns].T.reshape(leaves[i].shape)
+        return jax.tree.unflatten(structure, leaves)
 
     @functools.cached_property
     def last_layer(self) -> LastLayer:
@@ -145,6 +136,12 @@ class Model:
             return self._apply(self.with_theta(others[0], theta), context)
 
         return find_last_layer(apply, theta, (self.shapes, context), self.num_outputs)
+
+    def _over_folds(self, function: Callable[[Any], Array], params: Any, contexts: Any) -> Array:
+        """Averages over a value's two embeddings, whose own mean may lie where the network was never trained."""
+        if not (self.has_tables and jax.tree.leaves(params[TABLES]) and categories_of(contexts)):
+            return function(self._embedded(params, contexts))
+        return (function(self._embedded(params, contexts, 0)) + function(self._embedded(params, contexts, 1))) / 2
 
     def _embedded(self, params: Any, contexts: Any, fold: int | None = None) -> Any:
         """Looks up any categories that are left in the tables, if there are some."""

@@ -1,7 +1,6 @@
 """Starts an agent from logs."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core import host, tuning
+from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import assemble, overrides
-from neuralucb_jax.agents.blocks import may_discount
-from neuralucb_jax.agents.designs import checked, is_built_in
-from neuralucb_jax.agents.neural import PaperNeuralUCB
-from neuralucb_jax.agents.single import MeanAndWidth
+from neuralucb_jax.agents.base import is_built_in, overrides
+from neuralucb_jax.agents.neural_ucb import NeuralUCB, PaperNeuralUCB
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.means.base import FeatureLearner
 from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
 
 _in_place = functools.partial(compiled, donate_argnames="state")
@@ -28,8 +24,8 @@ _in_place = functools.partial(compiled, donate_argnames="state")
 def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
-    An agent with a network makes two passes: one to train, and one to build Z at the trained θ. Unless it has a
-    discount or is `NeuralUCB.paper`, it trains in an interleaved order, so that late rows count no more than early.
+    A network trains after each piece. Unless it has a discount or is `NeuralUCB.paper`, the pieces are interleaved, so
+    that late rows count no more than early. A Z over all of θ is then built at the trained θ, in a second pass.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 
@@ -53,11 +49,16 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
         return over_logs(_update_in_turn, state)
     if overrides(agent, "update_batch"):
         return over_logs(_update, state)
-    if not is_built_in(agent) or not assemble(agent).posterior.is_trained:
+    if not is_built_in(agent) or not agent._train_every:
         return over_logs(_observe, state)
     mixed = not may_discount(agent) and not isinstance(agent, PaperNeuralUCB)
     trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[1]), 1.0), mixed=mixed)
-    return _with_z_of(agent, trained, over_logs(_observe, trained))
+    if not isinstance(agent, NeuralUCB) or not agent._keeps_past_gradients(state):
+        return trained
+    own = trained._own.replace(unfaded=state._own.unfaded)
+    again = over_logs(_observe, trained.replace(covariance=state.covariance, _own=own))
+    own = trained._own.replace(unfaded=again._own.unfaded)
+    return _with_gamma(agent, trained.replace(covariance=again.covariance, _own=own))
 
 
 @_in_place
@@ -78,22 +79,14 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 @_in_place
 def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) -> State:
-    """Learns from the rows with a `share` of the usual trainings, but leaves the networks' Z alone."""
-    parts, seen = assemble(checked(agent, state)), agent.observe_batch(state, *chunk)
+    """Learns from the rows with a `share` of the usual trainings."""
+    seen = agent.observe_batch(state, *chunk)
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
-    count = parts.posterior.trainings_for(share * accepted)
-    seen = _for_networks(agent, lambda _, new, old: new.replace(covariance=old.covariance), seen, state)
-    return repeat(count, lambda _, state: parts.train(state), seen)
+    count = jnp.ceil(share * accepted / agent._train_every).astype(jnp.int32)
+    most = 1 if isinstance(agent, PaperNeuralUCB) else count
+    return repeat(jnp.minimum(count, most), lambda _, state: agent.train(state), seen)
 
 
 @compiled
-def _with_z_of(agent: Any, state: State, other: State) -> State:
-    return _for_networks(agent, lambda part, a, b: part.with_gamma(a.replace(covariance=b.covariance)), state, other)
-
-
-def _for_networks(agent: Any, function: Callable[..., State], state: State, other: State) -> State:
-    def merge(part: MeanAndWidth, own: State, theirs: State) -> State:
-        has_stale_rows = isinstance(part.mean, FeatureLearner) and part.mean.keeps_rows_in_z
-        return function(part, own, theirs) if has_stale_rows else own
-
-    return assemble(checked(agent, state)).posterior.merge(merge, state, other)
+def _with_gamma(agent: NeuralUCB, state: State) -> State:
+    return agent._with_gamma(state)

@@ -7,12 +7,14 @@ import jax
 import optax
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax.agents.blends import Auto, Blend
-from neuralucb_jax.agents.designs import given_members, is_built_in
+from neuralucb_jax.agents.auto import Auto
+from neuralucb_jax.agents.base import is_built_in
+from neuralucb_jax.agents.blend import Blend
 from neuralucb_jax.agents.ensemble import Ensemble
-from neuralucb_jax.agents.neural import NTKUCB, NeuralUCB, PaperNeuralUCB
+from neuralucb_jax.agents.kernel import KernelUCB, NeuralUCB0
+from neuralucb_jax.agents.linear import LinUCB
+from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB, PaperNeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
-from neuralucb_jax.agents.ridge import KernelUCB, LinUCB, NeuralUCB0
 from neuralucb_jax.agents.trained import TrainedAgent
 from neuralucb_jax.networks import MLP, NTKMLP
 from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB, Thompson
@@ -27,7 +29,6 @@ _CLASSES: dict[str, type] = {
     **{"Softmax": Softmax, "SquareCB": SquareCB, "MLP": MLP, "NTKMLP": NTKMLP},
 }
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
-_TUNED = ("exploration", "regularization", "learning_rate")  # a network's defaults depend on the arms and the loss
 
 
 def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary: bool = False) -> Any:
@@ -65,10 +66,12 @@ def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
     changes: dict[str, Any] = {"num_arms": num_arms}
     if is_logistic and hasattr(agent, "loss") and not isinstance(agent, PaperNeuralUCB):
         changes["loss"] = "logistic"
-    if isinstance(agent, TrainedAgent):
-        default = agent.replace(**dict.fromkeys(_TUNED))
-        changes |= {name: None for name in _TUNED if getattr(agent, name) == getattr(default, name)}
     return agent.replace(**changes)
+
+
+def given_members(agent: Any) -> tuple[Any, ...]:
+    """Returns a blend's members."""
+    return tuple(agent.members) if isinstance(agent, Blend) else ()
 
 
 def explorations(agent: Any) -> list[Any]:
@@ -77,7 +80,7 @@ def explorations(agent: Any) -> list[Any]:
 
 
 def with_explorations(agent: Any, values: list[Any]) -> Any:
-    """Undoes `explorations`. A default depends on the number of arms that the agent began with, so it must be kept."""
+    """Undoes `explorations`. A saved γ goes with the `exploration` that it was saved under."""
     (own, *others), members = values, given_members(agent)
     if members and len(members) == len(others):  # otherwise it is not the saved blend, which loading then reports
         agent = agent.replace(members=tuple(map(with_explorations, members, others)))
@@ -95,14 +98,14 @@ def exploration_of(agent: Any) -> str:
 
 def takes_raw_inputs(agent: Any) -> bool:
     """Says whether an agent scales its inputs and has an intercept of its own."""
-    return isinstance(agent, Auto) or getattr(agent, "normalize", False)
+    return getattr(agent, "normalize", False)
 
 
 def embeds(agent: Any) -> bool:
     """Says whether an agent embeds categories. Otherwise it needs a one-hot column for each value."""
     if members := given_members(agent):
         return all(map(embeds, members))
-    return isinstance(agent, Auto) or (isinstance(agent, NeuralUCB) and not isinstance(agent.network, NTKMLP))
+    return isinstance(agent, TrainedAgent) and not isinstance(agent, Ensemble) and not isinstance(agent.network, NTKMLP)
 
 
 def needs_unit_rewards(agent: Any) -> bool:

@@ -33,8 +33,7 @@ class Policy:
             fewer for an agent that takes categories as one-hot columns.
         missing: the strings that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
         agent: an agent of this library, or a function from the number of arms to one, such as the class `LinUCB`. None
-            is `Auto`. An agent needs no `num_arms`. Without it, any `exploration`, `regularization` or
-            `learning_rate` that equals its default becomes the default for these arms, so give it when you tune those.
+            is `Auto`. An agent needs no `num_arms`.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
         seed: the random seed, for the initial state and for every choice.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from neuralucb_jax.agents.base import assemble
-from neuralucb_jax.agents.rounds import keeps_rows
 from neuralucb_jax.checkpoints import archive
+from neuralucb_jax.covariances.dual import chooses_by_rows
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
 from neuralucb_jax.policy.encoder import Encoder
@@ -26,7 +25,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     with contextlib.suppress(LookupError):
         agent = agents.spelled(snapshot.agent)
     serving_only = bool(serving_only or snapshot.is_serving_only)
-    if serving_only and keeps_rows(assemble(snapshot.agent), snapshot.state):
+    if serving_only and chooses_by_rows(snapshot.state):
         raise ValueError(
             "A kernel or a dual Z chooses by the rows that it has seen, so they cannot be left out. Save the whole "
             "policy, or use another agent."

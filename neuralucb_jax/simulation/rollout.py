@@ -1,7 +1,6 @@
 """One seed's run, as one compiled program."""
 
 import functools
-import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.discount import may_discount, without_discount
 from neuralucb_jax._core.host import warn_of_wrapping
-from neuralucb_jax._core.loops import batch_max, fixed_lengths, map_drawing, while_loop
+from neuralucb_jax._core.loops import batch_max, map_drawing, while_loop
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax._core.trees import num_bytes
-from neuralucb_jax.agents.blocks import Block, block_size, keeps_a_schedule, may_discount, play_block
+from neuralucb_jax.agents.playing import Block, block_size, has_own_methods, play_block
 from neuralucb_jax.envs import Round
 
 
@@ -137,38 +137,27 @@ def advance(
     discounts, records = options
     instance, first = env.init(keys.instance), jax.eval_shape(_first_round, key, env)
     _warn_of_shared_rows(agent, first)
-    fitting = sizes.BYTES_DRAWN // num_bytes(first)
-    size = block_size(agent, discounts, max(min(most, fitting), 1))
+    size = block_size(agent, max(min(most, sizes.BYTES_DRAWN // num_bytes(first)), 1))
+    agent = agent if discounts or has_own_methods(agent) else without_discount(agent)
 
-    def next_block(done: Array, state: Any) -> tuple[Array, Any, Outcome]:
+    def next_block(carry: tuple[Array, Any, Outcome]) -> tuple[Array, Any, Outcome]:
         # Rounds do not depend on actions, so a block is drawn at once. The agent may stop short of its end.
+        done, state, outcome = carry
         times = start + done + jnp.arange(size, dtype=jnp.int32)
         rounds = map_drawing(key, lambda t: _draw(keys, env, instance, t), times)
-        decisions = map_drawing(key, lambda t: jax.random.fold_in(keys.decisions, t), times)
-        block = Block(decisions, rounds.context, rounds.rewards, rounds.mask)
-        state, decided, played = play_block(agent, discounts, state, block, jnp.minimum(count - done, size), records)
-        return done + played, state, jax.vmap(_outcome)(rounds, *decided)
-
-    def step(carry: tuple[Array, Any, Outcome]) -> tuple[Array, Any, Outcome]:
-        before, state, trace = carry
-        done, state, part = next_block(before, state)
-        return (
-            done,
-            state,
-            jax.tree.map(lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, before, 0), trace, part),
+        decision_keys = map_drawing(key, lambda t: jax.random.fold_in(keys.decisions, t), times)
+        block = Block(decision_keys, rounds.context, rounds.rewards, rounds.mask)
+        state, decided, played = play_block(agent, state, block, jnp.minimum(count - done, size), records)
+        part = jax.vmap(_outcome)(rounds, *decided[: 1 + 2 * records])
+        outcome = jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), done, 0), outcome, part
         )
+        return done + played, state, outcome
 
     blank = jax.eval_shape(lambda: blank_outcome(key, env, records))
     empty = jax.tree.map(lambda x: jnp.zeros((most + size, *x.shape), x.dtype), blank)
-    blocks = math.ceil(math.ceil(most / size) / max(math.ceil(most / sizes.ROUNDS_IN_STRETCH), 1))
-
-    def goes_on(carry: tuple[Array, Any, Outcome]) -> Array:
-        return batch_max(count - carry[0]) > 0
-
-    with fixed_lengths(keeps_a_schedule(agent, discounts, state)):
-        stretch = functools.partial(while_loop, goes_on, step, most=blocks)
-        _, state, trace = while_loop(goes_on, stretch, (jnp.int32(0), state, empty))
-    return state, jax.tree.map(lambda x: x[:most], trace)
+    _, state, outcome = while_loop(lambda c: batch_max(count - c[0]) > 0, next_block, (jnp.int32(0), state, empty))
+    return state, jax.tree.map(lambda x: x[:most], outcome)
 
 
 @functools.partial(compiled, static_argnames=("num_rounds", "discounts"))

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.machine import check_fits, host_memory, require
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.trees import num_bytes
-from neuralucb_jax.agents.blocks import may_discount
 from neuralucb_jax.simulation import devices
 from neuralucb_jax.simulation.resume import Journal
 from neuralucb_jax.simulation.rollout import Options, Predictions, Trace, blank_outcome, check_players, first_state

@@ -21,20 +21,21 @@ def stack_agents(agent: Any, sweep: Mapping[str, Any]) -> tuple[Any, tuple[int, 
     for point in itertools.product(*axes.values()):
         changed = agent
         for name, value in zip(axes, point, strict=True):
-            changed = _replaced(changed, name, value.item())
+            changed = replaced(changed, name, value.item())
         agents.append(changed)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *agents), tuple(map(len, axes.values()))
 
 
-def _replaced(node: Any, path: str, value: Any) -> Any:
+def replaced(node: Any, path: str, value: Any) -> Any:
+    """Returns a pytree with the setting at a dotted `path` changed."""
     name, _, rest = path.partition(".")
     if type(node) is tuple and name.isdigit() and int(name) < len(node):  # a blend's members
-        return tuple(_replaced(item, rest, value) if index == int(name) else item for index, item in enumerate(node))
+        return tuple(replaced(item, rest, value) if index == int(name) else item for index, item in enumerate(node))
     fields = {field.name: field for field in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
     names = [name for name, field in fields.items() if not is_static(field)]
     names += getattr(node, "_fields", ())
     if name not in names:
         problem = "is static, so each value needs its own call" if name in fields else "is not one of its settings"
         raise ValueError(f"Cannot sweep {name!r} of {type(node).__name__}: it {problem}. It can sweep {names}.")
-    change = {name: _replaced(getattr(node, name), rest, value) if rest else value}
+    change = {name: replaced(getattr(node, name), rest, value) if rest else value}
     return dataclasses.replace(node, **change) if fields else node._replace(**change)

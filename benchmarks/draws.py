@@ -1,0 +1,39 @@
+"""Plays a suite of tasks that are given as arrays. It uses only public names, so that it runs on another release too.
+
+A suite is a Python file with `SUITE`, a dict from each name to a function, whether the loss is logistic, and the fewest
+seeds that say anything. The function takes a seed, and returns the contexts, the expected rewards and the rewards.
+"""
+
+import functools
+import json
+import runpy
+import sys
+
+import jax
+import numpy as np
+
+import neuralucb_jax as nj
+
+
+@functools.cache
+def suite_in(path):
+    return runpy.run_path(str(path))["SUITE"]
+
+
+def regrets(path, task, kind, seeds, change=lambda agent: agent):
+    """Returns the regret under each seed, in percent of uniform play's."""
+    draw, is_logistic, _ = suite_in(path)[task]
+    found = []
+    for seed in seeds:
+        contexts, expected, rewards = draw(seed)
+        env = nj.envs.Table(contexts, expected, rewards, shuffle=False)
+        has_arm_rows = isinstance(contexts, nj.Candidates) or getattr(contexts, "ndim", 2) == 3
+        agent = getattr(nj, kind)(None if has_arm_rows else env.num_arms, loss="logistic" if is_logistic else "squared")
+        actions = np.asarray(nj.rollout(jax.random.key(seed), change(agent), env, len(rewards))[1].actions)
+        best, played = expected.max(axis=1), expected[np.arange(len(actions)), actions]
+        found.append(float(100 * np.sum(best - played) / np.sum(best - expected.mean(axis=1))))
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(regrets(*sys.argv[1:4], map(int, sys.argv[4:]))))

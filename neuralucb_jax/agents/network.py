@@ -1,0 +1,179 @@
+"""The state of a network that is trained, and the parts that an agent's settings choose for it."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.settings import check_choice, static
+from neuralucb_jax.agents.state import State, row_of
+from neuralucb_jax.agents.trained import TrainedAgent
+from neuralucb_jax.covariances.diagonal import DiagonalCovariance
+from neuralucb_jax.covariances.dual import DualCovariance
+from neuralucb_jax.covariances.features import Features
+from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.networks.fitting import fit_model
+from neuralucb_jax.networks.mlp import sized_for
+from neuralucb_jax.networks.model import Model
+from neuralucb_jax.training.calibration import Errors
+from neuralucb_jax.training.descent import Descent
+from neuralucb_jax.training.embeddings import IdCounts, out_of_fold
+from neuralucb_jax.training.losses import LOSSES, Loss
+from neuralucb_jax.training.replay import Replay, Rows
+from neuralucb_jax.training.scaling import Scales
+
+
+@saved_as(
+    replay="replay",
+    scales="scales",
+    trainer="trainer",
+    errors="errors",
+    correction="correction",
+    ids="embeddings",
+    initial="initial",
+    unfitted="unfitted",
+    unfaded="unfaded",
+)
+class NetworkState(struct.PyTreeNode):
+    """What a network needs beside θ and Z. A part that an agent has no use for is None."""
+
+    replay: Replay
+    scales: Scales
+    trainer: Any
+    errors: Any
+    correction: Any  # [heads, n], the Kalman steps on the last layer since the last training, which folds them into θ
+    ids: Any
+    initial: Any  # θ₀, if the gradients are taken there
+    unfitted: Array  # the rows since the last refit
+    unfaded: Any  # the rows since a discount last faded Z, unless the refit rebuilds it
+
+
+class NetworkAgent(TrainedAgent, kw_only=True):
+    """What `NeuralUCB` needs around its equations."""
+
+    _takes_gradients_at_start: ClassVar[bool] = False
+
+    covariance: str = static(default="auto")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("covariance", self.covariance, ("auto", "full", "dual", "last_layer", "diagonal"))
+
+    def _defaults(self) -> dict[str, float]:
+        return super()._defaults() | ({"exploration": 0.1} if self.covariance in ("full", "dual") else {})
+
+    def _start(self, key: Array, blank: State, variables: Any) -> State:
+        row, model = row_of(blank), self._model(blank.replace(params=variables))
+        params = model.init(jax.random.split(key)[0], variables)
+        z, is_rebuilt = self._prior(model, params), self._form(model) == "last_layer"
+        own = NetworkState(
+            replay=Replay.create(self.buffer_size, row, has_sample=True, has_folds=model.has_tables),
+            scales=Scales.create(row) if self.normalize else Scales(),
+            trainer=self._first_trainer(key, model.theta(params), variables is not None),
+            errors=Errors.create(row.dtype) if self.normalize else None,
+            correction=jnp.zeros_like(z.root[:, 0]) if is_rebuilt and not self._takes_gradients_at_start else None,
+            ids=IdCounts.create(model) if model.has_tables else None,
+            initial=model.theta(params) if self._takes_gradients_at_start else None,
+            unfitted=jnp.int32(0),
+            unfaded=None if is_rebuilt else jnp.int32(0),
+        )
+        return self._with_gamma(blank.replace(params=params, covariance=z, _own=own))
+
+    def _penalty(self, state: State) -> Array:
+        """Returns c. A logit moves by 1/spread for each standard unit of the reward, so less holds it back."""
+        own, regularization, scale = state._own, state.covariance.regularization, state._own.scales.rewards
+        if own.errors is None:
+            return regularization
+        energy = 1 + jnp.sum(own.scales.columns[2]) + len(row_of(state).categories)
+        c = self._tuning.calibration.penalty_on(own.errors, regularization, own.replay.num_rows(self.discount), energy)
+        return c * scale.spread / scale.unit
+
+    def _with_gamma(self, state: State) -> State:
+        errors, scale, z, gamma = state._own.errors, state._own.scales.rewards, state.covariance, jnp.ones(())
+        if self.radius:
+            gamma = self.radius(z.log_det, z.regularization)
+        elif errors is not None:
+            usual, count, heads = self._deviation(errors), state.num_observations, self._layout.num_heads
+            gamma = self._tuning.calibration.gamma(errors, usual, scale.constancy, count, heads)
+        return state.replace(gamma=(scale.unit * gamma).astype(state.gamma.dtype))
+
+    def _model(self, state: State) -> Model:
+        network = sized_for(self.network, state.params)
+        return fit_model(network, self._layout.num_heads, row_of(state), self.trainable, embeds=True)
+
+    def _form(self, model: Model) -> str:
+        if self.covariance != "auto":
+            return self.covariance
+        if model.last_layer.is_complete:
+            return "last_layer"
+        return "full" if model.num_params <= sizes.LARGEST_FULL_Z else "diagonal"
+
+    def _keeps_past_gradients(self, state: State) -> bool:
+        """Says whether Z holds each g as it was when its row came, and is not rebuilt by the refit."""
+        return state._own.unfaded is not None
+
+    def _prior(self, model: Model, params: Any) -> Any:
+        """Returns Z = λI."""
+        form, regularization = self._form(model), jnp.asarray(self.regularization)
+        gradients = model.head_gradients if form == "last_layer" else model.gradients
+        example = jax.eval_shape(gradients, params, model.context.zeros(1), jnp.zeros((1, 1), jnp.int32))
+        if form == "dual":
+            return DualCovariance.create(example, regularization, self.buffer_size)
+        if form == "diagonal":
+            return DiagonalCovariance.create(example, regularization)
+        return RootCovariance.create(example, regularization, example.num_blocks, is_rebuilt=form == "last_layer")
+
+    def _gradients(self, state: State, inputs: Any, heads: Array) -> Features:
+        model, initial = self._model(state), state._own.initial
+        gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients
+        return gradients(state.params if initial is None else model.with_theta(state.params, initial), inputs, heads)
+
+    def _inputs(self, state: State, rows: Rows, in_folds: bool = True) -> Rows:
+        """Returns stored rows as training sees them."""
+        scales = state._own.scales
+        rows = rows._replace(contexts=scales.features(rows.contexts), rewards=scales.rewards.clipped(rows.rewards))
+        return rows._replace(contexts=out_of_fold(state.params, rows)) if in_folds and rows.folds is not None else rows
+
+    def _first_trainer(self, key: Array, theta: Any, is_pretrained: bool) -> Any:
+        return self._descent.init(theta, is_pretrained)
+
+    def _deviation(self, errors: Errors) -> Any:
+        return self._tuning.calibration.deviation(errors, self._layout.num_heads)
+
+    @property
+    def _descent(self) -> Descent:
+        return Descent(self.optimizer, self.learning_rate)
+
+    @property
+    def _least_owed(self) -> float:
+        return sizes.LEAST_OWED
+
+    @property
+    def _loss(self) -> Loss:
+        return LOSSES[self.loss]
+
+    def _clock(self, state: State) -> Array:
+        return state._own.replay.count
+
+    def _clipped(self, state: State, reward: Array) -> Array:
+        scale = state._own.scales.rewards
+        return jnp.where(scale.has_varied, scale.clipped(reward), reward)
+
+    def _report(self, state: State) -> dict[str, Array]:
+        return {"penalty": self._penalty(state)}
+
+    def _sized_like(self, state: State) -> Self:
+        return self.replace(network=sized_for(self.network, state.params))
+
+    def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
+        params, own = change.resized((state.params, state._own), (like.params, like._own))
+        counts, replay = change.resized(state._own.ids, like._own.ids, 0), state._own.replay.with_arms(change)
+        widening = {"widening": self._tuning.newcomer} if own.unfaded is None else {}
+        z = state.covariance.with_arms(change, like.covariance, **widening)
+        own = own.replace(ids=counts, replay=replay, unfitted=own.unfitted * (not change.added))  # a refit narrows it
+        return state.replace(params=params, covariance=z, _own=own)

@@ -1,1 +1,0 @@
-"""The models of the reward: ridge regressions, and trained networks."""

@@ -1,0 +1,94 @@
+"""A few steps of an optax optimiser, from where the last training ended."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.loops import fori_loop
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.trees import all_finite
+from neuralucb_jax.training import optimizers
+
+
+@saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps")
+class DescentState(struct.PyTreeNode):
+    """What one training hands on to the next."""
+
+    optimizer: Any
+    offset: Any  # the optimiser's last iterate less θ, so that a θ which the user replaces is where training goes on
+    anchor: Any  # toward which the penalty pulls: a pretrained θ, or else 0
+    steps: Array
+
+
+class Descent(NamedTuple):
+    """Descends a penalised loss, and keeps θ as a Polyak average of the iterates."""
+
+    optimizer: Callable[[Any], optax.GradientTransformation]
+    learning_rate: Any  # a number or a schedule
+
+    def init(self, theta: Any, is_anchored: bool) -> DescentState:
+        """Returns the state before any step."""
+        optimizer = self._at(jnp.int32(0), theta).init(theta)
+        if callable(self.learning_rate) and optax.tree.get_all_with_path(optimizer, "hyperparams"):
+            raise ValueError(
+                "optax.inject_hyperparams would keep the schedule's first rate for good. "
+                "Leave it out, or give it the schedule inside `optimizer`."
+            )
+        zeros = optax.tree.zeros_like(theta)
+        return DescentState(optimizer, zeros, theta if is_anchored else zeros, jnp.int32(0))
+
+    def run(
+        self,
+        state: DescentState,
+        theta: Any,
+        moved: Any,
+        loss: Callable[[Any, Array], Array],
+        penalty: Array,
+        num_steps: Any,
+        averaged_steps: Array,
+    ) -> tuple[Any, DescentState, Array]:
+        """Returns θ and the state after `num_steps`, and whether they diverged.
+
+        Args:
+            state: from the last training.
+            theta: θ. Whatever the optimiser leaves alone keeps this value, bit for bit.
+            moved: θ after any Kalman steps, which is where the training starts.
+            loss: the mean loss of a θ on the minibatch with this index.
+            penalty: the c with which c‖θ − anchor‖²/2 is added to that.
+            num_steps: a whole number, which may be traced.
+            averaged_steps: the length of the Polyak average.
+        """
+
+        def objective(theta: Any, index: Array) -> Array:
+            return loss(theta, index) + penalty * optax.tree.norm(optax.tree.sub(theta, state.anchor), squared=True) / 2
+
+        def step(index: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
+            iterate, optimizer_state, first = carry
+            plain, slope = jax.value_and_grad(loss)(iterate, index)
+            slope = optax.tree.add_scale(slope, penalty, optax.tree.sub(iterate, state.anchor))
+            extras = {"value": objective(iterate, index), "grad": slope, "value_fn": lambda x: objective(x, index)}
+            optimizer = self._at(state.steps + index.astype(jnp.int32), theta)
+            updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
+            return optax.apply_updates(iterate, updates), optimizer_state, jnp.where(index == 0, plain, first)
+
+        start = optax.tree.add(moved, state.offset)
+        iterate, optimizer_state, before = fori_loop(num_steps, step, (start, state.optimizer, jnp.zeros_like(penalty)))
+        after = loss(iterate, jnp.int32(0))
+        diverged = ~all_finite((iterate, optimizer_state, after)) | (after > sizes.DIVERGENCE * (1 + before))
+        average = optax.incremental_update(iterate, moved, num_steps / jnp.maximum(num_steps + averaged_steps, 1))
+        offset = jax.tree.map(
+            lambda a, b, old, new: jnp.where(a == b, old, b - new), start, iterate, state.offset, average
+        )
+        average = jax.tree.map(lambda a, b, old, new: jnp.where(a == b, old, new), start, iterate, theta, average)
+        steps = jnp.minimum(state.steps, 2**30) + num_steps
+        return average, DescentState(optimizer_state, offset, state.anchor, steps), diverged
+
+    def _at(self, steps: Array, theta: Any) -> optax.GradientTransformationExtraArgs:
+        rate = self.learning_rate(steps) if callable(self.learning_rate) else self.learning_rate
+        return optimizers.build(self.optimizer, jnp.asarray(rate, jax.tree.leaves(theta)[0].dtype))

@@ -1,0 +1,158 @@
+"""The map from raw features and rewards to standard ones, which outliers do not move."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.settings import Settings
+from neuralucb_jax.contexts.structure import Structure, map_numbers, numbers_by_part
+from neuralucb_jax.training.losses import Loss
+from neuralucb_jax.training.replay import Replay, Rows, uniform_hash
+
+CLIP = 4.0  # the largest standardised feature, so that an outlier cannot dominate a minibatch
+
+
+class RewardScale(NamedTuple):
+    """The rewards' side of the scales. The defaults leave them as they are."""
+
+    center: Any = 0.0
+    spread: Any = 1.0  # their standard deviation, or any unit while they are all equal
+    low: Any = -jnp.inf  # an outlier counts as `low` or `high`
+    high: Any = jnp.inf
+    origin: Any = 0.0  # the network's output f stands for the mean origin + unit · f
+    unit: Any = 1.0
+    floor: Any = -jnp.inf  # no mean is predicted below it, since no bonus could lift such an arm
+    constancy: Any = 0.0  # the share of their variance that the arm alone explains, unless they are known to be bounded
+
+    @property
+    def has_varied(self) -> Any:
+        """Says whether two rewards have differed."""
+        return self.high > self.low
+
+    def clipped(self, rewards: Array) -> Array:
+        """Brings outliers near the other rewards."""
+        return jnp.clip(rewards, self.low, self.high)
+
+    def standard(self, rewards: Array) -> Array:
+        """Clips rewards, and standardises them."""
+        return (self.clipped(rewards) - self.center) / self.spread
+
+
+@saved_as(columns="columns", packed="rewards")
+class Scales(struct.PyTreeNode):
+    """They change only at a refit. Both fields are None where nothing is standardised."""
+
+    columns: Any = None  # [3, features], each one's centre, what it is then multiplied by, and its variance after that
+    packed: Any = None  # a `RewardScale` as one array, since a call from Python pays for each
+
+    @classmethod
+    def create(cls, context: Structure) -> Self:
+        """Returns the scales before any data, under which every feature and every reward is 0."""
+        nothing = RewardScale(low=0, high=0, floor=jnp.finfo(context.dtype).min)
+        return cls(jnp.zeros((3, context.size), context.dtype), jnp.array(nothing, context.dtype))
+
+    @property
+    def rewards(self) -> RewardScale:
+        """The rewards' side."""
+        return RewardScale() if self.packed is None else RewardScale(*self.packed)
+
+    def features(self, contexts: Any) -> Any:
+        """Standardises the numbers in `contexts` [rows, ...]."""
+        if self.columns is None:
+            return contexts
+        center, slope, _ = self.columns
+        return map_numbers(lambda x, at: jnp.clip((x - center[at]) * slope[at], -CLIP, CLIP), contexts)
+
+
+class Scaling(Settings):
+    """Fits the scales to the recent rows.
+
+    Args:
+        outliers: the share of a column's values that may be outliers.
+        few: a number of values that may be outliers besides, however few rows there are.
+        gap: an outlier is this many times further from the median than any other value, so a long tail is none.
+        margin: a reward that is an outlier counts as this many ranges beyond the others. A real jackpot is
+            therefore pursued, and counts in full once it is common.
+        excursion: a column that rests at one end of its range, as a flag or a pixel does, has at least this share of
+            its typical departure as its unit. Its standard deviation would blow up the rarest columns the most.
+        wide: beyond this many columns all are shrunk, since an optimiser's step moves all their weights at once.
+    """
+
+    outliers: float = 0.025
+    few: float = 1.5
+    gap: float = 10.0
+    margin: float = 1.5
+    excursion: float = 0.8
+    wide: float = 100.0
+
+    def fit(self, replay: Replay, rate: Any, loss: Loss) -> Scales:
+        """Returns the scales of the recent rows, under a discount `rate`."""
+        count = jnp.clip(replay.horizon(rate), 1, replay.recent)
+        total, mean, variance, low, high, constancy = self._moments(replay, count, rate)
+        spread, from_end = jnp.sqrt(variance), jnp.maximum(jnp.minimum(mean - low, high - mean), sizes.LEAST_SCALE)
+        scale = jnp.maximum(spread, self.excursion * jnp.minimum(variance / from_end, high - low))[:-1]
+        slope = jnp.where(scale > sizes.LEAST_SCALE, jax.lax.rsqrt(1 + len(scale) / jnp.asarray(self.wide)) / scale, 0)
+
+        center, has_varied, least = mean[-1], spread[-1] > 0, jnp.finfo(mean.dtype).min
+        unit, margin = jnp.where(has_varied, spread[-1], jnp.maximum(jnp.abs(center), 1)), self.margin * (high - low)
+        if loss.has_units:
+            ends = low[-1] - margin[-1], high[-1] + margin[-1]
+            rewards = RewardScale(center, unit, *ends, center, unit, jnp.where(has_varied, low[-1], least), constancy)
+        else:  # rewards from 0 to 1 have no outliers, and a logit has no unit
+            odds = (total[-1] * center + 1) / (total[-1] * jnp.abs(1 - center) + 1)
+            ends = jnp.where(has_varied, 0, center), jnp.where(has_varied, 1, center)
+            rewards = RewardScale(center, unit, *ends, jnp.log(odds), 1, least)
+        return Scales(
+            jnp.stack([mean[:-1], slope, (slope * spread[:-1]) ** 2]).astype(mean.dtype), jnp.array(rewards, mean.dtype)
+        )
+
+    def _moments(self, replay: Replay, count: Array, rate: Any) -> tuple[Array, ...]:
+        """Returns each column's weight, mean, variance, least and greatest value, and the rewards' constancy."""
+        median, limit = self._limits(replay, count)
+        unit = jnp.where(jnp.isfinite(limit) & (limit > sizes.LEAST_SCALE), limit, 1)  # so no square overflows
+
+        def add(totals: tuple[Array, ...], rows: Rows, weights: Array) -> tuple[Array, ...]:
+            values = _table(rows)
+            weights = jnp.where(jnp.abs(values - median) <= limit, weights[:, None], 0)
+            values = jnp.where(weights > 0, values, median)
+            gaps = (values - median) / unit
+            sums = tuple(total + jnp.sum(weights * gaps**power, axis=0) for power, total in enumerate(totals[0]))
+            by_arm = (
+                totals[1]
+                .at[rows.arms % sizes.ARM_GROUPS]
+                .add(weights[:, -1:] * jnp.where(np.arange(2), gaps[:, -1:], 1))
+            )
+            return sums, by_arm, jnp.minimum(totals[2], values.min(0)), jnp.maximum(totals[3], values.max(0))
+
+        start = (jnp.zeros_like(median),) * 3, jnp.zeros((sizes.ARM_GROUPS, 2), median.dtype), median, median
+        sums, by_arm, low, high = replay.reduce(add, start, rate, count)
+        shift, square = (total / jnp.maximum(sums[0], sizes.LEAST_SCALE) for total in sums[1:])
+        variance, (plays, paid) = jnp.nan_to_num(jnp.maximum(square - shift**2, 0)), by_arm.T
+        between = plays @ (paid / jnp.maximum(plays, sizes.LEAST_SCALE) - shift[-1]) ** 2
+        constancy = jnp.minimum(between / jnp.maximum(sums[0][-1] * variance[-1], sizes.LEAST_SCALE), 1)
+        return sums[0], median + unit * shift, jnp.nan_to_num(variance * unit * unit), low, high, constancy
+
+    def _limits(self, replay: Replay, count: Array) -> tuple[Array, Array]:
+        """Returns each column's rough median, and the distance from it beyond which a value is an outlier."""
+        size = min(sizes.ROWS_SAMPLED, replay.recent)
+        index, used = jnp.arange(size, dtype=jnp.int32), jnp.minimum(count, size)
+        ages = ((index + uniform_hash(index)) * jnp.maximum(count / size, 1)).astype(jnp.int32)
+        sample, middle = _table(replay.take(jnp.minimum(ages, count - 1))), sizes.ROWS_IN_MEDIAN // 2
+        median = jnp.sort(sample[jnp.arange(sizes.ROWS_IN_MEDIAN) * used // sizes.ROWS_IN_MEDIAN], axis=0)[middle]
+        distances = jnp.where((index < count)[:, None], jnp.abs(sample - median), 0).T
+        largest = jax.lax.top_k(distances, min(size, sizes.MOST_OUTLIERS))[0]
+        usual = largest[:, jnp.asarray(self.few + self.outliers * used).astype(jnp.int32)]
+        # A column that hardly ever leaves its median, such as rare clicks, reaches as far as its smallest departure.
+        usual = jnp.maximum(usual, jnp.min(largest, axis=1, where=largest > 0, initial=jnp.inf))
+        furthest = jnp.max(largest, axis=1, where=largest <= self.gap * usual[:, None], initial=0)
+        return median, self.gap * jnp.maximum(usual, furthest)
+
+
+def _table(rows: Rows) -> Array:
+    return jnp.concatenate([*(numbers for numbers, _ in numbers_by_part(rows.contexts)), rows.rewards[:, None]], axis=1)
