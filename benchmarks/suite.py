@@ -17,6 +17,7 @@ from neuralucb_jax.simulation.sweep import replaced
 ABLATIONS = {
     "the Kalman step": ("NeuralUCB", {"kalman": 0}),
     "the refit's Newton step": ("NeuralUCB", {"newton": 0}),
+    "the pull toward the first weights": ("NeuralUCB", {"anchoring": 0}),
     "the Polyak average": ("NeuralUCB", {"averaged_share": 0}),
     "the penalty for noise": ("NeuralUCB", {"calibration.noise_penalty": 0}),
     "its adaptive factor": ("NeuralUCB", {"calibration.adaptation": 0}),

@@ -55,7 +55,9 @@ def is_calibrated(agent):
 
 
 @pytest.mark.quick(
-    "[123]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)", "2-(neural-records|default-auto)", "1-(default-neural|skip-discount)"
+    "[123]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)",
+    "2-(neural-records|default-auto)",
+    "1-(default-neural|skip-discount)",
 )
 @pytest.mark.parametrize(
     ("version", "name"),

@@ -95,7 +95,7 @@ def test_what_an_optax_mask_freezes_stays_the_same_bit_for_bit(frozen):
     assert is_same["embeddings"][1] == (frozen == "Dense_0")
 
 
-SCHEDULE = optax.warmup_cosine_decay_schedule(0, 0.01, warmup_steps=20, decay_steps=300)
+SCHEDULE = optax.warmup_cosine_decay_schedule(0, 0.01, warmup_steps=8, decay_steps=120)
 
 
 @pytest.mark.quick("settings0")

@@ -187,7 +187,7 @@ def test_a_gradient_through_learning_is_refused_and_forward_mode_works():
         return agent.select(KEY, agent.update(agent.init(KEY, X), X, 0, reward), X).mean[0]
 
     for name in ("neural", "kernel-rbf"):
-        with pytest.raises(ValueError, match="Reverse-mode"):
+        with pytest.raises(ValueError, match=r"[Rr]everse-mode"):
             jax.eval_shape(jax.grad(learned), 1.0, AGENTS[name])
     assert jax.jacfwd(learned)(1.0, AGENTS["kernel-rbf"]) == pytest.approx(0.5)
     assert jax.grad(learned)(1.0, AGENTS["lin"]) == pytest.approx(X @ X / (1 + X @ X))

@@ -59,7 +59,9 @@ class Auto(TrainedAgent, kw_only=True):
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
         state, row, heads = self._network._start(key, blank, variables), row_of(blank), self._layout.num_heads
-        example = Features.in_blocks(regressors(row.zeros(1), heads, row.dtype)[:, None], jnp.zeros((1, 1), jnp.int32), heads)
+        example = Features.in_blocks(
+            regressors(row.zeros(1), heads, row.dtype)[:, None], jnp.zeros((1, 1), jnp.int32), heads
+        )
         z = RootCovariance.create(example, jnp.asarray(self.regularization), heads, is_rebuilt=True)
         ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5], row.dtype)
         own = AutoState(state._own, ridge, jnp.zeros(2, row.dtype), levels)

@@ -61,8 +61,8 @@ class Ensemble(NeuralUCB, kw_only=True):
         z = RootCovariance.create(Features.whole(jnp.zeros((1, 1, self.size), model.context.dtype)), jnp.float32(1))
         return z.replace(regularization=jnp.asarray(self.regularization))
 
-    def _first_trainer(self, key: Array, theta: Any, is_pretrained: bool) -> Any:
-        return jax.vmap(lambda own: self._descent.init(own, is_anchored=True))(theta)
+    def _first_trainer(self, key: Array, model: Any, theta: Any, is_pretrained: bool) -> Any:
+        return jax.vmap(lambda own: self._descent.init(own, anchor=own))(theta)
 
     def _minimise(
         self, state: State, model: Any, trainer: Any, theta: Any, moved: Any, num_steps: Any, resample: Any = None

@@ -48,9 +48,7 @@ def fit_tables(agent: Any, before: State, state: State) -> State:
     return state.replace(params={**state.params, TABLES: tables}, _own=own.replace(ids=counts))
 
 
-def refit(agent: Any, state: State) -> IdCounts:
-    """Measures each category's effect, and lets a discount fade the counts."""
-    own = state._own
-    rows = own.replay.take(own.replay.draw(jnp.arange(sizes.ROWS_JUDGED) / sizes.ROWS_JUDGED, agent.discount))
-    counts = own.ids.measured(agent._model(state), state.params, own.scales.features(rows.contexts))
-    return counts.replace(counts=optax.tree.scale(discount.weight(agent.discount, own.unfitted), counts.counts))
+def refit(agent: Any, state: State, inputs: Any) -> IdCounts:
+    """Measures each category's effect on some standardised rows, and lets a discount fade the counts."""
+    counts = state._own.ids.measured(agent._model(state), state.params, inputs)
+    return counts.replace(counts=optax.tree.scale(discount.weight(agent.discount, state._own.unfitted), counts.counts))

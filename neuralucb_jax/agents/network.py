@@ -74,7 +74,7 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         own = NetworkState(
             replay=Replay.create(self.buffer_size, row, has_sample=True, has_folds=model.has_tables),
             scales=Scales.create(row) if self.normalize else Scales(),
-            trainer=self._first_trainer(key, model.theta(params), variables is not None),
+            trainer=self._first_trainer(key, model, model.theta(params), variables is not None),
             errors=Errors.create(row.dtype) if self.normalize else None,
             correction=jnp.zeros_like(z.root[:, 0]) if is_rebuilt and not self._takes_gradients_at_start else None,
             ids=IdCounts.create(model) if model.has_tables else None,
@@ -139,8 +139,12 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         rows = rows._replace(contexts=scales.features(rows.contexts), rewards=scales.rewards.clipped(rows.rewards))
         return rows._replace(contexts=out_of_fold(state.params, rows)) if in_folds and rows.folds is not None else rows
 
-    def _first_trainer(self, key: Array, theta: Any, is_pretrained: bool) -> Any:
-        return self._descent.init(theta, is_pretrained)
+    def _first_trainer(self, key: Array, model: Model, theta: Any, is_pretrained: bool) -> Any:
+        if is_pretrained:
+            return self._descent.init(theta, anchor=theta)
+        (leaves, structure), (per_head, shared, _) = jax.tree.flatten(theta), model.last_layer
+        anchor = [(index not in per_head + shared) * self._tuning.anchoring * x for index, x in enumerate(leaves)]
+        return self._descent.init(theta, anchor=jax.tree.unflatten(structure, anchor))
 
     def _deviation(self, errors: Errors) -> Any:
         return self._tuning.calibration.deviation(errors, self._layout.num_heads)

@@ -2,7 +2,7 @@
 
     `_predict`   play the highest f(x; θ) + γ √(gᵀZ⁻¹g)
     `_learn`     Z ← Z + g gᵀ, by a Sherman–Morrison step whose gain also moves the last layer
-    `_descend`   θ ← a few gradient steps on Σ loss(f, r) + c‖θ‖²/2, every `train_every` rewards
+    `_descend`   θ ← a few gradient steps on Σ loss(f, r) + c‖θ − anchor‖²/2, every `train_every` rewards
 
 As the rows grow, `refit` computes the scales, the penalty c and Z anew from the replay buffer.
 """
@@ -51,7 +51,7 @@ class NeuralUCB(NetworkAgent):
             the penalty.
         optimizer: a function from the learning rate to an optax optimiser. By default Adam with b1 = 0.7.
         learning_rate: what `optimizer` is called with, or an optax schedule over the gradient steps that gives it.
-            None is 0.008.
+            None is 0.01.
         train_every: the observations between trainings.
         train_steps: the gradient steps in each training.
         batch_size: the rows in each step.
@@ -247,7 +247,7 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
         own = state._own.replace(replay=replay, errors=None, correction=None, unfaded=jnp.int32(0))
         return self._with_gamma(state.replace(covariance=z, _own=own))
 
-    def _first_trainer(self, key: Array, theta: Any, is_pretrained: bool) -> paper.PaperState:
+    def _first_trainer(self, key: Array, model: Model, theta: Any, is_pretrained: bool) -> paper.PaperState:
         return paper.PaperState(theta, jax.random.bits(jax.random.split(key)[1], (2,), jnp.uint32))
 
     def _learn(self, state: State, row: Rows, played: Any, valid: Array, later: Any) -> State:

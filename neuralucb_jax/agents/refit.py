@@ -6,9 +6,11 @@ Nothing has to track them in between, Z agrees with today's features, and a disc
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.agents import ids
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.covariances.root import normal_equations
@@ -26,13 +28,15 @@ def is_due(agent: Any, state: State) -> Array:
 def refit(agent: Any, state: State) -> State:
     """Refits the state of a `NeuralUCB`. A Z over all of θ stays as it is."""
     own, tuning = state._own, agent._tuning
+    spread_out = np.arange(sizes.ROWS_JUDGED, dtype=np.float32) / sizes.ROWS_JUDGED
+    inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, agent.discount)).contexts)
     if agent.normalize:
-        scales = tuning.scaling.fit(own.replay, agent.discount, agent._loss)
-        own = own.replace(
-            scales=scales, errors=tuning.calibration.refit(own.errors, own.scales.rewards, scales.rewards)
-        )
+        old, scales = own.scales.rewards, tuning.scaling.fit(own.replay, agent.discount, agent._loss)
+        means = jnp.maximum(old.origin + old.unit * agent._model(state).outputs(state.params, inputs), old.floor)
+        errors = tuning.calibration.refit(own.errors, old, scales.rewards, agent._loss.expected(means))
+        own = own.replace(scales=scales, errors=errors)
     own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, agent.discount))
-    own = own.replace(ids=own.ids and ids.refit(agent, state.replace(_own=own)), unfitted=jnp.zeros_like(own.unfitted))
+    own = own.replace(ids=own.ids and ids.refit(agent, state, inputs), unfitted=jnp.zeros_like(own.unfitted))
     state = state.replace(_own=own)
     return _with_last_layer(agent, state) if own.unfaded is None else state
 

@@ -28,6 +28,8 @@ class Tuning(Settings):
         averaged_share: θ is the Polyak average over about this share of the steps, which lowers its noise.
         kalman: the share of each Kalman step that moves the last layer.
         newton: the share of the way to the last layer's least-squares weights that a refit goes.
+        anchoring: the penalty pulls the hidden layers toward this share of their random first weights. At 0 they would
+            lose sight of any input that has not yet mattered, and a context that is new in it would get no bonus.
         newcomer: multiplies the width of an arm from `add_arms`, which missed the large γ of the first rounds.
     """
 
@@ -35,6 +37,7 @@ class Tuning(Settings):
     averaged_share: float = 0.08
     kalman: float = 1.0
     newton: float = 1.0
+    anchoring: float = 0.4
     newcomer: float = 6.0
     scaling: Scaling = Scaling()
     calibration: Calibration = Calibration()
@@ -78,7 +81,7 @@ class TrainedAgent(Agent, kw_only=True):
         self._check_steps()
 
     def _defaults(self) -> dict[str, float]:
-        return {"exploration": 0.3, "regularization": 1.0, "learning_rate": 0.008}
+        return {"exploration": 0.3, "regularization": 1.0, "learning_rate": 0.01}
 
     def _check_steps(self) -> None:
         if callable(self.learning_rate):

@@ -14,7 +14,6 @@ from neuralucb_jax.networks.inputs import ONE_HOT_SCALE, SMALL_CATEGORY
 from neuralucb_jax.training.regression import kept_widths
 
 
-
 def settings_now(saved: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
     """Returns the static settings as format 3 has them. `train_steps` has another default, and `Auto` more settings."""
     owners = [name.removesuffix("agent") for name, kind in saved.items() if kind in ("Auto", "Ensemble")]
@@ -98,7 +97,7 @@ class _Migration:
             old[f"errors/{n}"] for n in ("count", "variance", "signal", "noise", "factor")
         )
         self.put(f"{own}/errors/sums", _stack(1, variance, 0, signal) * count[..., None] / 3)
-        self.put(f"{own}/errors/factor", factor)
+        self.put(f"{own}/errors/levels", _stack(factor, variance * (1 - noise) / np.maximum(noise, 1e-6)))
         steadiness = np.minimum(noise**2 * factor, 1) * noise**16 * (kind != "Ensemble")  # it shortened each g
         return gamma / np.sqrt(1 + 7 * steadiness)
 
@@ -128,7 +127,9 @@ class _Migration:
         columns, rewards = (self.get(f"{own}/network/scales/{name}") for name in ("columns", "rewards"))
         center, slopes, spread = _scaler(old)
         heads = self.get(ridge.params).shape[-2]
-        changes = [_change_of_inputs(context, heads, center[i], slopes[i], *columns[i][:2]) for i in np.ndindex(gamma.shape)]
+        changes = [
+            _change_of_inputs(context, heads, center[i], slopes[i], *columns[i][:2]) for i in np.ndindex(gamma.shape)
+        ]
         change = np.reshape([matrix for matrix, _ in changes], gamma.shape + changes[0][0].shape)
         ratio, size = (spread / rewards[..., 1])[..., None, None], change.shape[-1]
         weights = ratio * self.get(ridge.params) @ change
@@ -173,7 +174,12 @@ def _scaler(old: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _change_of_inputs(
-    context: Structure, heads: int, old_center: np.ndarray, old_slopes: np.ndarray, center: np.ndarray, slopes: np.ndarray
+    context: Structure,
+    heads: int,
+    old_center: np.ndarray,
+    old_slopes: np.ndarray,
+    center: np.ndarray,
+    slopes: np.ndarray,
 ) -> tuple[np.ndarray, bool]:
     """Returns the matrix that turns the regression's new inputs into its old ones, and whether they all stay."""
     parts: dict[bool, list[np.ndarray]] = {field.is_shared: [] for field in context.fields}

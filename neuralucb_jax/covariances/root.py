@@ -109,7 +109,9 @@ class RootCovariance(struct.PyTreeNode):
 
         def inverse_root(z: Array) -> tuple[Array, Array]:
             # Without that much more on its diagonal, the rounding of the sum could make the matrix indefinite.
-            return _by_cholesky(jnp.asarray(identity), z * (1 + sizes.LEAST_RIDGE_ROUNDINGS * np.finfo(z.dtype).eps * identity))
+            return _by_cholesky(
+                jnp.asarray(identity), z * (1 + sizes.LEAST_RIDGE_ROUNDINGS * np.finfo(z.dtype).eps * identity)
+            )
 
         # Batched LAPACK calls side by side can deadlock jaxlib 0.10.2, so a CPU takes one matrix at a time.
         in_turn = functools.partial(lax.map, jax.custom_batching.sequential_vmap(inverse_root))

@@ -15,22 +15,30 @@ from neuralucb_jax._core.trees import vector
 from neuralucb_jax.training.scaling import RewardScale
 
 
-@saved_as(sums="sums", factor="factor")
+@saved_as(sums="sums", levels="levels")
 class Errors(struct.PyTreeNode):
     """Of the rows before they were learned from, with u for the predicted standard reward and e for its error."""
 
     sums: Array  # [4], the fading sums of 1, e², e·u and u²
-    factor: Array  # k, which multiplies the penalty
+    levels: Array  # [2], which a refit sets: the penalty's factor k, and the variance of u over contexts and all arms
 
     @classmethod
     def create(cls, dtype: Any) -> Self:
         """Returns the state before any data."""
-        return cls(jnp.zeros(4, dtype), jnp.ones((), dtype))
+        return cls(jnp.zeros(4, dtype), jnp.array([1, 0], dtype))
 
     @property
     def noise(self) -> Array:
         """σ, the root mean square of e. It is 1 while the network explains nothing."""
         return jnp.sqrt(jnp.clip((self.sums[1] + 1) / (self.sums[0] + 1), 1e-4, 1))
+
+    @property
+    def noise_share(self) -> Array:
+        """ρ, which is σ² as a share of itself plus the variance of the predictions.
+
+        An agent that is nearly always right has a small ρ, though it cannot foresee its rare mistakes and σ is near 1.
+        """
+        return self.noise**2 / (self.noise**2 + self.levels[1])
 
 
 def faded_sums(sums: Array, terms: list[Any], valid: Array, num_rows: Array) -> Array:
@@ -51,7 +59,7 @@ class Calibration(Settings):
         penalty: times λ, the penalty for rewards without noise.
         noise_penalty: the penalty grows by this times k √(n d), as the chance correlation between the noise and a unit
             does whose inputs have the summed variance d.
-        noise_power: and times this power of σ, which spares a network that explains much.
+        noise_power: and times this power of ρ, which spares a network that explains much.
         adaptation: how far log k rises at a refit, for each standard error by which the errors oppose the predictions.
         persistence: the share of log k that a refit keeps, since a network that is held flat shows no errors that
             would free it.
@@ -67,13 +75,13 @@ class Calibration(Settings):
         constancy: that allowance is multiplied by this power of the share of the variance that the arm explains.
     """
 
-    penalty: float = 0.5
-    noise_penalty: float = 0.014
-    noise_power: float = 3.0
+    penalty: float = 1.5
+    noise_penalty: float = 0.013
+    noise_power: float = 1.0
     adaptation: float = 0.25
-    persistence: float = 0.9
-    largest_factor: float = 20.0
-    narrowing: float = 2.5
+    persistence: float = 0.93
+    largest_factor: float = 60.0
+    narrowing: float = 2.0
     optimism: float = 1.7
     arm_power: float = 0.15
     search: float = 5.0
@@ -90,18 +98,23 @@ class Calibration(Settings):
         counts = valid & (scale.has_varied | (reward != scale.center))
         return errors.replace(sums=faded_sums(errors.sums, [1, e**2, e * u, u**2], counts, num_rows))
 
-    def refit(self, errors: Errors, old: RewardScale, new: RewardScale) -> Errors:
-        """Follows the new scales, and sets k."""
+    def refit(self, errors: Errors, old: RewardScale, new: RewardScale, expected: Array) -> Errors:
+        """Follows the new scales, and sets the levels, given the `expected` rewards [rows, heads] of some rows."""
         sums = errors.sums * old.has_varied
         count, squares, products, signal = sums
         score = products * jax.lax.rsqrt(squares * signal / (count + 1) + sizes.LEAST_SCALE)
-        factor = errors.factor**self.persistence * jnp.exp(-self.adaptation * jnp.clip(score, -3, 3))
+        factor = errors.levels[0] ** self.persistence * jnp.exp(-self.adaptation * jnp.clip(score, -3, 3))
         sums = jnp.where(np.arange(4) > 0, in_new_units(sums, old, new), sums)
-        return Errors(sums, jnp.clip(factor, 1, self.largest_factor).astype(sums.dtype))
+        return Errors(
+            sums,
+            vector(jnp.clip(factor, 1, self.largest_factor), jnp.nan_to_num(jnp.var(expected / new.spread))).astype(
+                sums.dtype
+            ),
+        )
 
     def penalty_on(self, errors: Errors, regularization: Array, num_rows: Array, energy: Array) -> Array:
         """Returns the c with which c‖θ‖²/2 is added to the summed loss of standard rewards."""
-        chance = errors.factor * errors.noise**self.noise_power * jnp.sqrt(num_rows * energy)
+        chance = errors.levels[0] * errors.noise_share**self.noise_power * jnp.sqrt(num_rows * energy)
         return self.penalty * regularization + self.noise_penalty * chance
 
     def deviation(self, errors: Errors, num_heads: int) -> Array:

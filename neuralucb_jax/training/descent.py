@@ -22,7 +22,7 @@ class DescentState(struct.PyTreeNode):
 
     optimizer: Any
     offset: Any  # the optimiser's last iterate less θ, so that a θ which the user replaces is where training goes on
-    anchor: Any  # toward which the penalty pulls: a pretrained θ, or else 0
+    anchor: Any  # toward which the penalty pulls
     steps: Array
 
 
@@ -32,7 +32,7 @@ class Descent(NamedTuple):
     optimizer: Callable[[Any], optax.GradientTransformation]
     learning_rate: Any  # a number or a schedule
 
-    def init(self, theta: Any, is_anchored: bool) -> DescentState:
+    def init(self, theta: Any, anchor: Any) -> DescentState:
         """Returns the state before any step."""
         optimizer = self._at(jnp.int32(0), theta).init(theta)
         if callable(self.learning_rate) and optax.tree.get_all_with_path(optimizer, "hyperparams"):
@@ -40,8 +40,7 @@ class Descent(NamedTuple):
                 "optax.inject_hyperparams would keep the schedule's first rate for good. "
                 "Leave it out, or give it the schedule inside `optimizer`."
             )
-        zeros = optax.tree.zeros_like(theta)
-        return DescentState(optimizer, zeros, theta if is_anchored else zeros, jnp.int32(0))
+        return DescentState(optimizer, optax.tree.zeros_like(theta), anchor, jnp.int32(0))
 
     def run(
         self,
