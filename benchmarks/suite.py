@@ -52,7 +52,7 @@ def ratios(ours, theirs):
 
 def main(options):
     path, results = options.suite.resolve(), common.Results(options.out / f"{options.suite.stem}.json")
-    tasks = {task: options.times * fewest for task, (*_, fewest) in draws.suite_in(path).items()}
+    tasks = {task: max(options.times * fewest, 2) for task, (*_, fewest) in draws.suite_in(path).items()}
     tasks = {task: range(count) for task, count in tasks.items() if task in (options.tasks or tasks)}
     release = functools.cache(lambda: common.installed(options.against, options.out))
 

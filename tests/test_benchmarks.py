@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from benchmarks import coat, common, peers, regret, rivals
+from benchmarks import coat, common, peers, regret, rivals, suite
 from benchmarks.baselines import GLMUCB
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
@@ -56,6 +56,17 @@ def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):
     first = capsys.readouterr()
     regret.main(arguments)
     assert "digits, LinUCB" in first.err and capsys.readouterr() == (first.out, "")
+
+
+def test_a_suites_score_is_the_geometric_mean_of_the_ratios_of_mean_regrets():
+    theirs = {"a": np.array([1.0, 3.0]), "b": np.array([10.0, 10.0])}
+    each, score, error = suite.ratios({"a": 2 * theirs["a"], "b": np.array([70.0, 90.0])}, theirs)
+    assert (each, score, error) == ({"a": 2, "b": 8}, pytest.approx(4), pytest.approx(4 * (10 / 80) / 2))
+
+
+def test_each_ablation_changes_a_tuned_number():
+    whole = suite.tuned(nj.Auto(), {})
+    assert all(suite.tuned(nj.Auto(), changes) != whole for _, changes in suite.ABLATIONS.values())
 
 
 def test_coat_offers_each_user_the_items_that_they_rated(tmp_path):

@@ -128,7 +128,7 @@ def test_update_batch_trains_as_often_as_fell_due_up_to_32_times():
     agent, start = AGENTS["neural"], trained(AGENTS["neural"], 0)
     for rows, trainings in ((13, 3), (400, 32)):
         state = agent.update_batch(start, *feedback(agent, 400), np.arange(400) < rows)
-        assert state._own.trainer.steps == trainings * agent.train_steps
+        assert state._own.trainer.tree.steps == trainings * agent.train_steps
 
 
 @pytest.mark.parametrize("learning_rate", [1e3, 1e30])

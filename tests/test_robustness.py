@@ -85,8 +85,8 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
     env = nj.envs.Table(*map(np.float32, (x, rates, rng.random(rates.shape) < rates)), shuffle=False)
     state, trace = nj.rollout(jax.random.key(seed), AGENT, env, ROUNDS)
     assert np.mean(trace.actions[-2000:] == 2) > 0.7
-    noisy, clean = (AGENT.diagnose(own)["penalty"] for own in (state, played(None, seed)[0]))
-    assert noisy > 2 * clean
+    noisy, clean = (own._own.errors.noise_share for own in (state, played(None, seed)[0]))
+    assert noisy > 0.9 and clean < 0.25
 
 
 @pytest.mark.slow

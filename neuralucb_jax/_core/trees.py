@@ -61,5 +61,7 @@ def num_bytes(tree: Any) -> int:
 
 def vector(*scalars: Any) -> Array:
     """Stacks a few scalars in a way that the compiler fuses with the work before and after it."""
-    index = np.arange(len(scalars))
-    return functools.reduce(lambda rest, place: jnp.where(index == place, scalars[place], rest), range(len(scalars)), 0)
+    result: Any = 0
+    for place, scalar in enumerate(scalars):
+        result = jnp.where(np.arange(len(scalars)) == place, scalar, result)
+    return result

@@ -44,18 +44,18 @@ class Auto(TrainedAgent, kw_only=True):
     settings of `Agent`, and those of `NeuralUCB` but `covariance` and `normalize` for its network.
 
     Args:
-        exploration: multiplies both members' usual bonus. None is 1.
+        exploration: multiplies both members' usual bonus.
     """
 
     _kind = "Auto"
+
+    exploration: float = 1.0
+    regularization: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.normalize:
             raise ValueError("Auto always standardises its inputs. For normalize=False, use NeuralUCB.")
-
-    def _defaults(self) -> dict[str, float]:
-        return super()._defaults() | {"exploration": 1.0}
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
         state, row, heads = self._network._start(key, blank, variables), row_of(blank), self._layout.num_heads
@@ -126,8 +126,8 @@ class Auto(TrainedAgent, kw_only=True):
             return *equations, sums[2] + jnp.sum(weights * y**2)
 
         zeros = jnp.zeros_like(z.root), jnp.zeros_like(state.params[0]), jnp.zeros_like(state.gamma)
-        sums = own.network.replay.reduce(add, zeros, self.discount)
-        z, weights, ridge, noise = self._tuning.regression.fit(z, own.ridge, *sums)
+        gram, moments, squares = own.network.replay.reduce(add, zeros, self.discount)
+        z, weights, ridge, noise = self._tuning.regression.fit(z, own.ridge, gram, moments, squares, bool(self.radius))
         return _outer(_inner(state), weights, z, own.replace(ridge=ridge, levels=own.levels.at[0].set(noise)))
 
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
@@ -153,8 +153,9 @@ class Auto(TrainedAgent, kw_only=True):
 
     @property
     def _network(self) -> NeuralUCB:
-        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainedAgent)}
-        usual = NeuralUCB(**settings | {"exploration": None})
+        settings: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainedAgent)}
+        del settings["exploration"]
+        usual = NeuralUCB(**settings)
         return usual.replace(exploration=self.exploration * usual.exploration)
 
 

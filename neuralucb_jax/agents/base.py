@@ -85,8 +85,10 @@ class Agent(Settings):
         self = inputs.in_dtype(self, row.dtype)
         if variables is not None and not self._has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
-        counts, monitor = [jnp.zeros((), jnp.int32)] * 3, Monitor.create(self.num_arms, row.dtype)
-        blank = State(None, None, jnp.ones((), row.dtype), *counts, None, monitor, inputs.signature_for(self, row))
+        zero, monitor = jnp.zeros((), jnp.int32), Monitor.create(self.num_arms, row.dtype)
+        blank = State(
+            None, None, jnp.ones((), row.dtype), zero, zero, zero, None, monitor, inputs.signature_for(self, row)
+        )
         return self._start(key, blank, variables)
 
     @compiled

@@ -10,6 +10,7 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.packing import Packed, packed_like, unpacked
 from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax.agents.state import State, row_of
 from neuralucb_jax.agents.trained import TrainedAgent
@@ -44,7 +45,7 @@ class NetworkState(struct.PyTreeNode):
 
     replay: Replay
     scales: Scales
-    trainer: Any
+    trainer: Packed
     errors: Any
     correction: Any  # [heads, n], the Kalman steps on the last layer since the last training, which folds them into θ
     ids: Any
@@ -74,7 +75,7 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         own = NetworkState(
             replay=Replay.create(self.buffer_size, row, has_sample=True, has_folds=model.has_tables),
             scales=Scales.create(row) if self.normalize else Scales(),
-            trainer=self._first_trainer(key, model, model.theta(params), variables is not None),
+            trainer=Packed.of(self._first_trainer(key, model, model.theta(params), variables is not None), row.dtype),
             errors=Errors.create(row.dtype) if self.normalize else None,
             correction=jnp.zeros_like(z.root[:, 0]) if is_rebuilt and not self._takes_gradients_at_start else None,
             ids=IdCounts.create(model) if model.has_tables else None,
@@ -175,7 +176,8 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         return self.replace(network=sized_for(self.network, state.params))
 
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
-        params, own = change.resized((state.params, state._own), (like.params, like._own))
+        params, own = change.resized((state.params, unpacked(state._own)), (like.params, unpacked(like._own)))
+        own = packed_like(like._own, own)
         counts, replay = change.resized(state._own.ids, like._own.ids, 0), state._own.replay.with_arms(change)
         widening = {"widening": self._tuning.newcomer} if own.unfaded is None else {}
         z = state.covariance.with_arms(change, like.covariance, **widening)

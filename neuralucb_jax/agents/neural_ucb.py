@@ -158,8 +158,8 @@ class NeuralUCB(NetworkAgent):
         own, model = state._own, self._model(state)
         theta = model.theta(state.params)
         moved = theta if own.correction is None else model.with_heads_moved(theta, own.correction)
-        trained, trainer, diverged = self._minimise(state, model, own.trainer, theta, moved, num_steps)
-        theta, trainer = tree_where(is_due & ~diverged, (trained, trainer), (theta, own.trainer))
+        trained, trainer, diverged = self._minimise(state, model, own.trainer.tree, theta, moved, num_steps)
+        theta, trainer = tree_where(is_due & ~diverged, (trained, own.trainer.holding(trainer)), (theta, own.trainer))
         own = own.replace(trainer=trainer, correction=jax.tree.map(lambda x: jnp.where(is_due, 0, x), own.correction))
         counted = saturating_add(state.num_diverged, is_due & diverged)
         new = state.replace(params=model.with_theta(state.params, theta), num_diverged=counted, _own=own)
@@ -172,7 +172,7 @@ class NeuralUCB(NetworkAgent):
     ) -> tuple[Any, Any, Array]:
         """Returns θ, the trainer's state and whether it diverged. `resample` may weigh the rows by their ages."""
         replay, scale = state._own.replay, state._own.scales.rewards
-        first = (replay.count * 1009 + jnp.min(state._own.trainer.steps)) * self.batch_size
+        first = (replay.count * 1009 + jnp.min(state._own.trainer.tree.steps)) * self.batch_size
         places = np.arange(self.batch_size, dtype=np.int32)
 
         def loss(theta: Any, step: Array) -> Array:
@@ -181,7 +181,7 @@ class NeuralUCB(NetworkAgent):
             f = model.predict(model.with_theta(state.params, theta), rows.contexts, rows.heads(model.num_outputs))
             losses = self._loss.function(scale.origin + scale.unit * f[:, 0], rows.rewards, scale.unit)
             losses *= 1 if resample is None else resample(ages).astype(losses.dtype)
-            return weights @ losses / jnp.maximum(weights @ np.ones(len(weights), weights.dtype), sizes.LEAST_SCALE)
+            return jnp.vdot(weights / jnp.maximum(jnp.sum(weights), sizes.LEAST_SCALE), losses)
 
         n = replay.num_rows(self.discount)
         averaged = self._tuning.averaged_share * jnp.minimum(trainer.steps, n * self.train_steps / self.train_every)

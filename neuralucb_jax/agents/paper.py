@@ -30,7 +30,7 @@ class PaperState(struct.PyTreeNode):
 
 def retrain(agent: Any, old: State, num_steps: Any) -> State:
     """Trains from θ₀. A training that diverges is undone and counted."""
-    own, model, trainer = old._own, agent._model(old), old._own.trainer
+    own, model, trainer = old._own, agent._model(old), old._own.trainer.tree
     scales = agent._tuning.scaling.fit(own.replay, agent.discount, agent._loss) if agent.normalize else own.scales
     state, replay, n = old.replace(_own=own.replace(scales=scales)), own.replay, own.replay.num_rows(agent.discount)
     rate, scale = _step_size(agent, n, state.covariance.regularization)
@@ -62,7 +62,7 @@ def retrain(agent: Any, old: State, num_steps: Any) -> State:
     before, after = (jnp.mean(_losses(agent, state, model, x, judged)) for x in (model.theta(old.params), theta))
     diverged = ~all_finite((theta, after)) | (after > sizes.DIVERGENCE * (1 + before))
     state = tree_where(diverged, old, state.replace(params=model.with_theta(old.params, theta)))
-    own = state._own.replace(trainer=trainer.replace(key=trainer.key + jnp.uint32([1, 0])))
+    own = state._own.replace(trainer=own.trainer.holding(trainer.replace(key=trainer.key + jnp.uint32([1, 0]))))
     return agent._with_gamma(state.replace(num_diverged=saturating_add(state.num_diverged, diverged), _own=own))
 
 

@@ -20,7 +20,7 @@ class Block(NamedTuple):
     keys: Array
     contexts: Any
     rewards: Array  # [rounds, arms]
-    masks: Array  # [rounds, arms]
+    masks: Any  # [rounds, arms]
 
 
 def has_own_methods(agent: Any) -> bool:

@@ -28,6 +28,7 @@ def is_due(agent: Any, state: State) -> Array:
 def refit(agent: Any, state: State) -> State:
     """Refits the state of a `NeuralUCB`. A Z over all of θ stays as it is."""
     own, tuning = state._own, agent._tuning
+    own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, agent.discount))
     spread_out = np.arange(sizes.ROWS_JUDGED, dtype=np.float32) / sizes.ROWS_JUDGED
     inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, agent.discount)).contexts)
     if agent.normalize:
@@ -35,7 +36,6 @@ def refit(agent: Any, state: State) -> State:
         means = jnp.maximum(old.origin + old.unit * agent._model(state).outputs(state.params, inputs), old.floor)
         errors = tuning.calibration.refit(own.errors, old, scales.rewards, agent._loss.expected(means))
         own = own.replace(scales=scales, errors=errors)
-    own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, agent.discount))
     own = own.replace(ids=own.ids and ids.refit(agent, state, inputs), unfitted=jnp.zeros_like(own.unfitted))
     state = state.replace(_own=own)
     return _with_last_layer(agent, state) if own.unfaded is None else state
@@ -54,8 +54,10 @@ def _with_last_layer(agent: Any, state: State) -> State:
 
     gram, slope = own.replay.reduce(add, (jnp.zeros_like(z.root), jnp.zeros_like(z.root[:, 0])), agent.discount)
     penalty = agent._penalty(state)
-    z = z.rebuilt(gram, penalty * (agent._tuning.calibration.narrowing if agent.normalize else 1))
+    z = z.rebuilt(gram, penalty * (agent._tuning.calibration.narrowing if agent.normalize else 1), bool(agent.radius))
     if own.correction is not None:
-        step = z.solve(slope - penalty * model.heads_of(optax.tree.sub(model.theta(state.params), own.trainer.anchor)))
+        step = z.solve(
+            slope - penalty * model.heads_of(optax.tree.sub(model.theta(state.params), own.trainer.tree.anchor))
+        )
         own = own.replace(correction=own.correction + agent._tuning.newton * (step - own.correction))
     return state.replace(covariance=z, _own=own)

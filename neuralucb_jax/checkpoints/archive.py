@@ -13,6 +13,7 @@ import numpy as np
 
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
+from neuralucb_jax._core.packing import packed_like, unpacked
 from neuralucb_jax._core.settings import UNSET, differences
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.checkpoints import format_1, format_2, rebuilding
@@ -37,7 +38,7 @@ def write(
     path: str | os.PathLike[str], state: Any, extra: dict[str, Any], is_left_out: Callable[[str], bool] = _never
 ) -> None:
     """Does as `save` does, with `extra` entries in the header, and without the arrays that `is_left_out` names."""
-    leaves = {name: leaf for name, leaf in _named_leaves(state).items() if not is_left_out(name)}
+    leaves = {name: leaf for name, leaf in _named_leaves(unpacked(state)).items() if not is_left_out(name)}
     header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves), **extra}
     header["written_by"] = {name: sys.modules[name].__version__ for name in _WRITERS}
     arrays: dict[str, Any] = {str(index): as_plain(leaf) for index, leaf in enumerate(leaves.values())}
@@ -73,7 +74,7 @@ def restore(
     saved = header["settings"] if version == VERSION else format_2.settings_now(header["settings"], settings)
     _check_settings(path, {**header, "settings": saved}, settings)
     kept, like = _named_leaves(like), rebuilding.with_saved_widths(like, arrays)
-    every = _named_leaves(like)
+    every = _named_leaves(plain := unpacked(like))
     for name, node in named_nodes(like):  # a Python number has no width of its own, so it takes the saved one
         if type(node) in (int, float) and name in arrays and arrays[name].layout.startswith(type(node).__name__):
             every[name] = every[name].astype(arrays[name].array.dtype)
@@ -101,7 +102,7 @@ def restore(
         kept[name] if is_outdated(name) or is_left_out(name) else _from_plain(contents.arrays[name].array, leaf)
         for name, leaf in every.items()
     ]
-    return rebuilding.with_z_rebuilt(jax.tree.unflatten(jax.tree.structure(like), found), outdated)
+    return rebuilding.with_z_rebuilt(packed_like(like, jax.tree.unflatten(jax.tree.structure(plain), found)), outdated)
 
 
 def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settings: dict[str, str]) -> None:

@@ -197,7 +197,8 @@ def _change_of_inputs(
     else:
         arms = min(widths[1], max(1_024 // (1 + widths[0]), 64) - 1)
         widths = [min(widths[0], 1_024 // (1 + arms) - 1), arms]
-    matrices, is_whole, start = [], True, 0
+    matrices: list[Any] = []
+    is_whole, start = True, 0
     for side, width, kept in zip(sides, widths, kept_widths([1 + side.shape[1] for side in sides], heads), strict=True):
         both = min(width, kept - 1)
         (new_center, new_slope), at = side[:, :both], slice(start, start + both)

@@ -72,7 +72,7 @@ class RootCovariance(struct.PyTreeNode):
         """Does `add` by Sherman–Morrison, in Potter's form: R becomes (I − c v vᵀ/(1 + v·v)) R.
 
         Also returns the Kalman gain [blocks, n], which is the new Z⁻¹g. Weights that move by it times their error stay
-        the ridge regression's. Unless it `keeps_log_det`, that is left until Z is `rebuilt`.
+        the ridge regression's. Only a `radius` needs it to keep log det up to date.
         """
         block = 0 if len(self.root) == 1 else features.blocks[0, 0]
         v, whole = jnp.where(valid, features.whitened[0], 0), (self.root, self.residue)
@@ -83,9 +83,9 @@ class RootCovariance(struct.PyTreeNode):
         root, residue = put(
             whole, block, (root + step, None) if residue is None else compensated_add(root, residue, step)
         )
-        log_det = (
-            vector(*compensated_add(*self.log_det_sum, jnp.log1p(variance))) if keeps_log_det else self.log_det_sum
-        )
+        log_det = self.log_det_sum
+        if keeps_log_det:
+            log_det = vector(*compensated_add(log_det[0], log_det[1], jnp.log1p(variance)))
         gains = jnp.where(jnp.arange(len(root))[:, None] == block, gain, 0)
         return self.replace(root=root, residue=residue, log_det_sum=log_det), gains
 
@@ -103,7 +103,7 @@ class RootCovariance(struct.PyTreeNode):
         self = repeat((kept < 1) & is_slight, functools.partial(fade, True), self)
         return repeat(~is_slight, functools.partial(fade, False), self)
 
-    def rebuilt(self, gram: Array, ridge: Array) -> Self:
+    def rebuilt(self, gram: Array, ridge: Array, keeps_log_det: bool = True) -> Self:
         """Returns Z = gram + diag(ridge), given Σ g gᵀ [blocks, n, n] and one λ, or one for each of the n columns."""
         identity = np.eye(gram.shape[-1], dtype=gram.dtype)
 
@@ -117,7 +117,7 @@ class RootCovariance(struct.PyTreeNode):
         in_turn = functools.partial(lax.map, jax.custom_batching.sequential_vmap(inverse_root))
         root, log_dets = lax.platform_dependent(gram + identity * ridge, cpu=in_turn, default=jax.vmap(inverse_root))
         log_det = jnp.sum(log_dets - jnp.sum(jnp.log(ridge) * jnp.ones(len(identity), gram.dtype)))
-        return self._with_root(root, jnp.maximum(log_det, 0))
+        return self._with_root(root, jnp.maximum(log_det, 0) if keeps_log_det else self.log_det)
 
     def with_arms(self, change: ArmChange, like: Self, widening: Any = 1.0) -> Self:
         """A new arm's width is the prior's times `widening`."""
@@ -167,7 +167,7 @@ def normal_equations(sums: tuple[Array, Array], vectors: Array, blocks: Array, w
 
 def _by_cholesky(root: Array, middle: Array) -> tuple[Array, Array]:
     """Returns L⁻¹ root for the Cholesky factor L of `middle`, and that matrix's log det."""
-    factor = jnp.linalg.cholesky(middle)
+    factor = lax.linalg.cholesky(middle, symmetrize_input=False)
     shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)))
     return jax.scipy.linalg.solve_triangular(factor, root, lower=True), shrinkage
 

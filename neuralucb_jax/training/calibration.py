@@ -105,12 +105,8 @@ class Calibration(Settings):
         score = products * jax.lax.rsqrt(squares * signal / (count + 1) + sizes.LEAST_SCALE)
         factor = errors.levels[0] ** self.persistence * jnp.exp(-self.adaptation * jnp.clip(score, -3, 3))
         sums = jnp.where(np.arange(4) > 0, in_new_units(sums, old, new), sums)
-        return Errors(
-            sums,
-            vector(jnp.clip(factor, 1, self.largest_factor), jnp.nan_to_num(jnp.var(expected / new.spread))).astype(
-                sums.dtype
-            ),
-        )
+        levels = vector(jnp.clip(factor, 1, self.largest_factor), jnp.nan_to_num(jnp.var(expected / new.spread)))
+        return Errors(sums, levels.astype(sums.dtype))
 
     def penalty_on(self, errors: Errors, regularization: Array, num_rows: Array, energy: Array) -> Array:
         """Returns the c with which c‖θ‖²/2 is added to the summed loss of standard rewards."""

@@ -64,14 +64,14 @@ class Descent(NamedTuple):
             averaged_steps: the length of the Polyak average.
         """
 
-        def objective(theta: Any, index: Array) -> Array:
-            return loss(theta, index) + penalty * optax.tree.norm(optax.tree.sub(theta, state.anchor), squared=True) / 2
+        def pull(theta: Any) -> Array:
+            return penalty * optax.tree.norm(optax.tree.sub(theta, state.anchor), squared=True) / 2
 
         def step(index: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             iterate, optimizer_state, first = carry
             plain, slope = jax.value_and_grad(loss)(iterate, index)
             slope = optax.tree.add_scale(slope, penalty, optax.tree.sub(iterate, state.anchor))
-            extras = {"value": objective(iterate, index), "grad": slope, "value_fn": lambda x: objective(x, index)}
+            extras = {"value": plain + pull(iterate), "grad": slope, "value_fn": lambda x: loss(x, index) + pull(x)}
             optimizer = self._at(state.steps + index.astype(jnp.int32), theta)
             updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
             return optax.apply_updates(iterate, updates), optimizer_state, jnp.where(index == 0, plain, first)

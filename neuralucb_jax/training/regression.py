@@ -60,14 +60,14 @@ class Regression(Settings):
     even_rows: float = 3.0
 
     def fit(
-        self, z: RootCovariance, ridge: Array, gram: Array, moments: Array, squares: Array
+        self, z: RootCovariance, ridge: Array, gram: Array, moments: Array, squares: Array, keeps_log_det: bool
     ) -> tuple[RootCovariance, Array, Array, Array]:
         """Returns Z, the weights, the next λ [n] and the noise, given the last λ, Σ u uᵀ, Σ u y and Σ y²."""
         rows = jnp.sum(gram[:, 0, 0])
 
         def step(_: Array, last: tuple[Any, ...]) -> tuple[Any, ...]:
             ridge = z.regularization * last[2]
-            solved = z.rebuilt(gram, ridge)
+            solved = z.rebuilt(gram, ridge, keeps_log_det)
             weights = solved.solve(moments)
             used = jnp.maximum(jnp.sum(1 - ridge * jnp.sum(solved.root**2, axis=1), axis=0), 0)  # fixed by the data
             size = jnp.sum(weights**2, axis=0)

@@ -117,7 +117,7 @@ class Scaling(Settings):
         median, limit = self._limits(replay, count)
         unit = jnp.where(jnp.isfinite(limit) & (limit > sizes.LEAST_SCALE), limit, 1)  # so no square overflows
 
-        def add(totals: tuple[Array, ...], rows: Rows, weights: Array) -> tuple[Array, ...]:
+        def add(totals: Any, rows: Rows, weights: Array) -> Any:
             values = _table(rows)
             weights = jnp.where(jnp.abs(values - median) <= limit, weights[:, None], 0)
             values = jnp.where(weights > 0, values, median)
