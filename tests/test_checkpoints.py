@@ -13,6 +13,7 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
+from neuralucb_jax.agents.blend import TEMPERATURE
 from neuralucb_jax.checkpoints.archive import VERSION, read
 from tests.helpers import (
     AGENTS,
@@ -71,15 +72,19 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     state = nj.load(unpacked(name, tmp_path, version), like=jax.eval_shape(agent.init, KEY, context))
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
+    if (version, name) == (2, "default-blend"):  # its weights lagged behind its errors, which now set them at once
+        weights, own = read(unpacked(name, tmp_path, 2))[1]["mean/record/weights"].array, state._own
+        errors = own.errors.min() * (1 + TEMPERATURE * np.log(weights.max() / weights) / own.total)
+        before = agent.select(KEY, state.replace(_own=own.replace(errors=errors)), context)
     assert_close(before.mean.tolist(), expected["mean"])
     if version == 1 and name.startswith("skip"):  # its Z is rebuilt for both branches, from its rows
         contexts, actions, _ = feedback(agent, rounds)
         every = np.asarray(jax.vmap(agent.gradients, (None, 0))(state, np.stack([*contexts, context])), float)
-        g, z = every[np.arange(rounds), actions], agent.regularization * np.eye(9 + 5)
+        g, z = every[np.arange(rounds), actions], state.covariance.regularization * np.eye(9 + 5)
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
     elif version < VERSION and is_calibrated(agent):  # its default exploration may have changed
-        ratios = np.asarray(before.bonus) / expected["bonus"]
+        ratios = np.add(before.bonus, 1e-6) / np.add(expected["bonus"], 1e-6)
         assert ((ratios > 0.4) & (ratios < 3)).all()
         if agent.num_arms and getattr(agent, "loss", None) == "squared" and not hasattr(agent, "form"):
             assert_close(ratios, ratios[0], 0.01)  # all arms share one factor, so Z must be the same

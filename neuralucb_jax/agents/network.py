@@ -1,5 +1,6 @@
 """The state of a network that is trained, and the parts that an agent's settings choose for it."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import jax
@@ -90,7 +91,9 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         own, regularization, scale = state._own, state.covariance.regularization, state._own.scales.rewards
         if own.errors is None:
             return regularization
-        energy = 1 + jnp.sum(own.scales.columns[2]) + len(row_of(state).categories)
+        variances, fan_in = own.scales.columns[2], max(math.prod(x.shape[:-1]) for x in jax.tree.leaves(state.params))
+        seen = min(fan_in / max(len(variances), 1), 1)  # a unit of a convolution sees only some of the columns
+        energy = 1 + seen * jnp.sum(variances) + len(row_of(state).categories)
         c = self._tuning.calibration.penalty_on(own.errors, regularization, own.replay.num_rows(self.discount), energy)
         return c * scale.spread / scale.unit
 

@@ -251,7 +251,8 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
         return paper.PaperState(theta, jax.random.bits(jax.random.split(key)[1], (2,), jnp.uint32))
 
     def _learn(self, state: State, row: Rows, played: Any, valid: Array, later: Any) -> State:
-        return self._with_gamma(super()._learn(state, row, played, valid, later))
+        state = super()._learn(state, row, played, valid, later)
+        return state.replace(gamma=jnp.where(valid, self._with_gamma(state).gamma, state.gamma))
 
     def _train(self, state: State, is_due: Array, num_steps: Array | None = None) -> State:
         if num_steps is None and self.train_steps == 0:

@@ -57,9 +57,8 @@ class Calibration(Settings):
 
     Args:
         penalty: times λ, the penalty for rewards without noise.
-        noise_penalty: the penalty grows by this times k √(n d), as the chance correlation between the noise and a unit
-            does whose inputs have the summed variance d.
-        noise_power: and times this power of ρ, which spares a network that explains much.
+        noise_penalty: the penalty grows by this times ρ k^ρ √(n d). The root is the chance correlation between the
+            noise and a unit whose inputs have the summed variance d, and ρ spares a network that explains much.
         adaptation: how far log k rises at a refit, for each standard error by which the errors oppose the predictions.
         persistence: the share of log k that a refit keeps, since a network that is held flat shows no errors that
             would free it.
@@ -77,7 +76,6 @@ class Calibration(Settings):
 
     penalty: float = 1.5
     noise_penalty: float = 0.013
-    noise_power: float = 1.0
     adaptation: float = 0.25
     persistence: float = 0.93
     largest_factor: float = 60.0
@@ -110,7 +108,8 @@ class Calibration(Settings):
 
     def penalty_on(self, errors: Errors, regularization: Array, num_rows: Array, energy: Array) -> Array:
         """Returns the c with which c‖θ‖²/2 is added to the summed loss of standard rewards."""
-        chance = errors.levels[0] * errors.noise_share**self.noise_power * jnp.sqrt(num_rows * energy)
+        share = errors.noise_share  # the rewards of an agent that is nearly always right oppose any spread in its means
+        chance = share * errors.levels[0] ** share * jnp.sqrt(num_rows * energy)
         return self.penalty * regularization + self.noise_penalty * chance
 
     def deviation(self, errors: Errors, num_heads: int) -> Array:

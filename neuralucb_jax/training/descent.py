@@ -72,7 +72,7 @@ class Descent(NamedTuple):
             plain, slope = jax.value_and_grad(loss)(iterate, index)
             slope = optax.tree.add_scale(slope, penalty, optax.tree.sub(iterate, state.anchor))
             extras = {"value": plain + pull(iterate), "grad": slope, "value_fn": lambda x: loss(x, index) + pull(x)}
-            optimizer = self._at(state.steps + index.astype(jnp.int32), theta)
+            optimizer = self._at(state.steps + jnp.asarray(index, jnp.int32), theta)
             updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
             return optax.apply_updates(iterate, updates), optimizer_state, jnp.where(index == 0, plain, first)
 

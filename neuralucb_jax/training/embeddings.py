@@ -92,7 +92,8 @@ class Embedding(Settings):
             prior = jnp.minimum((effect / noise) ** 2, sizes.LARGEST_ERROR)
             prior += self.item_prior if is_item else self.shared_prior
             seen = counts[places_of(category)[:, None], heads[..., None]]
-            total += (self.item_optimism if is_item else 1) * jnp.sqrt(jnp.mean(1 / (1 / prior + seen), axis=-1))
+            variance = jnp.mean(1 / (1 / prior[..., None] + seen), axis=-1)
+            total += (self.item_optimism if is_item else 1) * jnp.sqrt(variance)
         return total
 
     def rows_of_step(self, replay: Replay, new: Array, index: Array, count: Array, rate: Any) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from neuralucb_jax.training.losses import Loss
 from neuralucb_jax.training.replay import Replay, Rows, uniform_hash
 
 CLIP = 4.0  # the largest standardised feature, so that an outlier cannot dominate a minibatch
+NO_FLOOR = float(np.finfo(np.float32).min)  # finite, as every number in a state is
 
 
 class RewardScale(NamedTuple):
@@ -54,7 +55,7 @@ class Scales(struct.PyTreeNode):
     @classmethod
     def create(cls, context: Structure) -> Self:
         """Returns the scales before any data, under which every feature and every reward is 0."""
-        nothing = RewardScale(low=0, high=0, floor=jnp.finfo(context.dtype).min)
+        nothing = RewardScale(low=0, high=0, floor=NO_FLOOR)
         return cls(jnp.zeros((3, context.size), context.dtype), jnp.array(nothing, context.dtype))
 
     @property
@@ -99,15 +100,15 @@ class Scaling(Settings):
         scale = jnp.maximum(spread, self.excursion * jnp.minimum(variance / from_end, high - low))[:-1]
         slope = jnp.where(scale > sizes.LEAST_SCALE, jax.lax.rsqrt(1 + len(scale) / jnp.asarray(self.wide)) / scale, 0)
 
-        center, has_varied, least = mean[-1], spread[-1] > 0, jnp.finfo(mean.dtype).min
+        center, has_varied = mean[-1], spread[-1] > 0
         unit, margin = jnp.where(has_varied, spread[-1], jnp.maximum(jnp.abs(center), 1)), self.margin * (high - low)
         if loss.has_units:
-            ends = low[-1] - margin[-1], high[-1] + margin[-1]
-            rewards = RewardScale(center, unit, *ends, center, unit, jnp.where(has_varied, low[-1], least), constancy)
+            ends, floor = (low[-1] - margin[-1], high[-1] + margin[-1]), jnp.where(has_varied, low[-1], NO_FLOOR)
+            rewards = RewardScale(center, unit, *ends, center, unit, floor, constancy)
         else:  # rewards from 0 to 1 have no outliers, and a logit has no unit
             odds = (total[-1] * center + 1) / (total[-1] * jnp.abs(1 - center) + 1)
             ends = jnp.where(has_varied, 0, center), jnp.where(has_varied, 1, center)
-            rewards = RewardScale(center, unit, *ends, jnp.log(odds), 1, least)
+            rewards = RewardScale(center, unit, *ends, jnp.log(odds), 1, NO_FLOOR)
         return Scales(
             jnp.stack([mean[:-1], slope, (slope * spread[:-1]) ** 2]).astype(mean.dtype), jnp.array(rewards, mean.dtype)
         )
