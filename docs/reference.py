@@ -11,9 +11,13 @@ import flax.linen as nn
 
 import neuralucb_jax as nj
 
-MODULES = [nj, nj.envs, nj.networks, nj.rules, nj.offline, nj.theory]
-FIRST = ["Agent", "NeuralUCB", "Environment", "Rule"]
+MODULES = [nj, nj.bonuses, nj.covariances, nj.envs, nj.networks, nj.rules, nj.offline, nj.theory]
+FIRST = ["Agent", "NeuralUCB", "Covariance", "Environment", "Rule"]
 INHERITED = {nj.Agent: ["replace"], nj.NeuralUCB: ["train"]}  # the methods that are listed as if a class defined them
+ONLY = {  # the classes of which only these methods are public
+    nj.covariances.Features: ["flat", "shape", "size", "dtype"],
+    **dict.fromkeys([nj.covariances.Full, nj.covariances.Dual], ()),
+}
 
 
 def public() -> Iterator[tuple[str, Any]]:
@@ -32,7 +36,11 @@ def public() -> Iterator[tuple[str, Any]]:
 def _methods(cls: type) -> Iterator[tuple[str, Any]]:
     """Yields the documented methods and properties that a class itself defines."""
     for name in [*vars(cls), *INHERITED.get(cls, ())]:
-        if name.startswith("_") or name in getattr(cls, "__dataclass_fields__", ()):
+        if (
+            name.startswith("_")
+            or name in getattr(cls, "__dataclass_fields__", ())
+            or name not in ONLY.get(cls, [name])
+        ):
             continue
         member = getattr(cls, name)
         source = member.fget if isinstance(member, property) else member
@@ -47,7 +55,9 @@ def parameters(value: Any) -> list[str]:
     spelled: list[str] = []
     for p in inspect.signature(value).parameters.values():
         is_linens = isinstance(value, type) and issubclass(value, nn.Module) and p.name in ("parent", "name")
-        if p.name != "self" and not p.name.startswith("_") and not is_linens:
+        is_part = isinstance(value, type) and issubclass(value, nj.covariances.Covariance | nj.covariances.Features)
+        is_filled_in = is_part and p.name != "capacity"
+        if p.name != "self" and not p.name.startswith("_") and not is_linens and not is_filled_in:
             spelled += ["*"] * (p.kind is p.KEYWORD_ONLY and "*" not in spelled)
             spelled.append(
                 "**" * (p.kind is p.VAR_KEYWORD) + p.name + f"={_shown(p.default)}" * (p.default is not p.empty)

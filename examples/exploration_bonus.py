@@ -2,7 +2,7 @@
 
 In Deep Sea, a diver sinks one row at each step, and drifts left or right. Only the bottom right
 corner pays, each step to the right costs a little, and which action means right differs from cell to cell. Random play
-finds the reward once in 2^size episodes.
+finds the reward once in 2^size episodes. A cell says nothing about its neighbours, so it is a `Category`.
 """
 
 import functools
@@ -16,11 +16,13 @@ import neuralucb_jax as nj
 def run(key, agent, size, num_episodes, bonus, epsilon):
     """Returns whether each episode reached the reward."""
     sea_key, agent_key, play_key = jax.random.split(key, 3)
-    rights, cells = jax.random.randint(sea_key, (size, size), 0, 2), jnp.eye(size * size)
+    rights, cell = jax.random.randint(sea_key, (size, size), 0, 2), functools.partial(nj.Category, size=size * size)
 
     def episode(carry, key):
         q, state = carry
-        bonuses = bonus * jax.vmap(agent.uncertainty, (None, 0))(state, cells).reshape(size, size, 2)
+        bonuses = bonus * jax.vmap(agent.uncertainty, (None, 0))(state, cell(jnp.arange(size * size))).reshape(
+            size, size, 2
+        )
 
         def step(column, inputs):
             row, (coin, *noise) = inputs
@@ -37,17 +39,15 @@ def run(key, agent, size, num_episodes, bonus, epsilon):
 
         end, path = jax.lax.scan(step, 0, (jnp.arange(size), jax.random.uniform(key, (size, 3))))
         rows, columns, actions, rewards, _ = path
-        state = agent.update_batch(state, cells[rows * size + columns], actions, rewards)
+        state = agent.update_batch(state, cell(rows * size + columns), actions, rewards)
         return (jax.lax.scan(learn, q, path, reverse=True)[0], state), end == size
 
-    start = jnp.zeros((size, size, 2)), agent.init(agent_key, cells[0])
+    start = jnp.zeros((size, size, 2)), agent.init(agent_key, cell(0))
     return jax.lax.scan(episode, start, jax.random.split(play_key, num_episodes))[1]
 
 
 def main(size=12, num_episodes=500, num_seeds=8):
-    # Rewards that are nearly all 0 would teach the network that all cells are alike, so it stays as it was drawn. A
-    # small λ makes an untried action far more uncertain than a tried one.
-    agent = nj.NeuralUCB(2, network=nj.networks.MLP((128,)), normalize=False, regularization=0.01, train_steps=0)
+    agent = nj.NeuralUCB(2)
     play = jax.jit(jax.vmap(functools.partial(run, agent=agent, size=size, num_episodes=num_episodes)))
     keys, shares = jax.random.split(jax.random.key(0), num_seeds), {}
     for name, bonus, epsilon in [("uncertainty", 0.1, 0), ("ε = 0.1", 0, 0.1), ("ε = 0.5", 0, 0.5), ("ε = 1", 0, 1)]:

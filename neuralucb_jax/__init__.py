@@ -1,6 +1,6 @@
 """Contextual bandits in JAX: NeuralUCB, LinUCB and the NTK bandits, as pure functions over immutable pytrees."""
 
-from neuralucb_jax import envs, networks, offline, rules, theory
+from neuralucb_jax import bonuses, covariances, envs, networks, offline, rules, theory
 from neuralucb_jax.agents.auto import Auto
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.blend import Blend
@@ -46,7 +46,9 @@ __all__ = [
     "Predictions",
     "State",
     "Trace",
+    "bonuses",
     "compare",
+    "covariances",
     "envs",
     "load",
     "networks",

@@ -60,6 +60,7 @@ AGENTS = {
     "ensemble-square-cb": nj.Ensemble(ARMS, size=3, rule=nj.rules.SquareCB(), **SMALL),
     "lin-softmax": nj.LinUCB(rule=nj.rules.Softmax()),
     "paper": nj.NeuralUCB.paper(4, 2, train_steps=3, buffer_size=16),
+    "authors": nj.NeuralUCB.authors(0.1, 0.1, num_arms=ARMS, train_steps=12, buffer_size=16),
     "lin-candidates": taking(as_offer, nj.LinUCB)(),
     "kernel-records": taking(as_record, nj.KernelUCB)(buffer_size=16),
     "neural-records": taking(as_record, nj.NeuralUCB)(ARMS, **SMALL),

@@ -85,12 +85,7 @@ def test_a_wild_reward_hardly_moves_the_means_or_the_bonuses():
     np.testing.assert_allclose(wild.bonus, clean.bonus, rtol=0.2)
 
 
-UNJUDGED = pytest.mark.xfail(
-    reason="Until a second batch has judged it, a network of 100 rows keeps half of the blend."
-)
-
-
-@pytest.mark.parametrize("discount", [1.0, pytest.param(0.99, marks=UNJUDGED)])
+@pytest.mark.parametrize("discount", [1.0, 0.99])
 def test_auto_learns_a_line_from_one_large_batch(discount):
     agent, (x, actions, noise) = AUTO.replace(discount=discount), feedback(AUTO, 2000)
     state = agent.update_batch(agent.init(KEY, x[0]), x, actions, 10 + actions * x[:, 0] + 0.1 * noise)

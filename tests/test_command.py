@@ -189,7 +189,7 @@ from neuralucb_jax import cli
 class Doomed:
     def __del__(self):
         raise KeyboardInterrupt
-cli._configure_jax = lambda: (bool(Doomed()), [time.sleep(0.01) for _ in range(1000)])
+cli.configure_jax = lambda: (bool(Doomed()), [time.sleep(0.01) for _ in range(1000)])
 cli.main()
 """
 
@@ -213,3 +213,23 @@ def test_ctrl_c_keeps_the_progress_without_a_traceback(command, tmp_path):
     assert any(tmp_path.glob(".progress-*/*.npz")), "another run took it away"
     status, out, error = command(f"{line} 20000 --out .")
     assert "Going on" in error and (status, out) == command(f"{line} 20000")[:2] and status == 0
+
+
+@pytest.mark.slow
+def test_a_truncated_entry_of_the_compilation_cache_heals(tmp_path):
+    program = """
+import jax
+from neuralucb_jax.cli.compilation import configure_jax
+configure_jax()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+print(jax.jit(lambda x: x + 1)(1), jax.config.jax_compilation_cache_max_size > 0)
+"""
+
+    def sizes_after_a_run():
+        process = python("-c", program, XDG_CACHE_HOME=str(tmp_path), JAX_COMPILATION_CACHE_DIR="")
+        assert process.communicate() == ("2 True\n", "")
+        return {entry: entry.stat().st_size for entry in tmp_path.glob("*/*-cache")}
+
+    (entry,) = sizes_after_a_run()
+    entry.write_bytes(entry.read_bytes()[:50])
+    assert sizes_after_a_run()[entry] > 50

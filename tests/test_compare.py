@@ -90,3 +90,13 @@ def test_agents_may_be_named_by_numbers():
     traces = {name: nj.Trace(*np.full((len(nj.Trace._fields), 2, 10), name)) for name in (0.5, 2.0)}
     results = nj.Comparison({"task": traces})
     assert "minus 0.5" in repr(results) and results.table("frame", baseline=2.0).difference.tolist() == [-15, 0]
+
+
+def test_names_stay_text_in_tables_and_plots(tmp_path):
+    names = ["$5 to $10", "$_$ {#", r"$\nonsense$", "<img src=x> *a* [b](c) d_e"]
+    one = nj.Trace(np.zeros((2, 3), int), np.zeros((2, 3)), np.ones((2, 3)))
+    found = nj.Comparison({"US$ or CA$": dict.fromkeys(names, one)})
+    assert all(cell in found.table("latex") for cell in (r"\$5 to \$10", r"\$\_\$ \{\#", r"US\$ or CA\$"))
+    assert r"\<img src=x\> \*a\* \[b\](c) d_e" in found.table("markdown") and "<img" not in found.table("html")
+    legend = found.plot(tmp_path / "plot.png").legends[0]
+    assert [text.get_text().replace(r"\$", "$") for text in legend.texts] == names

@@ -42,7 +42,11 @@ def surface():
         for place, argument in enumerate(arguments):
             if place != star:
                 yield f"{name} {place if place < star else 'keyword'} {argument}"
-    yield from (f"nj.NeuralUCB.paper keyword {name}" for name in vars(nj.NeuralUCB.paper(2, 2)) if name != "network")
+    yield from (
+        f"nj.NeuralUCB.paper keyword {name}"
+        for name in nj.NeuralUCB.paper(2, 2).__dataclass_fields__
+        if name != "network"
+    )
     yield from (f"neuralucb {flag}" for parameter in typer.main.get_command(app).params for flag in parameter.opts)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"neuralucb {name} {flag}" for parameter in command.params for flag in parameter.opts)

@@ -1,6 +1,16 @@
 import pytest
 
-from examples import exploration_bonus, from_logs, frozen_encoder, pricing, recommender, rl_pipeline, serving
+from examples import (
+    exploration_bonus,
+    from_logs,
+    frozen_encoder,
+    own_bonus,
+    own_covariance,
+    pricing,
+    recommender,
+    rl_pipeline,
+    serving,
+)
 from tests.helpers import import_nnx
 
 pytestmark = pytest.mark.slow
@@ -45,3 +55,9 @@ def test_the_recommender_beats_any_choice_that_ignores_the_user():
 def test_a_frozen_encoder_beats_learning_from_scratch():
     regrets = frozen_encoder.main(num_rounds=500)
     assert regrets["frozen encoder"] < regrets["from scratch"] / 2
+
+
+@pytest.mark.parametrize("example", [own_bonus, own_covariance])
+def test_a_part_of_ones_own_learns(example):
+    own, uniform = (trace.regret[:, -500:].sum() for trace in example.main().traces["square"].values())
+    assert own < uniform / 2

@@ -67,11 +67,17 @@ def test_simulate_narrows_its_batches_to_the_memory_and_refuses_what_cannot_fit(
         ({"cpu.max": "250000 100000", "memory.max": "4096"}, 3),
         ({"cpu.max": "max 100000", "memory.max": "4096"}, 8),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100", "memory/memory.limit_in_bytes": "4096"}, 8),
+        ({"job/cpu.max": "300 100", "job/step/memory.max": "4096", "memory.max": "8192", "other/cpu.max": "1 1"}, 3),
+        (
+            {"memory/job/memory.limit_in_bytes": "4096", "cpu/a/cpu.cfs_quota_us": "2", "cpu/a/cpu.cfs_period_us": "1"},
+            2,
+        ),
     ],
 )
 def test_a_containers_limits_count(tmp_path, monkeypatch, files, cores):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
+    for name, text in {**files, "own": "4:memory:/job/step\n3:cpu,cpuacct:/a\n0::/job/step"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)

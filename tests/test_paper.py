@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import neuralucb_jax as nj
+from benchmarks.scripts import Scripts
 from tests.helpers import KEY, feedback
 
 M, RIDGE, RATE, STEPS = 8, 0.7, 2e-3, 6
@@ -91,3 +92,30 @@ def test_stochastic_steps_approach_the_full_batch_ones():
     ]
     assert np.abs(means[0]).max() > 0.3
     np.testing.assert_allclose(*means, atol=0.1)
+
+
+@pytest.mark.parametrize("num_arms", [None, 3])
+def test_the_authors_algorithm_follows_a_numpy_transcription(num_arms):
+    """The rows are all the same, so that their shuffled order does not matter."""
+    agent, x = nj.NeuralUCB.authors(0.01, 0.5, num_arms=num_arms), np.array([0.6, -0.8])
+    blocks = np.kron(np.eye(3), x)
+    state = agent.init(jax.random.key(0), context := np.float32(5 * x if num_arms else blocks))
+    names = "hidden_kernel", "hidden_bias", "output_kernel", "output_bias"
+    kernel, *others = (np.array(state.params["params"][name], float) for name in names)
+    assert 0.95 < np.abs(kernel).max() * 6**0.5 <= 1 and 0.09 < np.abs(others[1]).max() <= 0.1
+    theirs = Scripts(np.random.default_rng(0), 6, 0.01, 0.5, [kernel.reshape(6, -1), *others])
+    for _ in range(4):
+        state = agent.update(state, context, 1, 1.0)
+        theirs.update(blocks[1], 1.0)
+        np.testing.assert_allclose(
+            agent.select(jax.random.key(0), state, context)[1:3], theirs.bounds(blocks), atol=1e-4
+        )
+
+
+def test_after_2000_rounds_the_authors_algorithm_trains_every_100():
+    agent, x = nj.NeuralUCB.authors(train_steps=1), np.eye(2, dtype="f")
+    state, trained_in = agent.init(jax.random.key(0), x).replace(num_observations=np.int32(1998)), []
+    for t in range(1998, 2150):
+        before, state = state.params["params"]["output_bias"], agent.update(state, x, 0, 9.0)
+        trained_in += [t] * bool(before != state.params["params"]["output_bias"])
+    assert trained_in == [1998, 1999, 2000, 2100]

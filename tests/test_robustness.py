@@ -20,10 +20,11 @@ def test_a_row_enters_z_with_the_logistic_losss_curvature():
     state, z = agent.init(KEY, contexts[0]), np.eye(5 * 8 + ARMS * 9)
     for context, action, reward in zip(contexts, actions, np.float32(noise < 0.15), strict=True):
         g, decision = np.float64(agent.gradients(state, context)), agent.select(KEY, state, context)
-        p, widths = np.float64(decision.mean), np.sqrt(np.sum(g @ np.linalg.inv(z) * g, axis=1))
+        p = np.float64(decision.mean)
+        widths = np.sqrt(np.sum(g @ np.linalg.inv(z) * g, axis=1) / (p * (1 - p)))
         upper = 1 / (1 + (1 / p - 1) * np.exp(-agent.exploration * state.gamma * widths))
         assert_close(decision.bonus, upper - p, 2e-4)
-        z += p[action] * (1 - p[action]) * np.outer(g[action], g[action])
+        z += np.outer(g[action], g[action])
         state = agent.update(state, context, action, reward)
 
 
@@ -78,10 +79,7 @@ def test_an_outage_after_a_long_log_erases_nothing(loss):
     assert value(before) > 0.98 * rates.max(axis=1).mean() and value(after) > 0.99 * value(before)
 
 
-EXPLORES_ON = pytest.mark.xfail(reason="After one lucky click on a poor arm, the best one gets only 66% of the plays.")
-
-
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=EXPLORES_ON), 1, 2])
+@pytest.mark.parametrize("seed", range(3))
 def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learned_from(seed):
     rng, x = np.random.default_rng(seed), np.random.default_rng(seed).normal(size=(ROUNDS, FEATURES))
     rates = np.tile([0.001, 0.001, 0.012], (ROUNDS, 1))
@@ -120,4 +118,4 @@ def test_a_safe_arm_does_not_end_the_search_for_arms_that_pay_in_some_contexts()
     rates = np.stack([0.6 * (x[:, 0] < 0.25), 0.6 * (np.abs(x[:, 1] - 0.5) < 0.13), np.full(len(x), 0.25)], axis=1)
     env = nj.envs.Table(x, rates, 1.0 * (rng.random(rates.shape) < rates))
     late = nj.simulate(KEY, nj.Auto(3, loss="logistic"), env, len(x), 96).regret[:, 2000:].sum(axis=1)
-    assert np.sum(late > 50) <= 14  # to miss an arm costs about 70
+    assert np.sum(late > 50) <= 6  # to miss an arm costs about 70

@@ -125,7 +125,7 @@ def test_runs_that_do_not_fit_one_batch_keep_their_places(monkeypatch):
 
 
 SPLIT = """
-import sys, jax
+import sys, jax, numpy as np
 if len(sys.argv) > 1:
     address = "127.0.0.1:" + sys.argv[1]
     jax.distributed.initialize(
@@ -133,6 +133,10 @@ if len(sys.argv) > 1:
     )
 import neuralucb_jax as nj
 trace = nj.simulate(jax.random.key(0), nj.LinUCB(), nj.envs.Linear(), 50, 5)
+from neuralucb_jax.simulation import devices
+placed = devices.place(devices.mesh_for(8), np.full(1000, np.nan), by_run=False)
+assert len({shard.data.unsafe_buffer_pointer() for shard in placed.addressable_shards}) == 1, "one copy serves all"
+assert len(sys.argv) > 1 or devices.mesh_for(1).size == 1
 print("result", jax.device_count(), *trace.regret.sum(axis=1))
 """
 

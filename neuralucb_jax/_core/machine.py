@@ -11,12 +11,14 @@ import jax
 from neuralucb_jax._core import sizes
 
 GIB = 2**30
-CONTROL_GROUPS = Path("/sys/fs/cgroup")
+CONTROL_GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def host_memory() -> int:
-    """Returns the bytes that the host, or its container, can hold."""
-    limits = [*_numbers_in("memory.max"), *_numbers_in("memory/memory.limit_in_bytes")]
+    """Returns the bytes that the host, or this process's container or job, can hold."""
+    limits = [
+        limit for group in _groups("memory") for limit in _numbers_in(group, "memory.max", "memory.limit_in_bytes")
+    ]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits, default=sizes.ASSUMED_MEMORY)
@@ -34,17 +36,29 @@ def check_fits(size: int, what: str, remedy: str, memory: int | None = None) -> 
 
 
 def num_cores() -> int:
-    """Counts the cores that this process may use, within a container's quota."""
+    """Counts the cores that this process may use, within the quota of a container or a job."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers_in("cpu.max") or [*_numbers_in("cpu/cpu.cfs_quota_us"), *_numbers_in("cpu/cpu.cfs_period_us")]
-    return min(cores, -(-quota[0] // quota[1])) if len(quota) == 2 else cores
+    quotas = [_numbers_in(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _groups("cpu")]
+    return min([cores, *(-(-quota[0] // quota[1]) for quota in quotas if len(quota) == 2)])
 
 
-def _numbers_in(name: str) -> list[int]:
-    """Reads a file of Linux's control groups, which writes "max" or −1 for no limit."""
+def _groups(controller: str) -> list[Path]:
+    """Lists the folders of this process's control group in Linux, and of those above it, in versions 1 and 2."""
+    own = {"": "/", controller: "/"}
     with contextlib.suppress(OSError):
-        return [int(word) for word in (CONTROL_GROUPS / name).read_text().split() if word.isdigit()]
-    return []
+        for _, names, path in (line.split(":", 2) for line in OWN_GROUPS.read_text().splitlines()):
+            own |= {name: path for name in names.split(",") if name in own}
+    paths = {name: Path(path.lstrip("/")) for name, path in own.items()}
+    return [CONTROL_GROUPS / name / each for name, path in paths.items() for each in (path, *path.parents)]
+
+
+def _numbers_in(group: Path, *names: str) -> list[int]:
+    """Reads those of the files that a group has. They write "max" or −1 for no limit."""
+    words = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            words += (group / name).read_text().split()
+    return [int(word) for word in words if word.isdigit()]
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -29,4 +29,5 @@ def named_nodes(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, An
     for keys, child in jax.tree_util.tree_leaves_with_path(tree, is_leaf=lambda node: node is not tree):
         if keys:
             key = jax.tree_util.keystr(keys, simple=True)
-            yield from named_nodes(child, (*path, NAMES[type(tree)][key] if type(tree) in NAMES else key))
+            names = (NAMES[kind][key] for kind in type(tree).__mro__ if key in NAMES.get(kind, ()))
+            yield from named_nodes(child, (*path, next(names, key)))

@@ -1,11 +1,16 @@
 """Figures and tables as text."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+
+_MARKDOWN = re.compile(r"[|<>\[\]*`~\\]|&(?=#?\w+;)|(?<![^\W_])_")  # what would be read as markup
+# As in Pandoc, a formula has no space inside its dollar signs and no digit after them, so "$5 to $10" is text.
+_FORMULA = re.compile(r"(\$(?!\s)(?:[^$%&#{}]|\{(?:[^$%&#{}]|\{[^$%&#{}]*\})*\})+(?<![\s_^\\])\$(?!\d))")
 
 
 def mean_and_error(values: Any) -> tuple[Any, Any]:
@@ -23,12 +28,19 @@ def with_error(values: Any, form: str = "") -> str:
     return f"{mean:{form}}" + f" ± {error:{form}}" * bool(np.isfinite(error))
 
 
+def split_at_formulas(name: str) -> list[str]:
+    """Returns a name's text and its formulas between dollar signs, in turns."""
+    return _FORMULA.split(name)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], style: str = "github", labels: int = 1) -> str:
     """Lays out a table in one of tabulate's styles, by default Markdown. The first columns are `labels`."""
     from tabulate import tabulate
 
     if style == "github":
-        header, *rows = ([cell.replace("|", "\\|") for cell in row] for row in (header, *rows))
+        header, *rows = (
+            [_MARKDOWN.sub(r"\\\g<0>", " ".join(cell.splitlines())) for cell in row] for row in (header, *rows)
+        )
     sides = ["left"] * labels + ["right"] * (len(header) - labels)
     return tabulate(rows, header, style, disable_numparse=True, colalign=sides)
 

@@ -19,7 +19,7 @@ from neuralucb_jax.agents.state import Prediction, State, row_of
 from neuralucb_jax.agents.trained import TrainedAgent
 from neuralucb_jax.covariances.base import deviation
 from neuralucb_jax.covariances.features import Features
-from neuralucb_jax.covariances.root import RootCovariance, normal_equations
+from neuralucb_jax.covariances.full import Full, LastLayer, normal_equations
 from neuralucb_jax.training.calibration import faded_sums, in_new_units
 from neuralucb_jax.training.losses import SQUARED
 from neuralucb_jax.training.regression import regressors
@@ -41,7 +41,7 @@ class Auto(TrainedAgent, kw_only=True):
 
     The regression sets its own λ, and becomes each arm's average where the context says nothing. So `Auto` behaves
     like an A/B test's bandit, like a linear one or like a network, whichever the rewards bear out. It takes the
-    settings of `Agent`, and those of `NeuralUCB` but `covariance` and `normalize` for its network.
+    settings of `Agent`, and those of `NeuralUCB` for its network. `normalize` and `calibrate` hold for both members.
 
     Args:
         exploration: multiplies both members' usual bonus.
@@ -52,17 +52,15 @@ class Auto(TrainedAgent, kw_only=True):
     exploration: float = 1.0
     regularization: float = 1.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.normalize:
-            raise ValueError("Auto always standardises its inputs. For normalize=False, use NeuralUCB.")
+    def _defaults(self) -> dict[str, float]:
+        return super()._defaults() | {"exploration": 1.0}
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
         state, row, heads = self._network._start(key, blank, variables), row_of(blank), self._layout.num_heads
         example = Features.in_blocks(
             regressors(row.zeros(1), heads, row.dtype)[:, None], jnp.zeros((1, 1), jnp.int32), heads
         )
-        z = RootCovariance.create(example, jnp.asarray(self.regularization), heads, is_rebuilt=True)
+        z = LastLayer(regularization=jnp.asarray(self.regularization)).init(example)
         ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5], row.dtype)
         own = AutoState(state._own, ridge, jnp.zeros(2, row.dtype), levels)
         return state.replace(
@@ -89,7 +87,7 @@ class Auto(TrainedAgent, kw_only=True):
 
     def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
         inner = self._network._add_to_z(_inner(state), row, played.parts[1], valid)
-        return _outer(inner, state.params[0], state.covariance[0].add(played.parts[0].features, valid), state._own)
+        return _outer(inner, state.params[0], state.covariance[0].add_if(played.parts[0].features, valid), state._own)
 
     def _fade(self, state: State, count: Array) -> State:
         faded = self._network._fade(inner := _inner(state), count)
@@ -101,12 +99,13 @@ class Auto(TrainedAgent, kw_only=True):
         noise, errors, count, heads = own.levels[0], inner._own.errors, state.num_observations, self._layout.num_heads
         if self.radius:
             gamma = noise * self.radius(state.covariance[0].log_det, state.covariance[0].regularization)
+        elif errors is None:
+            gamma = tuning.regression.exploration * noise
         else:
             terms = tuning.regression.exploration * noise, inner._own.scales.rewards.constancy, count, heads
             gamma = tuning.calibration.gamma(errors, *terms)
-        levels = vector(
-            noise, inner._own.scales.rewards.spread * gamma, tuning.regression.share(own.sums, errors.noise)
-        )
+        share = tuning.regression.share(own.sums, noise, noise if errors is None else errors.noise)
+        levels = vector(noise, inner._own.scales.rewards.spread * gamma, share)
         return _outer(
             inner, state.params[0], state.covariance[0], own.replace(levels=jnp.where(is_due, levels, own.levels))
         )
@@ -168,7 +167,7 @@ def _inner(state: State) -> State:
     return state.replace(params=state.params[1], covariance=state.covariance[1], _own=state._own.network)
 
 
-def _outer(inner: State, weights: Array, z: RootCovariance, own: AutoState) -> State:
+def _outer(inner: State, weights: Array, z: Full, own: AutoState) -> State:
     return inner.replace(
         params=(weights, inner.params), covariance=(z, inner.covariance), _own=own.replace(network=inner._own)
     )

@@ -22,8 +22,8 @@ from neuralucb_jax.agents.derivatives import differentiable
 from neuralucb_jax.agents.monitor import Monitor
 from neuralucb_jax.agents.state import Decision, Point, Prediction, State, signature_of
 from neuralucb_jax.contexts.layouts import Layout, PerArm, Shared
-from neuralucb_jax.contexts.structure import num_rows
-from neuralucb_jax.covariances.dual import chooses_by_rows
+from neuralucb_jax.contexts.structure import no_context, num_rows
+from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.rules.samplers import allowed_arms
@@ -35,7 +35,8 @@ class Agent(Settings):
     """The base of the library's agents: an immutable pytree of settings, whose methods are pure and jitted.
 
     With `num_arms`, the arms share one context [features]. Without it, each has its own: [arms, features], or
-    `Candidates`. In place of an array, a context may be any pytree of arrays and `Category` leaves.
+    `Candidates`. In place of an array, a context may be any pytree of arrays and `Category` leaves. With
+    `num_arms`, it may be None, for a plain multi-armed bandit.
 
     An agent predicts each arm's mean reward with a model whose weights are θ. An arm's width, or bonus, is
     exploration · γ · √(gᵀZ⁻¹g). There, g is the gradient of its prediction with respect to θ, the matrix Z sums g gᵀ
@@ -77,11 +78,13 @@ class Agent(Settings):
     def init(self, key: Array, context: Any, *, variables: Any = None) -> State:
         """Returns the state before any data. Only the structure and the dtype of the example `context` are read.
 
+        An array of under 32 bits, such as an image of uint8, is stored in that dtype, so later ones must have it too.
+
         `variables` are a pretrained network's, as Linen's `init` or `nnx.state` gives them. Training starts from them,
         and its penalty pulls back toward them. A blend gives them to each member that has a network.
         """
         check_key(key)
-        row = inputs.example_context(context, self._layout)
+        row = inputs.example_context(context, self._layout, stores_rows=bool(self._train_every))
         self = inputs.in_dtype(self, row.dtype)
         if variables is not None and not self._has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
@@ -119,6 +122,10 @@ class Agent(Settings):
         decision gains a batch axis, and a propensity is conditional on the picks before it.
         """
         check_key(key)
+        if contexts is None:
+            if mask is None or jnp.asarray(mask).ndim != 2:
+                raise ValueError("With the contexts None, pass a mask [batch, arms], whose rows count the choices.")
+            contexts = no_context(len(jnp.asarray(mask)))
         self, contexts = self._prepare(state, contexts, batched=True)
         masks = inputs.as_mask("mask", mask, (num_rows(contexts), self._layout.num_arms(contexts)))
         noise = rounds.draw_noise(self, jax.random.split(key, len(masks)), masks.shape[1])
@@ -185,9 +192,9 @@ class Agent(Settings):
 
     @compiled
     def gradients(self, state: State, context: Any) -> Array:
-        """Returns each arm's vector g: [arms, n]. Under the logistic loss, g gᵀ enters Z times p(1 − p)."""
+        """Returns each arm's g as it would enter Z: [arms, n]. The logistic loss multiplies it by √(p(1 − p))."""
         self, contexts = self._prepare(state, context, batched=False)
-        if (features := rounds.predict(self, state, contexts).features) is None:
+        if (features := self._weighted(rounds.predict(self, state, contexts))) is None:
             raise ValueError("A blend has a Z for each member, so it has no single vector for an arm.")
         if features.kernel is not None:
             raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
@@ -196,7 +203,7 @@ class Agent(Settings):
     @compiled
     def observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
-        self, contexts = self._prepare(state, context, batched=False)
+        self, contexts = self._prepare(state, context, batched=False, learns=True)
         actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
         return rounds.observe(self, state, contexts, actions[0], rewards[0], jnp.bool(True))
 
@@ -205,7 +212,8 @@ class Agent(Settings):
         self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
     ) -> State:
         """Records many rewards, in order, without training. Rows where `valid` [batch] is False are skipped."""
-        self, contexts = self._prepare(state, contexts, batched=True)
+        contexts = no_context(jnp.asarray(rewards).size) if contexts is None else contexts
+        self, contexts = self._prepare(state, contexts, batched=True, learns=True)
         actions, rewards = inputs.as_feedback(actions, rewards, (num_rows(contexts),), state.gamma.dtype)
         valid = inputs.as_mask("valid", valid, actions.shape)
         return rounds.observe_batch(self, state, contexts, actions, rewards, valid)
@@ -268,6 +276,10 @@ class Agent(Settings):
         """Takes in a `valid` row, after which `later` more rows have already been allowed for by `_fade`."""
         raise NotImplementedError
 
+    def _weighted(self, prediction: Prediction) -> Any:
+        """Returns the vectors g as they enter Z."""
+        return prediction.features
+
     def _fade(self, state: State, count: Array) -> State:
         """Applies the discount for `count` rows to come. If there is nothing to do, it returns `state` itself."""
         return state
@@ -322,8 +334,8 @@ class Agent(Settings):
     def _layout(self) -> Layout:
         return Shared(self.num_arms) if self.num_arms else PerArm()
 
-    def _prepare(self, state: State, contexts: Any, batched: bool) -> tuple[Self, Any]:
-        return inputs.checked(self, state), inputs.as_contexts(contexts, state, self._layout, batched)
+    def _prepare(self, state: State, contexts: Any, batched: bool, learns: bool = False) -> tuple[Self, Any]:
+        return inputs.checked(self, state), inputs.as_contexts(contexts, state, self._layout, batched, learns)
 
     def _estimate(self, state: State, context: Any, mask: Any) -> tuple[Self, rounds.Estimates]:
         self, contexts = self._prepare(state, context, batched=False)

@@ -14,7 +14,9 @@ from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import add_up, saturating_add
-from neuralucb_jax.agents.base import Agent, is_built_in, overrides
+from neuralucb_jax.agents.base import Agent, overrides
+from neuralucb_jax.agents.guest import Guest, as_pytree
+from neuralucb_jax.agents.playing import has_own_methods
 from neuralucb_jax.agents.state import Prediction, State
 from neuralucb_jax.training.replay import Rows
 
@@ -56,28 +58,27 @@ class Blend(Agent):
     Its state's `params` is the tuple of the members', and its `gamma` is 1, since each member has its own.
 
     Args:
-        members: agents of this library, all with the same `num_arms`. Networks must have the same `train_every`.
-            A sweep reaches their settings as "members.0.exploration".
+        members: agents with the same `num_arms`, whose settings a sweep reaches as "members.0.exploration". Networks
+            must have the same `train_every`. One of your own needs `init`, `select` and `update`. The blend reads the
+            mean and the bonus of its `select`, and leaves its regularisation and its memory to it.
     """
 
     _kind = "Blend"
 
-    members: Sequence[Agent]
+    members: Sequence[Any]
     num_arms: int | None = dataclasses.field(default=None, init=False, metadata={"pytree_node": False})
 
     def __post_init__(self) -> None:
-        members = self.members if isinstance(self.members, tuple | list) else ()
-        if not members or not all(map(is_built_in, members)):
-            raise ValueError(f"members must be a tuple of this library's agents, but it is {self.members!r}.")
-        if any(overrides(member, "init", "select", "observe", "train", "update") for member in members):
-            raise ValueError("A blend does not call its members' methods, so it cannot take one that overrides them.")
-        arms = {member.num_arms for member in members}
+        if not isinstance(self.members, tuple | list) or not self.members:
+            raise ValueError(f"members must be a tuple of agents, but it is {self.members!r}.")
+        arms = {getattr(member, "num_arms", None) for member in self.members if not _is_guest(member)}
+        arms |= {getattr(member, "num_arms", None) for member in self.members} - {None}
         if len(arms) > 1:
             raise ValueError(f"The members must all have the same num_arms, but there are {arms}.")
-        if len(schedules := {member._train_every for member in members} - {0}) > 1:
+        self._set("members", tuple(as_pytree("A member", member) for member in self.members))
+        self._set("num_arms", arms.pop() if arms else None)
+        if len(schedules := {member._train_every for member in self._agents} - {0}) > 1:
             raise ValueError(f"The members train together, so they need the same train_every, but it is {schedules}.")
-        self._set("members", tuple(members))
-        self._set("num_arms", arms.pop())
         super().__post_init__()
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
@@ -88,12 +89,12 @@ class Blend(Agent):
 
     def _predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
         each = [member._predict(own, contexts, heads) for member, own in self._each(state)]
-        prediction = mixed(state._own.weights, [member._loss for member in self.members], each)
+        prediction = mixed(state._own.weights, [member._loss for member in self._agents], each)
         return prediction._replace(width=self.exploration * prediction.width)
 
     def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
         own, reward = state._own, self._clipped(state, row.rewards[0])
-        means = jnp.stack([m._loss.expected(p.mean[0, 0]) for m, p in zip(self.members, played.parts, strict=True)])
+        means = jnp.stack([m._loss.expected(p.mean[0, 0]) for m, p in zip(self._agents, played.parts, strict=True)])
         n = jnp.clip(state.num_observations, 1, LONGEST_RECORD).astype(own.total.dtype)
         total = own.total * (n / (n + 1)) ** 2 * discount.weight(self.discount, 1) + 1
         squares = jnp.minimum(jnp.nan_to_num((reward - means) ** 2), jnp.finfo(n.dtype).max / sizes.OVERFLOW_MARGIN)
@@ -128,21 +129,26 @@ class Blend(Agent):
         return functools.reduce(lambda reward, pair: pair[0]._clipped(pair[1], reward), self._each(state), reward)
 
     def _accepts(self, reward: Array) -> Array:
-        return functools.reduce(jnp.logical_and, (member._accepts(reward) for member in self.members))
+        return functools.reduce(jnp.logical_and, (member._accepts(reward) for member in self._agents))
 
     def _for_arms(self, num_arms: int) -> Self:
-        return self.replace(members=[member._for_arms(num_arms) for member in self.members])
+        return self.replace(members=[member._for_arms(num_arms) for member in self._agents])
 
     def _sized_like(self, state: State) -> Self:
-        return self.replace(members=[m._sized_like(s) for m, s in zip(self.members, _unpacked(state), strict=True)])
+        return self.replace(members=[m._sized_like(s) for m, s in zip(self._agents, _unpacked(state), strict=True)])
 
     @property
     def _train_every(self) -> int:
-        return max(member._train_every for member in self.members)
+        return max(member._train_every for member in self._agents)
 
     @property
     def _has_network(self) -> bool:
-        return any(member._has_network for member in self.members)
+        return any(member._has_network for member in self._agents)
+
+    @property
+    def _agents(self) -> list[Agent]:
+        """The members, each with the steps that a blend calls."""
+        return [Guest(self.num_arms, agent=member) if _is_guest(member) else member for member in self.members]
 
     @property
     def _members(self) -> list[Agent]:
@@ -153,12 +159,16 @@ class Blend(Agent):
                 discount=self.discount * member.discount,
                 radius=self.radius or member.radius,
             )
-            for member in self.members
+            for member in self._agents
         ]
 
     def _each(self, state: State, *others: Sequence[Any]) -> Any:
         """Yields each member with its state, and its entry of each of the `others`."""
         return zip(self._members, _unpacked(state), *others, strict=True)
+
+
+def _is_guest(member: Any) -> bool:
+    return not isinstance(member, Guest) and (has_own_methods(member) or overrides(member, "init"))
 
 
 def _unpacked(state: State) -> list[State]:

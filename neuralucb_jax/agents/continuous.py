@@ -16,7 +16,7 @@ from neuralucb_jax.agents import inputs, rounds
 from neuralucb_jax.agents.derivatives import differentiable
 from neuralucb_jax.agents.state import Point, State, signature_of
 from neuralucb_jax.contexts.nodes import Candidates
-from neuralucb_jax.covariances.dual import chooses_by_rows
+from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.rules.samplers import EpsilonSampler
 
 

@@ -13,7 +13,7 @@ from neuralucb_jax._core.trees import tree_where
 from neuralucb_jax.agents.neural_ucb import NeuralUCB
 from neuralucb_jax.agents.state import State, row_of
 from neuralucb_jax.covariances.features import Features
-from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.covariances.full import Full
 from neuralucb_jax.networks.committee import Committee
 from neuralucb_jax.networks.fitting import fit_model
 from neuralucb_jax.networks.mlp import sized_for
@@ -35,7 +35,7 @@ class Ensemble(NeuralUCB, kw_only=True):
 
     _kind = "Ensemble"
 
-    covariance: str = dataclasses.field(default="full", init=False, metadata={"pytree_node": False})
+    covariance: Any = dataclasses.field(default="full", init=False, metadata={"pytree_node": False})
     size: int = static(default=10)
 
     def __post_init__(self) -> None:
@@ -50,15 +50,15 @@ class Ensemble(NeuralUCB, kw_only=True):
         member = fit_model(sized_for(self.network, state.params), self._layout.num_heads, row_of(state), self.trainable)
         return Committee.of(member, self.size)
 
-    def _gradients(self, state: State, inputs: Any, heads: Array) -> Features:
-        return self._model(state).deviations(state.params, inputs, heads)
+    def _gradients_at(self, model: Any, params: Any, inputs: Any, heads: Array) -> Features:
+        return model.deviations(params, inputs, heads)
 
-    def _prior(self, model: Any, params: Any) -> RootCovariance:
+    def _prior(self, example: Features, model: Any) -> Full:
         """Z is I after each training, so that the width is the spread.
 
         Until the members train again, new rows and a batch's picks narrow it as in an ensemble Kalman filter.
         """
-        z = RootCovariance.create(Features.whole(jnp.zeros((1, 1, self.size), model.context.dtype)), jnp.float32(1))
+        z = Full(regularization=jnp.float32(1)).init(example)
         return z.replace(regularization=jnp.asarray(self.regularization))
 
     def _first_trainer(self, key: Array, model: Any, theta: Any, is_pretrained: bool) -> Any:
@@ -79,7 +79,8 @@ class Ensemble(NeuralUCB, kw_only=True):
         return theta, trainer, jnp.any(diverged)
 
     def _descend(self, state: State, is_due: Array, num_steps: Any) -> State:
-        z = self._prior(self._model(state), None).replace(regularization=state.covariance.regularization)
+        z = state.covariance.replace(regularization=jnp.float32(1)).init(Features.whole(state.covariance.root[:, :1]))
+        z = z.replace(regularization=state.covariance.regularization)
         return super()._descend(state.replace(covariance=tree_where(is_due, z, state.covariance)), is_due, num_steps)
 
     def _keeps_past_gradients(self, state: State) -> bool:

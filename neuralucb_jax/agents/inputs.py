@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from neuralucb_jax._core.settings import describe, differences, is_static, kind_of
@@ -14,7 +15,7 @@ from neuralucb_jax._core.trees import cast_floats
 from neuralucb_jax.agents.state import Decision, Signature, State, row_of, signature_of
 from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.nodes import Candidates, Category, check_index, is_category
-from neuralucb_jax.contexts.structure import Structure, map_sequences
+from neuralucb_jax.contexts.structure import Field, Structure, map_sequences, no_context
 from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB
 
 # Static settings that leave no mark on a state, so that an agent may go on under others.
@@ -22,12 +23,14 @@ _SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimizat
 # A user's subclass may add settings that are arrays. These may not be.
 _NUMERIC = (
     *("exploration", "regularization", "radius", "rule", "discount"),
-    *("learning_rate", "length_scale", "optimization_constant"),
+    *("learning_rate", "length_scale", "optimization_constant", "nu"),
 )
 
 
-def example_context(context: Any, layout: Layout) -> Structure:
+def example_context(context: Any, layout: Layout, stores_rows: bool) -> Structure:
     """Describes one row: the shared context, or one arm's. Its dtype is the one to work in."""
+    if context is None and layout.arm_axes:
+        raise ValueError("With the context None, nothing says how many arms there are. Pass num_arms.")
     context = as_arrays("context", context, batched=False)
     if isinstance(context, Candidates) and not layout.arm_axes:
         raise ValueError("Candidates brings its own arms, so it needs an agent without num_arms.")
@@ -39,11 +42,20 @@ def example_context(context: Any, layout: Layout) -> Structure:
     if all(field.is_shared for field in whole.fields):
         raise ValueError("context holds no array for the arms. Pass at least one.")
     fields = tuple(f if f.is_shared else f._replace(shape=f.shape[axes:]) for f in whole.fields)
+    fields = tuple(
+        field._replace(stored=leaf.dtype) if stores_rows and _is_narrow(field, leaf) else field
+        for field, leaf in zip(fields, jax.tree.leaves(context), strict=True)
+    )
     floats = [leaf for leaf in jax.tree.leaves(context) if jnp.issubdtype(leaf.dtype, jnp.floating)]
     is_double = bool(floats) and jnp.result_type(*floats) == jnp.float64
     row = Structure(whole.tree, fields, jnp.dtype(jnp.float64 if is_double else jnp.float32))
     _check_fields("context", whole, row, layout.arm_axes)
     return row
+
+
+def _is_narrow(field: Field, leaf: Array) -> bool:
+    """A single number is not worth it, and may well be True in one round and 1.0 in the next."""
+    return leaf.dtype.itemsize < 4 and bool(field.shape) and not field.vocabulary
 
 
 def checked(agent: Any, state: State) -> Any:
@@ -55,7 +67,7 @@ def checked(agent: Any, state: State) -> Any:
 def in_dtype(agent: Any, dtype: Any) -> Any:
     """Checks that its numeric settings are single numbers, and casts them."""
     _check_scalars(agent)
-    for member in agent.members if agent._kind == "Blend" else ():
+    for member in agent._agents if agent._kind == "Blend" else ():
         in_dtype(member, dtype)
     return cast_floats(agent, dtype)
 
@@ -70,7 +82,9 @@ def _static_settings(agent: Any) -> dict[str, str]:
     settings = {"agent": agent._kind}
     for field in filter(is_static, dataclasses.fields(agent)):
         settings |= describe(field.name, getattr(agent, field.name))
-    for index, member in enumerate(agent.members if agent._kind == "Blend" else ()):
+    if hasattr(agent, "bonus"):  # it has a state of its own
+        settings["bonus"] = type(agent.bonus).__name__
+    for index, member in enumerate(agent._agents if agent._kind == "Blend" else ()):
         settings |= {"members": "sequence"} | {f"members.{index}.{k}": v for k, v in _static_settings(member).items()}
     return settings
 
@@ -107,14 +121,21 @@ def _check_state(state: Any, settings: dict[str, str]) -> None:
 
 def as_arrays(name: str, context: Any, batched: bool) -> Any:
     """Makes an array of each leaf, and of each list or tuple that can be one."""
+    context = no_context() if context is None and name == "context" else context
     return map_sequences(functools.partial(_real, name), context, batched)
 
 
-def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool) -> Any:
+def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool, learns: bool = False) -> Any:
     """Returns leaves [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
     name, row = "contexts" if batched else "context", row_of(state)
     contexts = as_arrays(name, contexts, batched)
     _check_fields(name, Structure.of(contexts, leading=0), row, ("batch",) * batched + layout.arm_axes)
+    for field, leaf in zip(row.fields, jax.tree.leaves(contexts), strict=True):
+        if learns and field.stored is not None and not np.can_cast(leaf.dtype, field.stored):
+            raise ValueError(
+                f"{f'{name} {field.name}'.strip()} is {leaf.dtype}, but this state stores it as {field.stored}, which "
+                f"the example had. Pass {field.stored}, or give init an example in float32."
+            )
 
     def cast(node: Any) -> Any:
         if not is_category(node):

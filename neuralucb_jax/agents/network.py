@@ -1,5 +1,6 @@
 """The state of a network that is trained, and the parts that an agent's settings choose for it."""
 
+import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -12,13 +13,9 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.packing import Packed, packed_like, unpacked
-from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax.agents.state import State, row_of
 from neuralucb_jax.agents.trained import TrainedAgent
-from neuralucb_jax.covariances.diagonal import DiagonalCovariance
-from neuralucb_jax.covariances.dual import DualCovariance
-from neuralucb_jax.covariances.features import Features
-from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.covariances import Covariance, Diagonal, Features, Full, LastLayer
 from neuralucb_jax.networks.fitting import fit_model
 from neuralucb_jax.networks.mlp import sized_for
 from neuralucb_jax.networks.model import Model
@@ -37,6 +34,7 @@ from neuralucb_jax.training.scaling import Scales
     errors="errors",
     correction="correction",
     ids="embeddings",
+    bonus="bonus",
     initial="initial",
     unfitted="unfitted",
     unfaded="unfaded",
@@ -46,10 +44,11 @@ class NetworkState(struct.PyTreeNode):
 
     replay: Replay
     scales: Scales
-    trainer: Packed
+    trainer: Any  # packed
     errors: Any
     correction: Any  # [heads, n], the Kalman steps on the last layer since the last training, which folds them into θ
     ids: Any
+    bonus: Any
     initial: Any  # θ₀, if the gradients are taken there
     unfitted: Array  # the rows since the last refit
     unfaded: Any  # the rows since a discount last faded Z, unless the refit rebuilds it
@@ -59,83 +58,86 @@ class NetworkAgent(TrainedAgent, kw_only=True):
     """What `NeuralUCB` needs around its equations."""
 
     _takes_gradients_at_start: ClassVar[bool] = False
-
-    covariance: str = static(default="auto")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("covariance", self.covariance, ("auto", "full", "dual", "last_layer", "diagonal"))
-
-    def _defaults(self) -> dict[str, float]:
-        return super()._defaults() | ({"exploration": 0.1} if self.covariance in ("full", "dual") else {})
+    _is_published: ClassVar[bool] = False  # it keeps no sample of older rows, and one training fits all its rows
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
         row, model = row_of(blank), self._model(blank.replace(params=variables))
         params = model.init(jax.random.split(key)[0], variables)
-        z, is_rebuilt = self._prior(model, params), self._form(model) == "last_layer"
+        example = self._example(model, params)
+        z: Any = self._prior(example, model)
+        is_rebuilt = isinstance(z, LastLayer)
+        trainer = self._first_trainer(key, model, model.theta(params), variables is not None)
         own = NetworkState(
-            replay=Replay.create(self.buffer_size, row, has_sample=True, has_folds=model.has_tables),
-            scales=Scales.create(row) if self.normalize else Scales(),
-            trainer=Packed.of(self._first_trainer(key, model, model.theta(params), variables is not None), row.dtype),
-            errors=Errors.create(row.dtype) if self.normalize else None,
+            replay=Replay.create(self.buffer_size, row, not self._is_published, has_folds=model.has_tables),
+            scales=self._in_use(Scales.create(row)),
+            trainer=None if trainer is None else Packed.of(trainer, row.dtype),
+            errors=Errors.create(row.dtype) if self._calibrates else None,
             correction=jnp.zeros_like(z.root[:, 0]) if is_rebuilt and not self._takes_gradients_at_start else None,
             ids=IdCounts.create(model) if model.has_tables else None,
+            bonus=self.bonus.init(jax.random.fold_in(key, 2), example),
             initial=model.theta(params) if self._takes_gradients_at_start else None,
             unfitted=jnp.int32(0),
             unfaded=None if is_rebuilt else jnp.int32(0),
         )
         return self._with_gamma(blank.replace(params=params, covariance=z, _own=own))
 
+    def _in_use(self, scales: Scales) -> Scales:
+        """Leaves of the scales what its settings need. Calibration measures errors in the rewards' spread."""
+        return scales if self.normalize else scales.only_measured() if self._calibrates else Scales()
+
     def _penalty(self, state: State) -> Array:
         """Returns c. A logit moves by 1/spread for each standard unit of the reward, so less holds it back."""
         own, regularization, scale = state._own, state.covariance.regularization, state._own.scales.rewards
         if own.errors is None:
             return regularization
-        variances, fan_in = own.scales.columns[2], max(math.prod(x.shape[:-1]) for x in jax.tree.leaves(state.params))
+        variances = own.scales.columns[2] if self.normalize else jnp.ones(row_of(state).size, state.gamma.dtype)
+        fan_in = max(math.prod(x.shape[:-1]) for x in jax.tree.leaves(state.params))
         seen = min(fan_in / max(len(variances), 1), 1)  # a unit of a convolution sees only some of the columns
         energy = 1 + seen * jnp.sum(variances) + len(row_of(state).categories)
         c = self._tuning.calibration.penalty_on(own.errors, regularization, own.replay.num_rows(self.discount), energy)
-        return c * scale.spread / scale.unit
+        return c if self._loss.has_units else c * scale.spread
 
     def _with_gamma(self, state: State) -> State:
-        errors, scale, z, gamma = state._own.errors, state._own.scales.rewards, state.covariance, jnp.ones(())
-        if self.radius:
-            gamma = self.radius(z.log_det, z.regularization)
-        elif errors is not None:
+        errors, scale, z = state._own.errors, state._own.scales.rewards, state.covariance
+        if self.radius or errors is None:
+            gamma = scale.unit * (self.radius(z.log_det, z.regularization) if self.radius else 1)
+        else:
             usual, count, heads = self._deviation(errors), state.num_observations, self._layout.num_heads
             gamma = self._tuning.calibration.gamma(errors, usual, scale.constancy, count, heads)
-        return state.replace(gamma=(scale.unit * gamma).astype(state.gamma.dtype))
+            gamma *= scale.spread if self._loss.has_units else 1
+        return state.replace(gamma=jnp.asarray(gamma, state.gamma.dtype))
 
     def _model(self, state: State) -> Model:
         network = sized_for(self.network, state.params)
         return fit_model(network, self._layout.num_heads, row_of(state), self.trainable, embeds=True)
 
-    def _form(self, model: Model) -> str:
-        if self.covariance != "auto":
-            return self.covariance
+    def _form(self, model: Model) -> Covariance:
+        if (given := self._given_form) is not None:
+            return given
         if model.last_layer.is_complete:
-            return "last_layer"
-        return "full" if model.num_params <= sizes.LARGEST_FULL_Z else "diagonal"
+            return LastLayer()
+        return Full() if model.num_params <= sizes.LARGEST_FULL_Z else Diagonal()
 
     def _keeps_past_gradients(self, state: State) -> bool:
         """Says whether Z holds each g as it was when its row came, and is not rebuilt by the refit."""
         return state._own.unfaded is not None
 
-    def _prior(self, model: Model, params: Any) -> Any:
+    def _prior(self, example: Features, model: Model) -> Covariance:
         """Returns Z = λI."""
-        form, regularization = self._form(model), jnp.asarray(self.regularization)
-        gradients = model.head_gradients if form == "last_layer" else model.gradients
-        example = jax.eval_shape(gradients, params, model.context.zeros(1), jnp.zeros((1, 1), jnp.int32))
-        if form == "dual":
-            return DualCovariance.create(example, regularization, self.buffer_size)
-        if form == "diagonal":
-            return DiagonalCovariance.create(example, regularization)
-        return RootCovariance.create(example, regularization, example.num_blocks, is_rebuilt=form == "last_layer")
+        return self._form(model).replace(regularization=jnp.asarray(self.regularization)).init(example)
+
+    def _example(self, model: Model, params: Any) -> Features:
+        """Returns the shapes of one arm's g."""
+        head = jnp.zeros((1, 1), jnp.int32)
+        return jax.eval_shape(functools.partial(self._gradients_at, model), params, model.context.zeros(1), head)
 
     def _gradients(self, state: State, inputs: Any, heads: Array) -> Features:
         model, initial = self._model(state), state._own.initial
-        gradients = model.head_gradients if self._form(model) == "last_layer" else model.gradients
-        return gradients(state.params if initial is None else model.with_theta(state.params, initial), inputs, heads)
+        params = state.params if initial is None else model.with_theta(state.params, initial)
+        return self._gradients_at(model, params, inputs, heads)
+
+    def _gradients_at(self, model: Model, params: Any, inputs: Any, heads: Array) -> Features:
+        return (model.head_gradients if self._form(model).covers_last_layer else model.gradients)(params, inputs, heads)
 
     def _inputs(self, state: State, rows: Rows, in_folds: bool = True) -> Rows:
         """Returns stored rows as training sees them."""

@@ -7,29 +7,25 @@
 As the rows grow, `refit` computes the scales, the penalty c and Z anew from the replay buffer.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.loops import repeat
-from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import tree_where
-from neuralucb_jax.agents import ids, paper, refit
+from neuralucb_jax.agents import ids, refit
 from neuralucb_jax.agents.network import NetworkAgent
-from neuralucb_jax.agents.state import Prediction, State, row_of
+from neuralucb_jax.agents.state import Prediction, State
+from neuralucb_jax.covariances import Features
 from neuralucb_jax.covariances.base import deviation
 from neuralucb_jax.networks import NTKMLP
 from neuralucb_jax.networks.model import Model
-from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.training.losses import LOSSES, Loss
-from neuralucb_jax.training.replay import Replay, Rows, uniform_hash
+from neuralucb_jax.training.replay import Rows, uniform_hash
 
 
 class NeuralUCB(NetworkAgent):
@@ -38,7 +34,7 @@ class NeuralUCB(NetworkAgent):
     It takes the settings of `Agent`, and these.
 
     Args:
-        exploration: None is 0.3, or 0.1 if `covariance` is "full" or "dual", whose gradients are longer.
+        exploration: None is 0.3, or 0.1 if Z covers all of θ and is not diagonal, since such gradients are longer.
         regularization: λ, in Z and in the penalty on the weights. None is 1.
         network: a Linen module, a function from `nnx.Rngs` to an NNX module, or an `(init, apply)` pair. It maps one
             context to a number, or to `num_arms` numbers.
@@ -46,9 +42,12 @@ class NeuralUCB(NetworkAgent):
             The rest never changes, and stays out of Z. None is all of them.
         covariance: "full", "dual" (as exact, for large networks), "last_layer" or "diagonal". "auto" is "last_layer"
             if the network ends in a dense layer, and otherwise "full" up to 2,000 parameters and "diagonal" beyond.
+            It may also be an empty `covariances.Covariance`.
+        bonus: a `bonuses.Bonus`, which `exploration` multiplies. By default γ · √(gᵀZ⁻¹g).
         loss: "squared" for any real reward, or "logistic" for rewards from 0 to 1.
-        normalize: standardises features and rewards, from the past only, and lets the errors on new rewards set γ and
-            the penalty.
+        normalize: standardises features and rewards, from the past only.
+        calibrate: lets the errors on new rewards set γ and the penalty. Otherwise γ is 1 in the units of the network's
+            output, and the penalty is λ. None follows `normalize`.
         optimizer: a function from the learning rate to an optax optimiser. By default Adam with b1 = 0.7.
         learning_rate: what `optimizer` is called with, or an optax schedule over the gradient steps that gives it.
             None is 0.01.
@@ -81,11 +80,34 @@ class NeuralUCB(NetworkAgent):
             optimization_term: adds (λ + C·tL)(1 − ηmλ)^(J/2) √(t/λ) to γ_t, which is enormous at any affordable J.
             optimization_constant: C.
         """
+        from neuralucb_jax.agents.paper import PaperNeuralUCB
+
         if cls is not NeuralUCB:
             raise ValueError(f"The paper has no {cls.__name__}. For another rule, use NeuralUCB.paper(..., rule=...).")
         if "network" in settings:
             raise ValueError("NeuralUCB.paper builds its own network. For one of yours, use NeuralUCB(network=...).")
         return PaperNeuralUCB(network=NTKMLP(width, depth, mirrored=True, unit_norm=unit_norm)).replace(**settings)
+
+    @classmethod
+    def authors(cls, regularization: float = 1e-3, nu: float = 1.0, **settings: Any) -> "NeuralUCB":
+        """Returns the algorithm of the authors' scripts (uclaml/NeuralUCB), which most papers use as their baseline.
+
+        A network of 100 ReLU units sees each arm's context at length 1. Z is diagonal, and the bonus is √(λν Σ g²/Z).
+        After each of the first 2,000 rounds, and then every 100, SGD goes on from the last weights with the weight
+        decay λ. It takes single rows in a shuffled order, and stops after 1,000 steps or after a pass whose mean loss
+        is at most 0.001. From round 2,000 on, the scripts store only the rows of the rounds in which they train. This
+        stores every row, up to a `buffer_size` of 15,000.
+
+        Args:
+            regularization: λ.
+            nu: ν.
+            settings: those of `NeuralUCB`. With `num_arms`, the shared context is put into each arm's block of inputs.
+        """
+        from neuralucb_jax.agents.authors import AuthorsNeuralUCB
+
+        if cls is not NeuralUCB:
+            raise ValueError(f"The scripts have no {cls.__name__}. For another rule, use NeuralUCB.authors(rule=...).")
+        return AuthorsNeuralUCB(regularization=regularization, nu=nu).replace(**settings)
 
     # Every round.
 
@@ -98,34 +120,40 @@ class NeuralUCB(NetworkAgent):
         mean, uncertainty = scale.origin + scale.unit * f, deviation(z.variance(g))
         if own.ids is not None:
             uncertainty += ids.width(self, state, contexts, heads, mean)
-        width = self.exploration * state.gamma * uncertainty
+        width = self.exploration * scale.unit * self.bonus.width(own.bonus, g, state.gamma / scale.unit * uncertainty)
         return Prediction(jnp.maximum(mean, scale.floor), width, uncertainty, g, mean)
 
     def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
         own, z, scale, mean = state._own, state.covariance, state._own.scales.rewards, played.parts[0, 0]
-        weight, expected = self._loss.curvature(mean), self._loss.expected(mean)
+        weight, error = self._loss.curvature(mean), scale.clipped(row.rewards[0]) - self._loss.expected(mean)
+        bonus = tree_where(valid, self.bonus.update(own.bonus, played.features, error / scale.unit), own.bonus)
         if own.unfaded is not None and discount.fades(self.discount):  # Z is yet to fade, and this row should not
             weight *= discount.weight(self.discount, later - own.unfaded)
         g, correction = played.features.scaled(weight**0.5), own.correction
         if correction is None or not self.train_steps:
-            z = z.add(g, valid)
+            z = z.add_if(g, valid)
         else:
             z, gain = z.add_with_gain(g, valid, keeps_log_det=bool(self.radius))
-            step = gain * (scale.clipped(row.rewards[0]) - expected) / (scale.unit * weight**0.5)
+            step = gain * error / (scale.unit * weight**0.5)
             correction += jnp.where(jnp.isfinite(step), step, 0) * self._tuning.kalman
         replay, errors = own.replay.add(row, valid), own.errors
         if errors is not None:
             expected, num_rows = self._loss.expected(played.mean[0, 0]), replay.num_rows(self.discount)
             errors = self._tuning.calibration.observe(errors, scale, expected, row.rewards[0], valid, num_rows)
         counts, unfitted = own.ids and own.ids.add(row, valid), saturating_add(own.unfitted, valid)
-        own = own.replace(replay=replay, errors=errors, correction=correction, ids=counts, unfitted=unfitted)
+        own = own.replace(
+            replay=replay, errors=errors, correction=correction, ids=counts, bonus=bonus, unfitted=unfitted
+        )
         state = state.replace(covariance=z, _own=own)
         return tree_where(valid, self._with_gamma(state), state) if self.radius else state
 
     def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
-        z = state.covariance.add(played.features.scaled(self._loss.curvature(played.parts[0, 0]) ** 0.5), valid)
+        z = state.covariance.add_if(self._weighted(played), valid)
         counts = state._own.ids and state._own.ids.add(row, valid)
         return state.replace(covariance=z, _own=state._own.replace(ids=counts))
+
+    def _weighted(self, prediction: Prediction) -> Features:
+        return prediction.features.scaled(self._loss.curvature(prediction.parts) ** 0.5)
 
     def _fade(self, state: State, count: Array) -> State:
         """Fading a Z over all of θ is costly, so it is put off until it matters."""
@@ -197,83 +225,3 @@ class NTKUCB(NeuralUCB):
 
     _kind = "NTKUCB"
     _takes_gradients_at_start = True
-
-
-class PaperNeuralUCB(NeuralUCB, kw_only=True):
-    """What `NeuralUCB.paper` returns, and documents."""
-
-    _kind = "NeuralUCB.paper"
-
-    radius: ConfidenceRadius | None = ConfidenceRadius(noise=0.03, norm=0.1)
-    covariance: str = static(default="full")
-    normalize: bool = static(default=False)
-    optimizer: Callable[[Any], optax.GradientTransformation] = static(default=optax.sgd)
-    train_every: int = static(default=1)
-    train_steps: Any = static(default=200)
-    batch_size: Any = static(default=None)
-    mean_loss: bool = static(default=False)
-    optimization_term: bool = static(default=False)
-    optimization_constant: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._flag("mean_loss")
-        self._flag("optimization_term")
-        self._number("optimization_constant", "[0, inf)")
-        if not isinstance(self.network, NTKMLP):
-            raise ValueError(f"NeuralUCB.paper needs an NTKMLP, but network is {type(self.network).__name__}.")
-        if self.optimization_term and self.learning_rate is not None:
-            rate = self.learning_rate * self.network.width * self.regularization
-            if isinstance(rate, float) and rate >= 1:
-                raise ValueError(f"The optimisation term needs ηmλ < 1, but it is {rate:g}. Lower learning_rate.")
-
-    def _defaults(self) -> dict[str, float]:
-        return {"exploration": 1.0, "regularization": 1.0}
-
-    def _check_steps(self) -> None:
-        if self.learning_rate is not None:
-            self._number("learning_rate", "[0, inf)")
-        if self.train_steps is not None:
-            self._count("train_steps", least=0)
-        if self.batch_size is not None:
-            self._count("batch_size")
-
-    def _start(self, key: Array, blank: State, variables: Any) -> State:
-        """Leaves out what the paper does not have: a sample of older rows, calibration, Kalman steps and refits."""
-        state = super()._start(key, blank, variables)
-        replay, z = Replay.create(self.buffer_size, row_of(blank)), state.covariance
-        if state._own.unfaded is None:
-            z = z.replace(residue=jnp.zeros_like(z.root))
-        own = state._own.replace(replay=replay, errors=None, correction=None, unfaded=jnp.int32(0))
-        return self._with_gamma(state.replace(covariance=z, _own=own))
-
-    def _first_trainer(self, key: Array, model: Model, theta: Any, is_pretrained: bool) -> paper.PaperState:
-        return paper.PaperState(theta, jax.random.bits(jax.random.split(key)[1], (2,), jnp.uint32))
-
-    def _learn(self, state: State, row: Rows, played: Any, valid: Array, later: Any) -> State:
-        state = super()._learn(state, row, played, valid, later)
-        return state.replace(gamma=jnp.where(valid, self._with_gamma(state).gamma, state.gamma))
-
-    def _train(self, state: State, is_due: Array, num_steps: Array | None = None) -> State:
-        if num_steps is None and self.train_steps == 0:
-            return state
-        steps = paper.steps_at(self, state.num_observations) if num_steps is None else num_steps
-        return repeat(is_due, lambda _, state: paper.retrain(self, state, steps), state)
-
-    def _with_gamma(self, state: State) -> State:
-        state = super()._with_gamma(state)
-        return state.replace(gamma=state.gamma + paper.error(self, state)) if self.optimization_term else state
-
-    def _penalty(self, state: State) -> Array:
-        return self.network.width * state.covariance.regularization
-
-    def _train_if_due(self, before: State, state: State, most: int) -> State:
-        return super()._train_if_due(before, state, 1)  # of several trainings from θ₀, only the last would count
-
-    @property
-    def _least_owed(self) -> float:
-        return 1.0
-
-    @property
-    def _loss(self) -> Loss:
-        return LOSSES[self.loss]._replace(curvature=lambda mean: 1.0)

@@ -1,5 +1,6 @@
 """Plays rounds whose rewards are already drawn, as a scan over the steps of `select` and `update`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,8 @@ def play_block(agent: Any, state: Any, block: Block, limit: Array, records: bool
     if has_own_methods(agent):
         return _through_methods(agent, state, block, limit, records)
     agent = inputs.checked(agent, state)
-    contexts = jax.vmap(lambda context: inputs.as_contexts(context, state, agent._layout, False))(block.contexts)
+    as_contexts = functools.partial(inputs.as_contexts, state=state, layout=agent._layout, batched=False, learns=True)
+    contexts = jax.vmap(as_contexts, axis_size=size)(block.contexts)
     if (arms := agent._layout.num_arms(take(contexts, 0))) != block.rewards.shape[1]:
         raise ValueError(f"The context is for {arms} arms, but there are {block.rewards.shape[1]} rewards.")
     drawn = rounds.draw_noise(agent, block.keys, arms), contexts, block.rewards.astype(state.gamma.dtype), block.masks

@@ -13,7 +13,7 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax.agents import ids
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.covariances.root import normal_equations
+from neuralucb_jax.covariances.full import normal_equations
 from neuralucb_jax.training.replay import Rows
 
 
@@ -31,11 +31,14 @@ def refit(agent: Any, state: State) -> State:
     own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, agent.discount))
     spread_out = np.arange(sizes.ROWS_JUDGED, dtype=np.float32) / sizes.ROWS_JUDGED
     inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, agent.discount)).contexts)
-    if agent.normalize:
-        old, scales = own.scales.rewards, tuning.scaling.fit(own.replay, agent.discount, agent._loss)
+    if agent.normalize or agent._calibrates:
+        own = own.replace(scales=agent._in_use(tuning.scaling.fit(own.replay, agent.discount, agent._loss)))
+    if agent._calibrates:
+        old = state._own.scales.rewards
         means = jnp.maximum(old.origin + old.unit * agent._model(state).outputs(state.params, inputs), old.floor)
-        errors = tuning.calibration.refit(own.errors, old, scales.rewards, agent._loss.expected(means))
-        own = own.replace(scales=scales, errors=errors)
+        own = own.replace(
+            errors=tuning.calibration.refit(own.errors, old, own.scales.rewards, agent._loss.expected(means))
+        )
     own = own.replace(ids=own.ids and ids.refit(agent, state, inputs), unfitted=jnp.zeros_like(own.unfitted))
     state = state.replace(_own=own)
     return _with_last_layer(agent, state) if own.unfaded is None else state
@@ -54,7 +57,8 @@ def _with_last_layer(agent: Any, state: State) -> State:
 
     gram, slope = own.replay.reduce(add, (jnp.zeros_like(z.root), jnp.zeros_like(z.root[:, 0])), agent.discount)
     penalty = agent._penalty(state)
-    z = z.rebuilt(gram, penalty * (agent._tuning.calibration.narrowing if agent.normalize else 1), bool(agent.radius))
+    ridge = penalty * (agent._tuning.calibration.narrowing if agent._calibrates else 1)
+    z = z.rebuilt(gram, ridge, bool(agent.radius))
     if own.correction is not None:
         step = z.solve(
             slope - penalty * model.heads_of(optax.tree.sub(model.theta(state.params), own.trainer.tree.anchor))

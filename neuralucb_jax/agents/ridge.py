@@ -15,9 +15,9 @@ from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.state import Prediction, State, row_of
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.covariances.base import deviation
-from neuralucb_jax.covariances.dual import DualCovariance
+from neuralucb_jax.covariances.dual import Dual
 from neuralucb_jax.covariances.features import Features
-from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.covariances.full import Full
 from neuralucb_jax.training.replay import Rows
 
 
@@ -54,10 +54,10 @@ class RidgeAgent(Agent):
         constants = self._constants(key, row, variables)
         example = self._example(constants, row)
         if capacity := self._capacity(example.size):
-            dual = DualCovariance.create(example, regularization, capacity)
+            dual = Dual(capacity, regularization=regularization).init(example)
             params, rewards = jnp.zeros((2, dual.num_slots), row.dtype)
             return self._with(blank, params, dual, RidgeState(constants, rewards=rewards), True)
-        z = RootCovariance.create(example, regularization, self._num_blocks() or 1)
+        z = Full(regularization=regularization).init(example)
         weights = jnp.zeros_like(z.root[:, 0])
         return self._with(blank, weights if self._num_blocks() else weights[0], z, RidgeState(constants, weights), True)
 
@@ -70,7 +70,7 @@ class RidgeAgent(Agent):
     def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
         factor, z, own = discount.weight(self.discount, later) ** 0.5, state.covariance, state._own
         g, reward = played.features.scaled(factor), factor * row.rewards[0]
-        if isinstance(z, DualCovariance):
+        if isinstance(z, Dual):
             params, z, rewards = _extended(state.params, z, own.rewards, g, reward, valid)
             return self._with(state, params, z, own.replace(rewards=rewards), valid)
         z, gain = z.add_with_gain(g, valid)
@@ -85,7 +85,7 @@ class RidgeAgent(Agent):
         if not discount.fades(self.discount):
             return state
         kept, z, own = discount.weight(self.discount, count), state.covariance, state._own
-        if isinstance(z, DualCovariance):
+        if isinstance(z, Dual):
             z, rewards = z.faded(kept, self._example(own.constants, row_of(state)).kernel), own.rewards * kept**0.5
             params = jnp.where(kept < 1, z.whiten_rewards(rewards, only_if=kept < 1), state.params)
             return state.replace(params=params, covariance=z, _own=own.replace(rewards=rewards))
@@ -94,7 +94,7 @@ class RidgeAgent(Agent):
         return state.replace(params=(weights - z.solve(pull * weights)).reshape(state.params.shape), covariance=z)
 
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
-        if isinstance(state.covariance, DualCovariance) and change.added:
+        if isinstance(state.covariance, Dual) and change.added:
             raise ValueError(
                 "In kernel form a new arm cannot start at the others' average. Give num_arms room to spare and mask "
                 "the arms that are not in use, or use Candidates."
@@ -112,8 +112,8 @@ class RidgeAgent(Agent):
 
 @exact
 def _extended(
-    params: Array, z: DualCovariance, rewards: Array, g: Features, reward: Array, valid: Array
-) -> tuple[Array, DualCovariance, Array]:
+    params: Array, z: Dual, rewards: Array, g: Features, reward: Array, valid: Array
+) -> tuple[Array, Dual, Array]:
     """Adds a row to L, and its entry to r and to L⁻¹r."""
     z, g, forgotten = z.with_room(g, valid)
     rewards = rewards.at[jnp.arange(z.num_slots) + forgotten].get(mode="clip")

@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.contexts.structure import Structure
 
 
@@ -63,7 +66,16 @@ class State(struct.PyTreeNode):
     num_diverged: Array
     _own: Any  # whatever else its kind of agent needs
     _monitor: Any
-    _signature: Signature = struct.field(pytree_node=False, repr=False)
+    _signature: Signature = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        arrays = [leaf for leaf in jax.tree.leaves(self) if hasattr(leaf, "dtype")]
+        parts = [f"{len(arrays)} arrays", f"{num_bytes(arrays) / 1e6:,.2f} MB"]
+        if shape := getattr(self.gamma, "shape", ()):
+            parts.append(f"stacked {shape}")
+        elif isinstance(self.gamma, Array | np.ndarray) and not any(isinstance(x, jax.core.Tracer) for x in arrays):
+            parts += [f"{name}={getattr(self, name)}" for name in ("num_observations", "num_rejected", "num_diverged")]
+        return f"<State of {dict(self._signature.settings)['agent']}: {', '.join(parts)}>"
 
 
 def signature_of(state: State) -> Signature:

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import optax
 
 from neuralucb_jax._core.settings import Settings, check_choice, static
 from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.bonuses import Bonus, Confidence
+from neuralucb_jax.covariances import Covariance, Diagonal, Dual, Full, LastLayer
 from neuralucb_jax.networks import MLP
 from neuralucb_jax.networks.adapters import check_network
 from neuralucb_jax.networks.fitting import check_has_own_heads
@@ -49,12 +52,17 @@ class Tuning(Settings):
 class TrainedAgent(Agent, kw_only=True):
     """`NeuralUCB` documents these settings."""
 
+    _left_open: ClassVar[tuple[str, ...]] = ()  # the settings that were given as None
+
     exploration: float = None  # type: ignore[assignment]
     regularization: float = None  # type: ignore[assignment]
     network: Any = static(default=MLP())
     trainable: Sequence[str] | None = static(default=None)
+    covariance: str | Covariance = static(default="auto")
+    bonus: Bonus = Confidence()
     loss: str = static(default="squared")
     normalize: bool = static(default=True)
+    calibrate: bool | None = static(default=None)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
     learning_rate: Any = None
     train_every: int = static(default=10)
@@ -65,13 +73,18 @@ class TrainedAgent(Agent, kw_only=True):
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
-        for name, value in self._defaults().items():
-            if getattr(self, name) is None:
-                self._set(name, value)
+        if not isinstance(self.covariance, Covariance):
+            check_choice("covariance", self.covariance, ("auto", *self._named_forms))
+        defaults = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
+        for name, value in (defaults | {"_left_open": tuple(defaults)}).items():
+            self._set(name, value)
         super().__post_init__()
+        self._check_parts()
         check_network(self.network)
         self._set("trainable", as_paths(self.trainable))
         self._flag("normalize")
+        if self.calibrate is not None:
+            self._flag("calibrate")
         if not callable(self.optimizer):
             raise ValueError("optimizer must be a function of the learning rate: optax.sgd, and not optax.sgd(0.1).")
         if not isinstance(self.tuning, Tuning | None):
@@ -80,8 +93,24 @@ class TrainedAgent(Agent, kw_only=True):
         self._count("buffer_size")
         self._check_steps()
 
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some settings changed. One that was left to its default follows the others anew."""
+        return super().replace(**dict.fromkeys(self._left_open) | changes)
+
     def _defaults(self) -> dict[str, float]:
-        return {"exploration": 0.3, "regularization": 1.0, "learning_rate": 0.01}
+        form = self._given_form
+        has_long_gradients = form is not None and not form.covers_last_layer and not isinstance(form, Diagonal)
+        return {"exploration": 0.1 if has_long_gradients else 0.3, "regularization": 1.0, "learning_rate": 0.01}
+
+    def _check_parts(self) -> None:
+        if not isinstance(self.bonus, Bonus):
+            raise ValueError(f"bonus must be an instance of a subclass of bonuses.Bonus, but it is {self.bonus!r}.")
+        if (form := self._given_form) is None:
+            return
+        if any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(form)):
+            raise ValueError(f"covariance must hold no arrays. Let the init of {type(form).__name__} make them.")
+        if type(form).faded is Covariance.faded and isinstance(self.discount, float) and self.discount < 1:
+            raise ValueError(f"A discount fades Z, so {type(form).__name__} must define faded.")
 
     def _check_steps(self) -> None:
         if callable(self.learning_rate):
@@ -101,6 +130,19 @@ class TrainedAgent(Agent, kw_only=True):
     @property
     def _train_every(self) -> int:
         return self.train_every
+
+    @property
+    def _named_forms(self) -> dict[str, Covariance]:
+        return {"full": Full(), "dual": Dual(self.buffer_size), "last_layer": LastLayer(), "diagonal": Diagonal()}
+
+    @property
+    def _given_form(self) -> Covariance | None:
+        """The form of Z, unless the network is to decide it."""
+        return self._named_forms.get(self.covariance) if isinstance(self.covariance, str) else self.covariance
+
+    @property
+    def _calibrates(self) -> bool:
+        return self.normalize if self.calibrate is None else self.calibrate
 
     @property
     def _tuning(self) -> Tuning:

@@ -86,6 +86,7 @@ def restore(
         contents = format_1.migrate(contents, leaves)
     if version <= 2:
         contents = format_2.migrate(contents, leaves, rebuilding.contexts_of(like))
+    contents = _with_rows_as_stored(contents, leaves)
 
     def is_outdated(name: str) -> bool:
         parts = tuple(prefix + part for prefix in outdated for part in ("covariance/", "mean/correction"))
@@ -103,6 +104,16 @@ def restore(
         for name, leaf in every.items()
     ]
     return rebuilding.with_z_rebuilt(packed_like(like, jax.tree.unflatten(jax.tree.structure(plain), found)), outdated)
+
+
+def _with_rows_as_stored(contents: Contents, wanted: dict[str, Any]) -> Contents:
+    """Brings the replay buffers' contexts to or from a narrow dtype, where that changes no value."""
+    arrays = dict(contents.arrays)
+    for name in (name for name in arrays.keys() & wanted.keys() if "replay/rows/contexts" in name):
+        saved, dtype = arrays[name].array.view(jnp.dtype(arrays[name].layout.partition("[")[0])), wanted[name].dtype
+        if min(saved.itemsize, dtype.itemsize) < 4 and np.array_equal(cast := saved.astype(dtype), saved):
+            arrays[name] = Entry.of(cast)
+    return contents._replace(arrays=arrays)
 
 
 def _check_settings(path: str | os.PathLike[str], header: dict[str, Any], settings: dict[str, str]) -> None:

@@ -63,7 +63,8 @@ def with_z_rebuilt(tree: Any, prefixes: Collection[str]) -> Any:
 
     def rebuilt(state: State) -> State:
         agent = _agent_of(state).replace(regularization=state.covariance.regularization)
-        z, replay = agent._prior(agent._model(state), state.params), state._own.replay
+        model, replay = agent._model(state), state._own.replay
+        z = agent._prior(agent._example(model, state.params), model)
         own = state._own.replace(correction=jax.tree.map(jnp.zeros_like, state._own.correction))
 
         def add(index: Array, state: State) -> State:
@@ -96,7 +97,9 @@ def _over_stack(function: Callable[[State], State], state: State) -> Callable[[S
 
 
 def _states(tree: Any) -> dict[str, State]:
-    return {f"{name}/" if name else "": node for name, node in named_nodes(tree) if isinstance(node, State)}
+    """Finds the states by the prefix of their names, except those within another."""
+    found = {f"{name}/" if name else "": node for name, node in named_nodes(tree) if isinstance(node, State)}
+    return {prefix: state for prefix, state in found.items() if sum(map(prefix.startswith, found)) == 1}
 
 
 def _map_states(tree: Any, function: Callable[[str, State], State]) -> Any:

@@ -1,17 +1,13 @@
 """The `neuralucb` command."""
 
 import _thread
-import contextlib
-import os
 import sys
 import threading
 import warnings
-from pathlib import Path
 from typing import Any
 
-import jax
-
-from neuralucb_jax._core.machine import num_cores, require
+from neuralucb_jax._core.machine import require
+from neuralucb_jax.cli.compilation import configure_jax
 
 
 def main() -> None:
@@ -23,7 +19,7 @@ def main() -> None:
             require(module, "cli")
         from neuralucb_jax.cli.commands import app
 
-        _configure_jax()
+        configure_jax()
         status = app(prog_name="neuralucb", standalone_mode=False)
     except KeyboardInterrupt:
         status = 130
@@ -46,17 +42,3 @@ def _keep_interrupts(unraisable: Any) -> None:
         threading.Timer(0.05, _thread.interrupt_main).start()
     else:
         sys.__unraisablehook__(unraisable)
-
-
-def _configure_jax() -> None:
-    """Makes each CPU core a device and turns on the compilation cache, except where the user has configured that."""
-    settings = jax.config.values
-    if settings["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        with contextlib.suppress(RuntimeError):  # JAX has already started, in a program that calls `main`
-            jax.config.update("jax_num_cpu_devices", num_cores())
-    if not settings["jax_compilation_cache_dir"]:
-        with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "neuralucb_jax"
-            cache.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

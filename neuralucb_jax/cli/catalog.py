@@ -35,6 +35,7 @@ AGENTS: dict[str, Callable[[int | None], Any]] = {
     "neural-ucb": nj.NeuralUCB,
     "neural-ucb-logistic": lambda num_arms: nj.NeuralUCB(num_arms, loss="logistic"),
     "neural-ucb-paper": lambda num_arms: nj.NeuralUCB.paper(20, 2, num_arms=num_arms, train_every=50),
+    "neural-ucb-authors": lambda num_arms: nj.NeuralUCB.authors(num_arms=num_arms),
     "neural-ts": nj.NeuralTS,
     "neural-epsilon-greedy": nj.NeuralEpsilonGreedy,
     "neural-greedy": lambda num_arms: nj.NeuralUCB(num_arms, exploration=0),

@@ -26,6 +26,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...]
     vocabulary: int  # a category's size, or 0 for numbers
     is_shared: bool  # it lies in the `shared` of `Candidates`
+    stored: Any = None  # the dtype in which a replay buffer keeps it, if that is narrower than the one to work in
 
     def __str__(self) -> str:
         return f"{self.name}{list(self.shape)}" + f" of {self.vocabulary} values" * bool(self.vocabulary)
@@ -73,6 +74,23 @@ class Structure:
         arrays = (jnp.zeros((*leading, *f.shape), jnp.int32 if f.vocabulary else self.dtype) for f in self.fields)
         nodes = [Category(x, f.vocabulary) if f.vocabulary else x for x, f in zip(arrays, self.fields, strict=True)]
         return jax.tree.unflatten(self.tree, nodes)
+
+    def stored_zeros(self, *leading: int) -> Any:
+        """Does `zeros`, in the dtypes in which rows are stored."""
+        leaves, tree = jax.tree.flatten(self.zeros(*leading))
+        return jax.tree.unflatten(
+            tree, [x if f.stored is None else x.astype(f.stored) for x, f in zip(leaves, self.fields, strict=True)]
+        )
+
+
+def no_context(*leading: int) -> dict[str, np.ndarray]:
+    """Returns what stands for the context None: a constant, under a name that an error can show."""
+    return {"no context": np.ones((*leading, 1), np.float32)}
+
+
+def is_no_context(context: Any) -> bool:
+    """Recognises what `no_context` returns."""
+    return isinstance(context, dict) and context.keys() == no_context().keys()
 
 
 def map_sequences(convert: Callable[[Any], Any], context: Any, batched: bool) -> Any:
@@ -161,6 +179,11 @@ def map_numbers(function: Callable[[Array, slice], Array], rows: Any) -> Any:
         return block[:, :size].reshape(node.shape)
 
     return jax.tree.map(next_field, rows, is_leaf=is_category)
+
+
+def cast_numbers(context: Any, dtype: Any) -> Any:
+    """Gives the numbers one dtype, and leaves the categories."""
+    return jax.tree.map(lambda node: node if is_category(node) else node.astype(dtype), context, is_leaf=is_category)
 
 
 def are_sound(context: Any, ndim: int) -> Array:

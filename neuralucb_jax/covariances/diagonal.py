@@ -1,41 +1,36 @@
-"""The diagonal of Z: an approximation whose cost is that of one gradient."""
+"""An approximation of Z by its diagonal."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import add_up, compensated_add
-from neuralucb_jax._core.tracing import exact
+from neuralucb_jax.covariances.base import Covariance
 from neuralucb_jax.covariances.features import Features
 
 
-@exact
 @saved_as(sums="sums", residues="residues", regularization="regularization")
-class DiagonalCovariance(struct.PyTreeNode):
-    """Σ g², in the shape of each factor's outer product. λ stays apart, so a discount cannot fade it."""
+class Diagonal(Covariance):
+    """The diagonal of Z alone, which costs as much as one gradient."""
 
-    sums: tuple[Array, ...]  # [i, j] for each factor
-    residues: tuple[Array, ...]  # of their compensated summation
-    regularization: Array
+    sums: Any = None  # Σ g², as [i, j] for each factor. λ stays apart, so a discount cannot fade it
+    residues: Any = None  # of their compensated summation
 
-    @classmethod
-    def create(cls, example: Features, regularization: Array) -> Self:
-        """Returns λI."""
-        shapes = [(left.shape[-1], right.shape[-1]) for left, right in example.factors]
+    def init(self, example: Features) -> Self:
+        shapes = [(left.shape[-1], right.shape[-1]) for left, right in example.expanded().factors]
         sums, residues = (tuple(jnp.zeros(shape, example.dtype) for shape in shapes) for _ in range(2))
-        return cls(sums, residues, regularization)
+        return self.replace(sums=sums, residues=residues)
 
     @property
     def log_det(self) -> Array:
         return jnp.asarray(sum(jnp.sum(jnp.log1p(total / self.regularization)) for total in self.sums))
 
     def prepare(self, features: Features) -> Features:
-        return features
+        return features.expanded()
 
     def variance(self, features: Features) -> Array:
         return add_up(
@@ -43,8 +38,8 @@ class DiagonalCovariance(struct.PyTreeNode):
             for (left, right), total in zip(features.factors, self.sums, strict=True)
         )
 
-    def add(self, features: Features, valid: Array) -> Self:
-        squares = (jnp.outer(left[0, 0] ** 2, right[0, 0] ** 2) for left, right in features.where(valid).factors)
+    def add(self, features: Features) -> Self:
+        squares = (jnp.outer(left[0, 0] ** 2, right[0, 0] ** 2) for left, right in features.factors)
         added = [compensated_add(*part) for part in zip(self.sums, self.residues, squares, strict=True)]
         most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
         sums = tuple(jnp.minimum(total, most) for total, _ in added)

@@ -18,31 +18,35 @@ from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.loops import batch_max, fori_loop, scan
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax._core.tracing import exact
+from neuralucb_jax._core.settings import check_count
 from neuralucb_jax._core.trees import put
-from neuralucb_jax.covariances.features import Factor, Features
+from neuralucb_jax.covariances.base import Covariance
+from neuralucb_jax.covariances.features import Features
 
 FORGOTTEN_PART = 4  # a full buffer drops 1 in this many rows, so that L is rebuilt rarely
 
 
-@exact
 @saved_as(
     past="past", tiles="tiles", inverses="inverses", count="count", regularization="regularization", log_det="log_det"
 )
-class DualCovariance(struct.PyTreeNode):
-    """The past vectors, oldest first, and L. When full, it forgets the oldest quarter."""
+class Dual(Covariance):
+    """The exact Z⁻¹ in kernel form, for networks too large for a matrix.
 
-    past: tuple[Factor, ...]  # [slots, 1, ·]
-    tiles: Array  # [tiles, τ, τ], L's lower triangle, row after row
-    inverses: Array  # [slots, τ], the inverse of each tile on L's diagonal
-    count: Array
-    regularization: Array
-    log_det: Array
-    capacity: int = struct.field(pytree_node=False)
+    Args:
+        capacity: the past vectors that it keeps. When it is full, it forgets the oldest quarter.
+    """
 
-    @classmethod
-    def create(cls, example: Features, regularization: Array, capacity: int) -> Self:
-        """Returns λI, with room for `capacity` observations."""
+    holds_rows = True
+
+    capacity: int = struct.field(pytree_node=False, default=10_000)
+    past: Any = None  # the factors [slots, 1, ·] of the past vectors, oldest first
+    tiles: Any = None  # [tiles, τ, τ], L's lower triangle, row after row
+    inverses: Any = None  # [slots, τ], the inverse of each tile on L's diagonal
+    count: Any = None
+    log_det: Any = None
+
+    def init(self, example: Features) -> Self:
+        capacity = check_count("capacity", self.capacity)
         across = -(-capacity // (sizes.WIDE_TILE if capacity > sizes.WIDE_TILES_FROM else sizes.NARROW_TILE))
         tile, dtype = -(-capacity // across), example.dtype
         tile += -tile % sizes.TILE_MULTIPLE
@@ -56,7 +60,7 @@ class DualCovariance(struct.PyTreeNode):
         )
         past = jax.tree.map(lambda side: jnp.zeros((slots, 1, side.shape[-1]), dtype), example.factors)
         tiles, inverses, log_det = (jnp.zeros(shape, dtype) for shape in ((num_tiles, tile, tile), (slots, tile), ()))
-        return cls(past, tiles, inverses, jnp.int32(0), regularization, log_det, capacity)
+        return self.replace(past=past, tiles=tiles, inverses=inverses, count=jnp.int32(0), log_det=log_det)
 
     @property
     def num_slots(self) -> int:
@@ -69,7 +73,10 @@ class DualCovariance(struct.PyTreeNode):
     def variance(self, features: Features) -> Array:
         return jnp.maximum(self._left_over(features), 0) / self.regularization
 
-    def add(self, features: Features, valid: Array) -> Self:
+    def add(self, features: Features) -> Self:
+        return self.add_if(features, jnp.bool(True))
+
+    def add_if(self, features: Features, valid: Array) -> Self:
         roomy, features, _ = self.with_room(features, valid)
         return roomy.append(features, valid[None])[0]
 
@@ -198,12 +205,6 @@ class DualCovariance(struct.PyTreeNode):
             return past.gram(features).reshape(-1, rows * arms).T
 
         return self._solve(products, rows * arms, only_if).reshape(rows, arms, -1)
-
-
-def chooses_by_rows(state: Any) -> bool:
-    """Says whether any Z in a state is made of the past rows themselves."""
-    nodes = jax.tree.leaves(state.covariance, is_leaf=lambda node: isinstance(node, DualCovariance))
-    return any(isinstance(node, DualCovariance) for node in nodes)
 
 
 def _first_tile(row: Any) -> Any:

@@ -27,12 +27,11 @@ class Factor(NamedTuple):
 
 @exact
 class Features(struct.PyTreeNode):
-    """A vector g for each row and arm: its factors' products, end to end.
+    """A vector g for each row and arm. It is held as Kronecker products, and `flat` builds the plain array."""
 
-    With a `kernel`, the right sides stand for their images in its feature space. With `blocks`, there is one
-    factor, whose left side is a number that multiplies a one-hot vector. Many arms then need no square array.
-    """
-
+    # g is the factors' products, end to end. With a `kernel`, the right sides stand for their images in its feature
+    # space. With `blocks`, there is one factor, whose left side is a number that multiplies a one-hot vector. Many arms
+    # then need no square array.
     factors: tuple[Factor, ...]
     whitened: Any = None  # [rows, arms, ·], what `Covariance.prepare` worked out for them
     kernel: Callable[[Array, Array], Array] | None = struct.field(pytree_node=False, default=None)

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
+from neuralucb_jax._core.shuffling import draw_order, shuffled_row
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.envs.base import Environment, Round, as_array, check_finite, in_blocks
-from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 
 
 class Classification(Environment):

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core.host import as_numbers
 from neuralucb_jax._core.meshes import on_any_mesh
 from neuralucb_jax._core.settings import static
+from neuralucb_jax._core.shuffling import draw_order, shuffled_row
 from neuralucb_jax._core.tracing import numerics
 from neuralucb_jax.contexts.structure import map_sequences
 from neuralucb_jax.envs.base import Environment, Round, as_array, check_finite
-from neuralucb_jax.envs.shuffling import draw_order, shuffled_row
 
 
 class Table(Environment):

@@ -11,7 +11,7 @@ from jax import Array
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.networks.adapters import Functions, as_functions
 from neuralucb_jax.networks.inputs import TABLES, as_vectors, empty_tables, looked_up, with_embeddings, with_indices
-from neuralucb_jax.networks.mlp import MLP, NTKMLP
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.networks.variables import learned_leaves
 
@@ -37,7 +37,7 @@ def fit_model(
     def model_of(functions: Functions, shapes: Any) -> Model:
         return Model(network, functions, num_outputs, shapes, learned_leaves(functions, shapes, trainable), context)
 
-    if not isinstance(network, MLP | NTKMLP):
+    if not isinstance(network, MLP | NTKMLP | BlockMLP):
         return _users(as_functions(network), context, model_of)
     network = network.clone(num_outputs=num_outputs)
     functions = _built_in(network, context, embeds and isinstance(network, MLP) and bool(context.categories))

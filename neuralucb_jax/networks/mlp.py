@@ -98,8 +98,7 @@ class NTKMLP(nn.Module):
         """Maps one context to [num_outputs]."""
         x = jnp.concatenate([part.reshape(-1) for part in jax.tree.leaves(context)])
         if self.unit_norm:
-            length = jnp.linalg.norm(x)
-            x = x / jnp.where(length > 0, length, 1)
+            x = _at_unit_length(x)
         if self.mirrored:
             x = jnp.concatenate([x, x]) / math.sqrt(2)
         for _ in range(self.depth - 1):
@@ -120,6 +119,35 @@ class NTKMLP(nn.Module):
             return jax.random.normal(key, shape, dtype) * math.sqrt(1 / self.width)
         half = jax.random.normal(key, (shape[0] // 2, shape[1]), dtype) * math.sqrt(2 / self.width)
         return jnp.concatenate([half, -half])
+
+
+class BlockMLP(nn.Module):
+    """The network of the authors' scripts: one hidden layer of ReLU units, on a context of length 1.
+
+    Head a is that network's one output for the context in block a of a longer vector of zeros.
+    """
+
+    width: int = 100
+    num_outputs: int = 1
+
+    @nn.compact
+    def __call__(self, context: Any) -> Array:
+        """Maps one context to [num_outputs]."""
+        x = _at_unit_length(jnp.concatenate([part.reshape(-1) for part in jax.tree.leaves(context)]))
+
+        def weights(name: str, num_inputs: int, *shape: int) -> Array:
+            bound = num_inputs**-0.5
+            return self.param(name, lambda key: jax.random.uniform(key, shape, jnp.float32, -bound, bound))
+
+        num_inputs = self.num_outputs * len(x)
+        hidden = x @ weights("hidden_kernel", num_inputs, self.num_outputs, len(x), self.width)
+        hidden = nn.relu(hidden + weights("hidden_bias", num_inputs, self.width))
+        return hidden @ weights("output_kernel", self.width, self.width) + weights("output_bias", self.width)
+
+
+def _at_unit_length(x: Array) -> Array:
+    length = jnp.linalg.norm(x)
+    return x / jnp.where(length > 0, length, 1)
 
 
 def _lecun_normal(key: Array, shape: Sequence[Any], dtype: Any = jnp.float32) -> Array:

@@ -10,11 +10,13 @@ import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.host import as_numbers, quantities
-from neuralucb_jax.contexts.structure import map_sequences, num_rows
+from neuralucb_jax.contexts.structure import map_sequences, no_context, num_rows
 
 
 def as_columns(**columns: Any) -> list[Any]:
     """Checks that the named arrays have a row each for the same rounds. A memory-mapped one stays on disk."""
+    if columns["contexts"] is None:
+        columns["contexts"] = no_context(np.size(columns["rewards"]))
     arrays = {name: _on_host(name, column) for name, column in columns.items()}
     shapes = {name: [np.shape(leaf) for leaf in jax.tree.leaves(tree)] for name, tree in arrays.items()}
     scalars = [shapes[name][0] for name in shapes if name in ("actions", "rewards", "propensities")]

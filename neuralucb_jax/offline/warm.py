@@ -14,7 +14,7 @@ from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
 from neuralucb_jax.agents.base import is_built_in, overrides
-from neuralucb_jax.agents.neural_ucb import NeuralUCB, PaperNeuralUCB
+from neuralucb_jax.agents.neural_ucb import NeuralUCB
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
 
@@ -24,8 +24,8 @@ _in_place = functools.partial(compiled, donate_argnames="state")
 def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
-    A network trains after each piece. Unless it has a discount or is `NeuralUCB.paper`, the pieces are interleaved, so
-    that late rows count no more than early. A Z over all of θ is then built at the trained θ, in a second pass.
+    A network trains after each piece. Unless it has a discount or is a published baseline, the pieces are interleaved,
+    so that late rows count no more than early. A Z over all of θ is then built at the trained θ, in a second pass.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 
@@ -51,7 +51,7 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
         return over_logs(_update, state)
     if not is_built_in(agent) or not agent._train_every:
         return over_logs(_observe, state)
-    mixed = not may_discount(agent) and not isinstance(agent, PaperNeuralUCB)
+    mixed = not may_discount(agent) and not _is_published(agent)
     trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[1]), 1.0), mixed=mixed)
     if not isinstance(agent, NeuralUCB) or not agent._keeps_past_gradients(state):
         return trained
@@ -59,6 +59,10 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
     again = over_logs(_observe, trained.replace(covariance=state.covariance, _own=own))
     own = trained._own.replace(unfaded=again._own.unfaded)
     return _with_gamma(agent, trained.replace(covariance=again.covariance, _own=own))
+
+
+def _is_published(agent: Any) -> bool:
+    return isinstance(agent, NeuralUCB) and agent._is_published
 
 
 @_in_place
@@ -83,7 +87,7 @@ def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) 
     seen = agent.observe_batch(state, *chunk)
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
     count = jnp.ceil(share * accepted / agent._train_every).astype(jnp.int32)
-    most = 1 if isinstance(agent, PaperNeuralUCB) else count
+    most = 1 if _is_published(agent) else count
     return repeat(jnp.minimum(count, most), lambda _, state: agent.train(state), seen)
 
 

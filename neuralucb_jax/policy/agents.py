@@ -7,16 +7,20 @@ import jax
 import optax
 
 from neuralucb_jax._core import tuning
+from neuralucb_jax.agents.authors import AuthorsNeuralUCB
 from neuralucb_jax.agents.auto import Auto
 from neuralucb_jax.agents.base import is_built_in
 from neuralucb_jax.agents.blend import Blend
 from neuralucb_jax.agents.ensemble import Ensemble
+from neuralucb_jax.agents.guest import Guest, as_pytree
 from neuralucb_jax.agents.kernel import KernelUCB, NeuralUCB0
 from neuralucb_jax.agents.linear import LinUCB
-from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB, PaperNeuralUCB
+from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB
+from neuralucb_jax.agents.paper import PaperNeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.trained import TrainedAgent
-from neuralucb_jax.networks import MLP, NTKMLP
+from neuralucb_jax.bonuses import Confidence
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP
 from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB, Thompson
 from neuralucb_jax.rules.radius import ConfidenceRadius
 
@@ -27,6 +31,7 @@ _CLASSES: dict[str, type] = {
     **{"NeuralUCB.paper": PaperNeuralUCB, "NeuralUCB0": NeuralUCB0, "NTKUCB": NTKUCB, "Ensemble": Ensemble},
     **{"UCB": UCB, "EpsilonGreedy": EpsilonGreedy, "Thompson": Thompson, "ConfidenceRadius": ConfidenceRadius},
     **{"Softmax": Softmax, "SquareCB": SquareCB, "MLP": MLP, "NTKMLP": NTKMLP},
+    **{"NeuralUCB.authors": AuthorsNeuralUCB, "BlockMLP": BlockMLP, "Confidence": Confidence},
 }
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
 
@@ -36,11 +41,9 @@ def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary
 
     Unless it is an instance, it gets the logistic loss for rewards that are all 0 or 1.
     """
-    is_factory = agent is None or callable(agent)
+    is_factory = agent is None or isinstance(agent, type) or (callable(agent) and not hasattr(agent, "select"))
     agent = (agent or Auto)(num_arms) if is_factory else agent
-    if not is_built_in(agent):
-        raise ValueError(f"agent must be one of this library's agents, such as LinUCB(), but it is {agent!r}.")
-    if num_arms and agent.num_arms not in (None, num_arms):
+    if num_arms and getattr(agent, "num_arms", None) not in (None, num_arms):
         raise ValueError(f"agent has num_arms={agent.num_arms}, but there are {num_arms} arms. Leave num_arms out.")
     return exploring(_adapted(agent, num_arms, is_binary and is_factory), epsilon)
 
@@ -61,10 +64,12 @@ def exploring(agent: Any, epsilon: float | None) -> Any:
 
 
 def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
+    if not is_built_in(agent):
+        return Guest(num_arms, agent=as_pytree("agent", agent))
     if members := given_members(agent):
         return agent.replace(members=tuple(_adapted(member, num_arms, is_logistic) for member in members))
     changes: dict[str, Any] = {"num_arms": num_arms}
-    if is_logistic and hasattr(agent, "loss") and not isinstance(agent, PaperNeuralUCB):
+    if is_logistic and hasattr(agent, "loss") and not isinstance(agent, PaperNeuralUCB | AuthorsNeuralUCB):
         changes["loss"] = "logistic"
     return agent.replace(**changes)
 
@@ -105,7 +110,11 @@ def embeds(agent: Any) -> bool:
     """Says whether an agent embeds categories. Otherwise it needs a one-hot column for each value."""
     if members := given_members(agent):
         return all(map(embeds, members))
-    return isinstance(agent, TrainedAgent) and not isinstance(agent, Ensemble) and not isinstance(agent.network, NTKMLP)
+    return (
+        isinstance(agent, TrainedAgent)
+        and not isinstance(agent, Ensemble)
+        and not isinstance(agent.network, NTKMLP | BlockMLP)
+    )
 
 
 def needs_unit_rewards(agent: Any) -> bool:

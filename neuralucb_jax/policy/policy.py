@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from neuralucb_jax._core.settings import check_count
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.guest import Guest
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of
 from neuralucb_jax.policy.arms import Name, as_list, new_arms
@@ -32,8 +32,8 @@ class Policy:
             Further values are mixed up with each other. By default 64, or 131,072 for a name such as "user_id", and
             fewer for an agent that takes categories as one-hot columns.
         missing: the strings that stand for a missing value, besides the empty one. By default "?", "NA" and the like.
-        agent: an agent of this library, or a function from the number of arms to one, such as the class `LinUCB`. None
-            is `Auto`. An agent needs no `num_arms`.
+        agent: anything with `init`, `select` and `update`, or a function from the number of arms to such an agent, as
+            the class `LinUCB` is. None is `Auto`. An agent of this library needs no `num_arms`.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
         seed: the random seed, for the initial state and for every choice.
@@ -194,12 +194,14 @@ class Policy:
     @property
     def agent(self) -> Any:
         """The agent that chooses."""
-        return self._snapshot.agent
+        agent = self._snapshot.agent
+        return agent.agent if isinstance(agent, Guest) else agent
 
     @property
-    def state(self) -> State:
+    def state(self) -> Any:
         """What the agent has learned so far."""
-        return self._snapshot.state
+        state = self._snapshot.state
+        return state.params if isinstance(self._snapshot.agent, Guest) else state
 
     @property
     def num_discarded(self) -> int:
@@ -207,10 +209,12 @@ class Policy:
         return self._snapshot.num_discarded
 
     def __repr__(self) -> str:
+        snapshot = self._snapshot
+        count = int(snapshot.state.num_observations)
         return (
             f"<Policy of {type(self.agent).__name__} with the arms {listed(self.arms, 5)} and the fields "
-            f"{listed(self.fields, 5) or '(none)'}. It has learned from {int(self.state.num_observations):,} rewards. "
-            f"{exploration_of(self.agent)}>"
+            f"{listed(self.fields, 5) or '(none)'}. It has learned from {count:,} rewards. "
+            f"{exploration_of(snapshot.agent)}>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax.checkpoints import archive
-from neuralucb_jax.covariances.dual import chooses_by_rows
+from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
 from neuralucb_jax.policy.encoder import Encoder

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax.simulation import plots
 from neuralucb_jax.simulation.rollout import Predictions, Trace
 
-_STYLES = {"text": "simple", "markdown": "github", "latex": "latex_booktabs", "html": "html", "frame": ""}
+_STYLES = {"text": "simple", "markdown": "github", "latex": "latex_raw", "html": "html", "frame": ""}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -61,8 +61,12 @@ class Comparison:
             header = ["task", "agent", "regret", f"minus {baseline}"]
             rows = [[t, n, text.with_error(own), text.with_error(gap) * (n != baseline)] for t, n, own, gap in finals]
         header, *rows = (list(map(str, row)) for row in (header, *rows))
-        shown = text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
-        return _typeset(shown, by_text) if format == "latex" else shown
+        if format != "latex":
+            return text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
+        named = {*by_text, f"minus {baseline}"}
+        header, *rows = ([_typeset(cell, cell in named) for cell in row] for row in (header, *rows))
+        start, head, body, end = text.table(header, rows, _STYLES[format], labels=1 if wide else 2).split("\\hline\n")
+        return f"{start}\\toprule\n{head}\\midrule\n{body}\\bottomrule\n{end}"
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, kind: str = "regret") -> Any:
         """Draws a panel for each task, with bands of two standard errors, and returns the Matplotlib figure.
@@ -95,10 +99,11 @@ class Comparison:
             yield from ((task, name, own, own - finals[baseline]) for name, own in finals.items())
 
 
-def _typeset(table: str, names: Iterable[str]) -> str:
-    """Sets the signs of a LaTeX table as mathematics, and restores the mathematics in the agents' names."""
+def _typeset(cell: str, has_formulas: bool) -> str:
+    """Escapes a cell for LaTeX, and sets its signs as mathematics."""
     from tabulate import LATEX_ESCAPE_RULES  # type: ignore[attr-defined]
 
-    for formula in {formula for name in names for formula in re.findall(r"\$[^$]+\$", name)}:
-        table = table.replace(formula.translate(str.maketrans(LATEX_ESCAPE_RULES)), formula)
-    return re.sub(r"(?<=& )( *)-(?=\d)", r"\1$-$", table).replace("±", r"$\pm$")
+    escapes = str.maketrans(LATEX_ESCAPE_RULES | {"$": r"\$", "[": "{[}", "±": r"$\pm$"})
+    parts = text.split_at_formulas(cell) if has_formulas else [cell]
+    escaped = "".join(part if index % 2 else part.translate(escapes) for index, part in enumerate(parts))
+    return re.sub(r"^-(?=\d)", "$-$", escaped)

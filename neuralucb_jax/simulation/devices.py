@@ -19,9 +19,9 @@ from neuralucb_jax.simulation.rollout import Options, Outcome, advance, first_st
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
 
-def all_devices() -> Mesh:
-    """Returns a mesh with one axis."""
-    return Mesh(np.array(jax.devices()), ("runs",))
+def mesh_for(num_runs: int) -> Mesh:
+    """Returns a mesh with one axis, and no more devices than runs. With several hosts, each must take part."""
+    return Mesh(np.array(jax.devices()[: num_runs if jax.process_count() == 1 else None]), ("runs",))
 
 
 def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
@@ -52,9 +52,17 @@ def fitting_width(mesh: Mesh, width: int, program: Any) -> int:
 
 
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
-    """Splits arrays along their first axis over the devices, or else gives each device all of them."""
+    """Splits arrays along their first axis over the devices, or else gives each device all of them.
+
+    Each host fills its own devices, so nothing is sent or compared. A CPU's devices then share one copy.
+    """
     sharding = NamedSharding(mesh, _RUNS if by_run else _SHARED)
-    return _map_plain(lambda array: jax.device_put(jnp.asarray(array), sharding), tree)
+
+    def placed(leaf: Any) -> Array:
+        array = np.asarray(jnp.asarray(leaf))  # on a CPU this is JAX's own buffer, aligned so that devices can use it
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[(*(index or ()), ...)])
+
+    return _map_plain(placed, tree)
 
 
 def off_mesh(tree: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.machine import require
-from neuralucb_jax._core.text import mean_and_error
+from neuralucb_jax._core.text import mean_and_error, split_at_formulas
 from neuralucb_jax.simulation.rollout import Predictions, Trace
 
 _POINTS, _WINDOWS = 500, 50  # that are drawn of a cumulative curve, and of a share
@@ -62,13 +62,24 @@ def panels(
         axes.set(xlabel="round", xlim=(0, None), ylim=(0, top))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel(f"{label} (± 2 standard errors)", fontsize=10)
-    figure.legend(axes.lines, list(map(str, agents)), loc="outside right center", frameon=False)
+    figure.legend(axes.lines, [_legible(str(name)) for name in agents], loc="outside right center", frameon=False)
     figure._repr_png_ = functools.partial(as_bytes, figure, "png")
     if path is not None:
         picture = as_bytes(figure, Path(path).suffix[1:] or "png")
         with replacing(path) as file:
             file.write(picture)
     return figure
+
+
+def _legible(name: str) -> str:
+    """Escapes each dollar sign that is not around a formula which Matplotlib can set."""
+    parts = split_at_formulas(name)
+    escaped = "".join(part if index % 2 else part.replace("$", r"\$") for index, part in enumerate(parts))
+    try:
+        require("matplotlib.mathtext", "cli").MathTextParser("path").parse(escaped)
+    except ValueError:
+        return name.replace("$", r"\$")
+    return escaped
 
 
 def as_bytes(figure: Any, kind: str) -> bytes:

@@ -114,7 +114,8 @@ def _play_all(
     report: Callable[[float], None],
 ) -> Runs:
     """Fills `runs`, a batch of them at a time and a chunk of rounds at a time."""
-    (num_runs, num_rounds), mesh = runs.trace.actions.shape, devices.all_devices()
+    num_runs, num_rounds = runs.trace.actions.shape
+    mesh = devices.mesh_for(num_runs)
     width = devices.batch_width(mesh, num_runs, state_bytes)
     env, variables = devices.place(mesh, (env, variables), by_run=False)
 

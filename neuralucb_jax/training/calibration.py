@@ -68,7 +68,7 @@ class Calibration(Settings):
         arm_power: γ grows as this power of K, since each of many arms waits longer for its first reward.
         search: raises γ by this share while the predictions explain nothing. An agent that has settled on an arm which
             pays alike everywhere sees no error to tell it that another pays more in some contexts.
-        search_rows: from about here the search fades as 1/n, because the context may really say nothing.
+        search_rows: from about here the search fades as 1/n², because the context may really say nothing.
         search_arms: beyond this many arms it falls as 1/K², because each arm that is searched costs regret.
         allowance: over n, added to γ while each arm seems to pay a constant, which may hide a rare large reward.
         constancy: that allowance is multiplied by this power of the share of the variance that the arm explains.
@@ -78,12 +78,12 @@ class Calibration(Settings):
     noise_penalty: float = 0.013
     adaptation: float = 0.25
     persistence: float = 0.93
-    largest_factor: float = 60.0
+    largest_factor: float = 30.0
     narrowing: float = 2.0
     optimism: float = 1.7
     arm_power: float = 0.15
     search: float = 5.0
-    search_rows: float = 1000.0
+    search_rows: float = 2200.0
     search_arms: float = 3.0
     allowance: float = 25_000.0
     constancy: float = 32.0
@@ -120,5 +120,5 @@ class Calibration(Settings):
         """Returns γ in standard units after `count` observations, for a model whose usual one is `deviation`."""
         n = count.astype(errors.sums.dtype) + 1
         crowding = jnp.minimum(self.search_arms / num_heads, 1) ** 2 * (num_heads > 1)  # one head learns from all arms
-        search = self.search * crowding * errors.noise**4 / (1 + n / self.search_rows)
+        search = self.search * crowding * errors.noise**4 / (1 + (n / self.search_rows) ** 2)
         return deviation * (1 + search) + self.allowance * constancy**self.constancy / n

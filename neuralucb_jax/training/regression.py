@@ -13,7 +13,7 @@ from neuralucb_jax._core.settings import Settings
 from neuralucb_jax.contexts.nodes import is_category
 from neuralucb_jax.contexts.structure import fields_of, num_rows, parts_of
 from neuralucb_jax.contexts.vectors import after_one, columns_of, outer
-from neuralucb_jax.covariances.root import RootCovariance
+from neuralucb_jax.covariances.full import Full
 from neuralucb_jax.networks.inputs import ONE_HOT_SCALE, SMALL_CATEGORY
 
 
@@ -50,18 +50,18 @@ class Regression(Settings):
         pooling: an input's λ counts this many imagined slopes of the usual size, so that chance moves it little.
         intercept_variance: of the arms' standardised averages, in one imagined arm.
         slope_ridge: times the rows, the λ of one imagined slope, so that slopes fade where the context says nothing.
-        even_rows: the blend starts as if this many rows had favoured equal shares.
+        prior_rows: the blend's first shares count as much as this many rows.
     """
 
-    exploration: float = 1.2
+    exploration: float = 1.5
     pooling: float = 4.0
     intercept_variance: float = 0.02
     slope_ridge: float = 0.5
-    even_rows: float = 3.0
+    prior_rows: float = 3.0
 
     def fit(
-        self, z: RootCovariance, ridge: Array, gram: Array, moments: Array, squares: Array, keeps_log_det: bool
-    ) -> tuple[RootCovariance, Array, Array, Array]:
+        self, z: Full, ridge: Array, gram: Array, moments: Array, squares: Array, keeps_log_det: bool
+    ) -> tuple[Full, Array, Array, Array]:
         """Returns Z, the weights, the next λ [n] and the noise, given the last λ, Σ u uᵀ, Σ u y and Σ y²."""
         rows = jnp.sum(gram[:, 0, 0])
 
@@ -80,10 +80,11 @@ class Regression(Settings):
 
         return fori_loop(sizes.EVIDENCE_STEPS, step, (z, moments, ridge, squares))
 
-    def share(self, sums: Array, noise: Array) -> Array:
+    def share(self, sums: Array, own_noise: Array, noise: Array) -> Array:
         """Returns the network's share that would have predicted the new rows best, by least squares (stacking).
 
         `sums` are those of e·d and d², for the regression's error e and the network's distance d from its prediction.
+        Before there are any, the shares are in inverse proportion to the squares of the two models' noise.
         """
-        prior = self.even_rows * noise**2
-        return jnp.clip((sums[0] + prior / 2) / (sums[1] + prior), 0, 1)
+        prior, first = self.prior_rows * noise**2, own_noise**2 / (own_noise**2 + noise**2)
+        return jnp.clip((sums[0] + prior * first) / (sums[1] + prior), 0, 1)

@@ -15,7 +15,7 @@ from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax._core.trees import num_bytes, put, take, tree_where
-from neuralucb_jax.contexts.structure import Structure
+from neuralucb_jax.contexts.structure import Structure, cast_numbers
 
 T = TypeVar("T")
 
@@ -52,9 +52,9 @@ class Replay(struct.PyTreeNode):
         """Returns an empty buffer. A sample takes three quarters as many slots again."""
         size, dtype = recent + has_sample * (3 * recent // 4), context.dtype
         problem = f"The replay buffer needs {{size}} for buffer_size={recent:,}"
-        check_fits(size * num_bytes(jax.eval_shape(context.zeros)), problem, "Use a smaller buffer_size.")
+        check_fits(size * num_bytes(jax.eval_shape(context.stored_zeros)), problem, "Use a smaller buffer_size.")
         folds = jnp.zeros(size, jnp.int32) if has_folds else None
-        rows = Rows(context.zeros(size), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype), folds)
+        rows = Rows(context.stored_zeros(size), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype), folds)
         return cls(rows, jnp.zeros(size, dtype) if size > recent else None, jnp.int32(0), jnp.int32(0), recent)
 
     @property
@@ -67,6 +67,7 @@ class Replay(struct.PyTreeNode):
         if self.rows.folds is not None:
             row = row._replace(folds=(uniform_hash(~self.count[None]) < 0.5).astype(jnp.int32))
         slot, whole = jax.lax.rem(self.count, jnp.int32(self.size)), (self.rows, self.weights)
+        row = jax.tree.map(lambda new, old: new.astype(old.dtype), row, self.rows)
         new = row, None if self.weights is None else jnp.ones_like(row.rewards)
         rows, weights = put(whole, slot, tree_where(valid, new, take(whole, slot, keepdims=True)))
         count, laps = self.count + valid, max(2**30 // self.size, 1) * self.size
@@ -74,8 +75,9 @@ class Replay(struct.PyTreeNode):
         return self.replace(rows=rows, weights=weights, count=count, stored=jnp.minimum(stored, self.size))
 
     def take(self, ages: Array) -> Rows:
-        """Reads rows by age."""
-        return jax.tree.map(lambda x: _read(x, self.slots(ages)), self.rows)
+        """Reads rows by age, with their numbers in the dtype to work in."""
+        rows = jax.tree.map(lambda x: _read(x, self.slots(ages)), self.rows)
+        return rows._replace(contexts=cast_numbers(rows.contexts, rows.rewards.dtype))
 
     def importance(self, ages: Array) -> Array:
         """Returns how many observations the rows of these ages stand for."""

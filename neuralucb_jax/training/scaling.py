@@ -47,7 +47,7 @@ class RewardScale(NamedTuple):
 
 @saved_as(columns="columns", packed="rewards")
 class Scales(struct.PyTreeNode):
-    """They change only at a refit. Both fields are None where nothing is standardised."""
+    """They change only at a refit. A field is None where it is not needed."""
 
     columns: Any = None  # [3, features], each one's centre, what it is then multiplied by, and its variance after that
     packed: Any = None  # a `RewardScale` as one array, since a call from Python pays for each
@@ -62,6 +62,11 @@ class Scales(struct.PyTreeNode):
     def rewards(self) -> RewardScale:
         """The rewards' side."""
         return RewardScale() if self.packed is None else RewardScale(*self.packed)
+
+    def only_measured(self) -> Self:
+        """Returns scales that know the rewards' spread, but leave the features and the network's output as they are."""
+        rewards = self.rewards._replace(origin=0, unit=1, floor=NO_FLOOR)
+        return self.replace(columns=None, packed=jnp.array(rewards, self.packed.dtype))
 
     def features(self, contexts: Any) -> Any:
         """Standardises the numbers in `contexts` [rows, ...]."""
@@ -98,7 +103,9 @@ class Scaling(Settings):
         total, mean, variance, low, high, constancy = self._moments(replay, count, rate)
         spread, from_end = jnp.sqrt(variance), jnp.maximum(jnp.minimum(mean - low, high - mean), sizes.LEAST_SCALE)
         scale = jnp.maximum(spread, self.excursion * jnp.minimum(variance / from_end, high - low))[:-1]
-        slope = jnp.where(scale > sizes.LEAST_SCALE, jax.lax.rsqrt(1 + len(scale) / jnp.asarray(self.wide)) / scale, 0)
+        # A column that has never varied still has a unit, so that a context which is new in it gets a bonus.
+        scale = jnp.where(scale > sizes.LEAST_SCALE, scale, jnp.maximum(jnp.abs(mean[:-1]), 1))
+        slope = jax.lax.rsqrt(1 + len(scale) / jnp.asarray(self.wide)) / scale
 
         center, has_varied = mean[-1], spread[-1] > 0
         unit, margin = jnp.where(has_varied, spread[-1], jnp.maximum(jnp.abs(center), 1)), self.margin * (high - low)

@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
@@ -17,33 +16,30 @@ from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import put, take, vector
+from neuralucb_jax.covariances.base import Covariance
 from neuralucb_jax.covariances.features import Features
 
 
-@exact
 @saved_as(root="root", residue="residue", regularization="regularization", log_det_sum="log_det")
-class RootCovariance(struct.PyTreeNode):
-    """Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative.
+class Full(Covariance):
+    """The exact Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative."""
 
-    With several blocks, the methods take the vectors of one round: every arm's in order, or the played one's.
-    """
+    # With several blocks, the methods take the vectors of one round: every arm's in order, or the played one's.
+    root: Any = None  # [blocks, n, n], Z⁻¹ = RᵀR in each block
+    residue: Any = None  # likewise, what rounding took from the updates (Kahan's summation)
+    log_det_sum: Any = None  # [2], log det and its residue
 
-    root: Array  # [blocks, n, n], Z⁻¹ = RᵀR in each block
-    residue: Any  # likewise, what rounding took from the updates (Kahan's summation). None if Z is often rebuilt
-    regularization: Array
-    log_det_sum: Array  # [2], log det and its residue
-
-    @classmethod
-    def create(cls, example: Features, regularization: Array, blocks: int = 1, is_rebuilt: bool = False) -> Self:
-        """Returns λI."""
-        n, dtype = example.size // blocks, example.dtype
+    def init(self, example: Features) -> Self:
+        blocks, dtype, copies = example.num_blocks, example.dtype, 1 if isinstance(self, LastLayer) else 2
+        n = example.size // blocks
         check_fits(
-            (2 - is_rebuilt) * blocks * n * n * dtype.itemsize,
+            copies * blocks * n * n * dtype.itemsize,
             f"Z⁻¹ as a matrix needs {{size}} for {example.size:,} parameters",
             'For a network, use covariance="dual" (also exact) or "last_layer". For LinUCB, use fewer features.',
         )
-        root = jnp.broadcast_to(np.eye(n, dtype=dtype) * lax.rsqrt(regularization), (blocks, n, n))
-        return cls(root, None if is_rebuilt else jnp.zeros_like(root), regularization, jnp.zeros(2, dtype))
+        root = jnp.broadcast_to(np.eye(n, dtype=dtype) * lax.rsqrt(self.regularization), (blocks, n, n))
+        residue = jnp.zeros_like(root) if copies == 2 else None
+        return self.replace(root=root, residue=residue, log_det_sum=jnp.zeros(2, dtype))
 
     @property
     def log_det(self) -> Array:
@@ -65,7 +61,10 @@ class RootCovariance(struct.PyTreeNode):
     def variance(self, features: Features) -> Array:
         return jnp.einsum("ran,ran->ra", features.whitened, features.whitened)
 
-    def add(self, features: Features, valid: Array) -> Self:
+    def add(self, features: Features) -> Self:
+        return self.add_if(features, jnp.bool(True))
+
+    def add_if(self, features: Features, valid: Array) -> Self:
         return self.add_with_gain(features, valid)[0]
 
     def add_with_gain(self, features: Features, valid: Array, keeps_log_det: bool = True) -> tuple[Self, Array]:
@@ -151,6 +150,12 @@ class RootCovariance(struct.PyTreeNode):
     def _vectors(self, features: Features) -> Array:
         """Returns each g within its block: [rows, arms or 1, n]."""
         return features.flat() if len(self.root) == 1 else features.factors[0].right
+
+
+class LastLayer(Full):
+    """`Full` for each head's own weights. An agent then moves those by Kalman steps, and rebuilds Z at each refit."""
+
+    covers_last_layer = True
 
 
 @exact

@@ -1,4 +1,4 @@
-"""The order in which an environment shows the rows of a table: random, and drawn anew for each pass."""
+"""An order of the rows of a table that is random, and drawn anew for each pass."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ def draw_order(key: Array) -> Array:
     return jax.random.bits(key, (sizes.SHUFFLE_STEPS, 2), jnp.uint32)
 
 
-def shuffled_row(secrets: Array, t: ArrayLike, num_rows: int) -> Array:
+def shuffled_row(secrets: Array, t: ArrayLike, num_rows: ArrayLike) -> Array:
     """Returns the row for round t by the swap-or-not shuffle, which needs no table of the rows and no sort."""
     size, t = jnp.uint32(num_rows), jnp.asarray(t).astype(jnp.uint32)
     salt = _scramble(t // size)
