@@ -40,6 +40,24 @@ def _few_programs_in_memory():
         gc.collect()
 
 
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in `tmp_path`, and returns its status, stdout and stderr."""
+    from neuralucb_jax import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "configure_jax", lambda: None)
+    monkeypatch.setattr("sys.unraisablehook", None)  # so that the command's own is taken away again
+
+    def run(line):
+        monkeypatch.setattr("sys.argv", ["neuralucb", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run `slow` tests, and the cases that `quick` leaves out")
 

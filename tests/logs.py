@@ -30,3 +30,25 @@ def logs(rows, seed=0):
 def share_of_best(policy, rows=150):
     frame = logs(rows, seed=99)
     return np.mean([policy.select(record).arm for record in frame.to_dict("records")] == best_arms(frame))
+
+
+OFFERS = np.array(["a", "b", "c"])
+
+
+def rates(age):
+    """Each offer's click rate. The best offer earns 0.3 from everyone, and random play about 0.19."""
+    return np.where(np.asarray(age)[:, None] < 40, [0.3, 0.1, 0.18], [0.1, 0.3, 0.18])
+
+
+def offers(rows, seed=0, rates=rates):
+    """A uniform log of three offers."""
+    rng = np.random.default_rng(seed)
+    age, actions = rng.uniform(18, 62, rows).round(2), rng.integers(3, size=rows)
+    clicks = rng.random(rows) < rates(age)[np.arange(rows), actions]
+    return pd.DataFrame({"age": age, "action": OFFERS[actions], "reward": 1 * clicks, "propensity": 1 / 3})
+
+
+def worth(policy, rates=rates):
+    ages = np.linspace(18, 62, 200)
+    chosen = np.array([policy.select({"age": age}).arm for age in ages])
+    return np.sum(rates(ages) * (chosen[:, None] == OFFERS)) / len(ages)

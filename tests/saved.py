@@ -80,7 +80,7 @@ def write_policies(folder):
     frame, expected = logs(600), json.loads((folder / "choices.json").read_text())
     default = nj.Policy.from_logs(frame.replace({"action": {"medium": "17"}}), epsilon=0)
     default.drop_arms(["small"])
-    default.learn(frame[:50].assign(action="small"))
+    default.learn(frame[:50].assign(action="small"), again=True)
     described = frame.assign(size=frame.action.str.len(), family=frame.action.str[0])
     offered = nj.Policy.from_logs(described, arm_features=["size", "family"], agent=nj.LinUCB, epsilon=0, capacity=8)
     neural = nj.Policy.from_logs(frame, agent=nj.NeuralUCB, epsilon=0, capacity=8)

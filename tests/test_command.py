@@ -9,30 +9,15 @@ import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax import cli
 from neuralucb_jax.cli import catalog
 from tests.helpers import KEY, assert_same, blobs, python
 from tests.logs import best_arms, logs
 
 
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs the command in a folder that has a data set, and returns its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "_configure_jax", lambda: None)
-    monkeypatch.setattr("sys.unraisablehook", None)  # so that the command's own is taken away again
-    env = blobs()
-    np.savetxt(
-        "$a_{b$.csv", np.c_[1000 * env.features + 5000, env.labels], delimiter=",", header="a,b,c,d,y", comments=""
-    )
-
-    def run(line):
-        monkeypatch.setattr("sys.argv", ["neuralucb", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
+@pytest.fixture(autouse=True)
+def _data_set(tmp_path):
+    rows = np.c_[1000 * blobs().features + 5000, blobs().labels]
+    np.savetxt(tmp_path / "$a_{b$.csv", rows, delimiter=",", header="a,b,c,d,y", comments="")
 
 
 def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
@@ -81,11 +66,11 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     (frame := logs(3000)).to_csv("logs.csv", index=False)
     line = "--agent lin-ucb --categorical user_id --json"
     status, out, error = command(f"fit logs.csv --out policy.npz {line}")
-    found, policy = json.loads(out)["held_out"], nj.Policy.load("policy.npz")
+    found, policy = json.loads(out)["held_out"], nj.Policy.load("policy.npz", seed=1)
     assert status == 0 and "3,000 rows, 100%" in error and policy.state.num_observations == 3000
 
     (records := logs(400, seed=1)).iloc[:, 3::-1].to_csv("records.csv", index=False)
-    header, *rows = csv.reader(command("choose policy.npz records.csv")[1].splitlines())
+    header, *rows = csv.reader(command("choose policy.npz records.csv --seed 1")[1].splitlines())
     arms, propensities = zip(*rows, strict=True)
     choices = [policy.select(record) for record in records.to_dict("records")]
     assert header == ["arm", "propensity"] and list(arms) == [c.arm.replace("=", "'=") for c in choices]
@@ -98,15 +83,13 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     assert all(abs(found[name]["value"] - truth) < 3 * found[name]["stderr"] < 0.12 for name, truth in truths.items())
 
     records.assign(action=arms, propensity=propensities).to_csv("next.csv", index=False)
-    assert json.loads(command(f"fit next.csv --resume policy.npz {line}")[1])["arms"] == list(policy.arms)
+    assert json.loads(command(f"fit next.csv --resume policy.npz --seed 1 {line}")[1])["arms"] == list(policy.arms)
     policy.learn("next.csv")
     assert_same(nj.Policy.load("policy.npz").state, policy.state)
     assert "--agent" in command("fit next.csv --resume policy.npz --agent auto")[2]
-    records.assign(action=np.resize(["new", "small"], 400)).to_csv("new.csv", index=False)
-    assert "again soon: 'new'" in command(f"fit new.csv --resume policy.npz --out more.npz {line}")[2]
     policy.drop_arms(["medium"])
     policy.save("fewer.npz")
-    found = json.loads(command(f"fit logs.csv --resume fewer.npz {line}")[1])
+    found = json.loads(command(f"fit logs.csv --resume fewer.npz --again {line}")[1])
     best = found["held_out"]["policy"]  # the two arms that are left suit two records in three
     assert found["discarded"] == np.sum(frame.action == "medium")
     assert abs(best["value"] - 0.1 - 1.4 / 3) < 3 * best["stderr"]
@@ -123,7 +106,7 @@ def test_logs_without_propensities_or_context_are_fitted_and_the_estimates_are_l
     out = command("fit logs.csv --out policy.npz --agent lin-ucb")[1]
     labels = ("estimated propensities", "direct method", "hidden confounding", "arm, 'medium'", "5% of its choices")
     assert all(label in out for label in labels)
-    assert nj.Policy.load("policy.npz").select(arms=["small", "medium"]).arm == "medium"
+    assert nj.Policy.load("policy.npz", epsilon=0).select(arms=["small", "medium"]).arm == "medium"
 
 
 def test_fit_replaces_no_other_archive_and_resumes_under_no_other_agent(command):

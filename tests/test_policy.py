@@ -22,7 +22,7 @@ ITEMS = {"a": {"cost": 1.0, "family": "x"}, "b": {"cost": 3.0, "family": "y"}}
 
 
 def fresh(**options):
-    return nj.Policy(NAMES, RECORD, **{"agent": nj.LinUCB, "capacity": 16, **options})
+    return nj.Policy(NAMES, RECORD, **{"agent": nj.LinUCB, "capacity": 16, "seed": 0, **options})
 
 
 def state_after(record):

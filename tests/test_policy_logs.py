@@ -22,7 +22,7 @@ FIXTURES = ROOT / "tests" / "policies"
 
 
 def fitted(source=LOGS, **options):
-    return nj.Policy.from_logs(source, **{"agent": nj.LinUCB, **options})
+    return nj.Policy.from_logs(source, **{"agent": nj.LinUCB, "seed": 0, **options})
 
 
 def test_files_frames_and_dicts_teach_the_same(tmp_path, monkeypatch):
@@ -38,18 +38,18 @@ def test_files_frames_and_dicts_teach_the_same(tmp_path, monkeypatch):
     for record in records:
         one_by_one.update(nj.Choice(record["action"], 1.0, record), record["reward"])
     monkeypatch.setattr(sizes, "ROWS_IN_PART", 300)
-    in_parts.learn(frame[frame.columns[::-1]])
+    in_parts.learn(frame[frame.columns[::-1]], again=True)
     assert_close(one_by_one.state.params, in_parts.state.params)
 
 
 @pytest.mark.slow
 def test_the_default_learns_beside_50000_ids_and_goes_on_from_its_file(tmp_path):
     frame = logs(3000).assign(user_id=np.random.default_rng(0).integers(50_000, size=3000), at="2025-03-01 10:00")
-    policy = nj.Policy.from_logs(frame, capacity={"user_id": 65_536})
+    policy = nj.Policy.from_logs(frame, capacity={"user_id": 65_536}, seed=0)
     assert (policy.fields, policy.agent.loss) == (tuple(RECORD), "logistic") and share_of_best(policy) > 0.8
     policy.save(tmp_path / "whole.npz")
     policy.save(tmp_path / "light.npz", serving_only=True)
-    resumed, light = (nj.Policy.load(tmp_path / name) for name in ("whole.npz", "light.npz"))
+    resumed, light = (nj.Policy.load(tmp_path / name, seed=0) for name in ("whole.npz", "light.npz"))
     assert policy_choices(light) == policy_choices(resumed) == policy_choices(policy)
     private = np.float32([x for x in frame.tokens[-50:] if x % 0.25])  # a round number may be anywhere
     for name, share in {"whole.npz": 1, "light.npz": 0}.items():
@@ -95,11 +95,11 @@ def test_a_column_that_the_logging_policy_follows_is_no_leak():
 
 
 def test_another_process_chooses_alike_without_pandas_or_arrow(tmp_path):
-    policy = fitted(epsilon=0.5)
+    policy = fitted(epsilon=0.5, seed=3)
     policy.save(tmp_path / "policy.npz")
     program = f"""
 import sys, neuralucb_jax as nj
-policy = nj.Policy.load(sys.argv[1])
+policy = nj.Policy.load(sys.argv[1], seed=3)
 print([policy.select({RECORD}).arm for _ in range(30)], {{"pyarrow", "pandas", "chardet"}} & set(sys.modules))
 """
     printed = output_of(python("-c", program, tmp_path / "policy.npz", PYTHONHASHSEED="1"))
@@ -148,10 +148,13 @@ def test_a_function_that_builds_the_agent_gets_the_saved_loss_and_epsilon(tmp_pa
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.npz.gz")), ids=lambda path: path.parent.name + path.name)
 def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
     (tmp_path / "policy.npz").write_bytes(gzip.decompress(path.read_bytes()))
-    policy = nj.Policy.load(tmp_path / "policy.npz")
+    policy = nj.Policy.load(tmp_path / "policy.npz", seed=0)
     expected = json.loads((path.parent / "choices.json").read_text())[path.name]
     assert [list(policy.arms), policy.num_discarded, int(policy.state.num_observations)] == expected["counts"]
     assert [arm for arm, _ in policy_choices(policy)] == expected["arms"]
+    if path.name == "default.npz.gz":
+        policy.save(tmp_path / "light.npz", serving_only=True)
+        assert [arm for arm, _ in policy_choices(nj.Policy.load(tmp_path / "light.npz"))] == expected["arms"]
 
 
 def test_the_present_version_has_fixtures():
@@ -260,7 +263,7 @@ def test_a_pretrained_network_gets_the_records_numbers_as_they_are(dtype, tmp_pa
 
 def test_float32_arms_keep_their_names_and_text_is_sorted_as_text():
     prices = LOGS.assign(action=np.float32([9.99, 19.99])[np.arange(600) % 2]).drop(columns="propensity")
-    (policy := fitted(prices)).learn(prices.to_dict("records"))
+    (policy := fitted(prices)).learn(prices.to_dict("records"), again=True)
     assert policy.arms == (9.99, 19.99)
     assert fitted(prices.assign(action=np.resize(["10", "02", "01"], 600))).arms == ("01", "02", "10")
 
@@ -271,7 +274,7 @@ def test_no_other_column_stands_in_for_the_actions_or_the_rewards_of_later_logs(
     for column, other in {"offer": "item_id", "revenue": "click"}.items():
         with pytest.raises(ValueError, match=f"no column '{column}'"):
             policy.learn(frame.rename(columns={column: other}))
-    policy.learn(frame.rename(columns={"offer": "arm", "revenue": "click"}), reward="click")
+    policy.learn(frame.rename(columns={"offer": "arm", "revenue": "click"}), reward="click", again=True)
     assert policy.state.num_observations == 1200
 
 

@@ -80,7 +80,7 @@ def test_it_compares_a_rule_of_its_own():
 def test_it_serves_a_policy(tmp_path):
     logs = [{"country": c, "arm": a, "click": int((c == "DE") == (a == "x"))} for c in ("DE", "FR") for a in "xy"] * 20
     policy = nj.Policy.from_logs(logs, action="arm", reward="click", agent=nj.LinUCB, epsilon=0)
-    policy.learn(logs)
+    policy.learn(logs, again=True)  # the upgrade step for a log that is learned twice
     choice = policy.select(record={"country": "FR"}, arms=["x", "y"])
     assert isinstance(choice, nj.Choice) and tuple(choice) == ("y", 1, {"country": "FR"}, None)
     policy.update(json.loads(json.dumps(choice)), reward=1)

@@ -28,7 +28,9 @@ ONE_HOT_BUDGETS = (1_024, 16), (4_096, 4)  # to stay within so many columns, its
 EXPECTED_IDS = 50_000  # in a field that is named like an id, and of which only an example is known
 MOST_GROWTH = 4  # a field is expected to have at most this many times the values of a sample
 SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values that come when the others are taken
-HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.3, 20  # of the rows on which `fit` tries a policy
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.3, 20, 150_000  # of the rows on which `fit` tries a policy
+HELD_OUT_MEMORY = 0.75  # and the most, as a share of the rows that a discount remembers
+MOST_MISSED = 0.1  # of a policy's choices. If a log misses more, `fit` shows the direct method's estimate
 
 # Warnings.
 FEW_SAMPLES = 50  # an off-policy estimate's normal interval is unreliable below this effective sample size

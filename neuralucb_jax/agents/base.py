@@ -380,6 +380,14 @@ def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
     return False
 
 
+def probabilities_of(agent: Any, key: Array, state: Any, context: Any, mask: Array, num_draws: int) -> Array:
+    """Returns each arm's probability. If the agent's `select` is its own, they are estimated by calling that."""
+    if not overrides(agent, "select", unless="probabilities"):
+        return agent.probabilities(state, context, mask)
+    played = jax.vmap(lambda key: agent.select(key, state, context, mask).action)(jax.random.split(key, num_draws))
+    return jnp.mean(jax.nn.one_hot(played, len(mask), dtype=jnp.float32), axis=0)
+
+
 @compiled
 def _train(agent: Agent, state: State, num_steps: Any) -> State:
     agent, is_due = inputs.checked(agent, state), state.num_observations > 0

@@ -83,6 +83,16 @@ def signature_of(state: State) -> Signature:
     return state._signature
 
 
+def plays_of(state: State) -> Array:
+    """Returns how many rewards each arm has had, for an agent with `num_arms`."""
+    return state._monitor.plays
+
+
+def moments_of(state: State) -> Array:
+    """Returns the total weight, the mean and the variance of the last several thousand rewards."""
+    return state._monitor.moments
+
+
 def row_of(state: State) -> Structure:
     """Describes one row of a state's contexts."""
     return state._signature.row(state.gamma.dtype)

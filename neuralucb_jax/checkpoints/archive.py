@@ -18,6 +18,7 @@ from neuralucb_jax._core.settings import UNSET, differences
 from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.checkpoints import format_1, format_2, rebuilding
 from neuralucb_jax.checkpoints.contents import Contents, Entry, layout_of
+from neuralucb_jax.covariances.base import chooses_by_rows
 
 T = TypeVar("T")
 
@@ -30,19 +31,27 @@ def _never(name: str) -> bool:
 
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
-    """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the previous file stays intact."""
+    """Writes a state, or any pytree of arrays, to one file. If this is interrupted, the previous file stays intact.
+
+    A new file that holds an agent's rows is readable by its owner alone.
+    """
     write(path, state, {})
 
 
 def write(
-    path: str | os.PathLike[str], state: Any, extra: dict[str, Any], is_left_out: Callable[[str], bool] = _never
+    path: str | os.PathLike[str],
+    state: Any,
+    extra: dict[str, Any],
+    is_left_out: Callable[[str], bool] = _never,
+    is_private: bool = False,
 ) -> None:
     """Does as `save` does, with `extra` entries in the header, and without the arrays that `is_left_out` names."""
     leaves = {name: leaf for name, leaf in _named_leaves(unpacked(state)).items() if not is_left_out(name)}
     header = {"format": FORMAT, "version": VERSION, "settings": _settings(state), "arrays": _layout(leaves), **extra}
     header["written_by"] = {name: sys.modules[name].__version__ for name in _WRITERS}
     arrays: dict[str, Any] = {str(index): as_plain(leaf) for index, leaf in enumerate(leaves.values())}
-    with replacing(path) as file:
+    holds_rows = any("replay/rows/" in name for name in leaves) or chooses_by_rows(state)
+    with replacing(path, is_private or holds_rows) as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
@@ -73,7 +82,7 @@ def restore(
     version, settings = header["version"], _settings(like)
     saved = header["settings"] if version == VERSION else format_2.settings_now(header["settings"], settings)
     _check_settings(path, {**header, "settings": saved}, settings)
-    kept, like = _named_leaves(like), rebuilding.with_saved_widths(like, arrays)
+    kept, like = _named_leaves(unpacked(like)), rebuilding.with_saved_widths(like, arrays)
     every = _named_leaves(plain := unpacked(like))
     for name, node in named_nodes(like):  # a Python number has no width of its own, so it takes the saved one
         if type(node) in (int, float) and name in arrays and arrays[name].layout.startswith(type(node).__name__):
@@ -99,10 +108,13 @@ def restore(
                 f"{path} does not match `like`: {name} is {there} there and {here} here. "
                 "Build `like` with the same agent and `variables`, and a context of the same shape and dtype."
             )
-    found = [
-        kept[name] if is_outdated(name) or is_left_out(name) else _from_plain(contents.arrays[name].array, leaf)
-        for name, leaf in every.items()
-    ]
+
+    def restored(name: str, leaf: Any) -> Any:
+        if not is_outdated(name) and not is_left_out(name):
+            return _from_plain(contents.arrays[name].array, leaf)
+        return kept[name] if kept[name].shape == leaf.shape else jnp.zeros(leaf.shape, leaf.dtype)  # other widths
+
+    found = list(map(restored, every, every.values()))
     return rebuilding.with_z_rebuilt(packed_like(like, jax.tree.unflatten(jax.tree.structure(plain), found)), outdated)
 
 

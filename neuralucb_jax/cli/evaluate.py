@@ -23,6 +23,7 @@ def evaluate(
     agents: flags.Agents = flags.DEFAULT_AGENTS,
     seed: flags.Seed = 0,
     drop: flags.Drop = None,
+    keep: flags.Keep = None,
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     as_json: flags.Json = False,
@@ -33,7 +34,7 @@ def evaluate(
     """  # noqa: E501
     names = catalog.agent_names(agents)
     named = {"action": action, "reward": reward, "propensity": propensity}
-    data = read_logs(logs, named, drop or [], categorical or [], missing or None)
+    data = read_logs(logs, named, drop or [], categorical or [], missing or None, keep or [])
     print(data.summary, file=sys.stderr)
     paid = data.rewards[len(data.rewards) // 2 :]  # the rows on which the fixed agents are judged
     results = {

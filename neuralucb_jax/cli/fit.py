@@ -1,6 +1,7 @@
 """`neuralucb fit`, which makes a policy from logs."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -12,13 +13,17 @@ import jax
 import typer
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax.agents.state import plays_of
 from neuralucb_jax.cli import catalog, flags, report
+from neuralucb_jax.cli.outputs import reserved
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.agents import exploration_of, exploring, needs_unit_rewards
+from neuralucb_jax.policy.agents import exploration_of, needs_unit_rewards
 from neuralucb_jax.policy.appraisal import appraise
 from neuralucb_jax.policy.arms import IDENTITY
+from neuralucb_jax.policy.caution import on_trial
 from neuralucb_jax.policy.fields import Vocabulary
-from neuralucb_jax.policy.logs import all_fields, first_log, later_log, learned_all
+from neuralucb_jax.policy.lessons import Lesson, prepared, taught
+from neuralucb_jax.policy.logs import first_log, later_log
 from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.policy.stream import Log
 from neuralucb_jax.tables.words import listed, missing_words, spelling
@@ -46,48 +51,78 @@ def fit(
         float | None, typer.Option(min=0, max=1, help="The share of choices made at random. By default 0.05.")
     ] = None,
     seed: flags.OtherSeed = None,
+    keep: flags.Keep = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="When each round was played. By default a column of dates.")
+    ] = None,
+    discount: Annotated[
+        float | None, typer.Option(help="What each row leaves of the older ones. By default chosen from the logs.")
+    ] = None,
+    drop_arm: Annotated[
+        list[str] | None, typer.Option(metavar="ARM", help="An arm to take away. May be repeated.")
+    ] = None,
+    serving_out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write a file for servers, which holds no row.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", metavar=" ", help="Replace a policy that is at --out.")] = False,
+    again: Annotated[bool, typer.Option("--again", metavar=" ", help="Learn logs that were learned before.")] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Make a policy from logs, and say what it is worth.
 
-    A trial policy learns from most of the rows and is judged on the rest. The saved one then learns from them all.
+    A trial policy is judged on some of the newest rows, and learns from the rest. The saved one learns from them all.
     """
-    out, named = _checked_out(out or resume, logs), {"action": action, "reward": reward, "propensity": propensity}
+    if (out := out or resume) is None:
+        raise ValueError("Say where the policy goes, as in --out policy.npz.")
+    named = {"action": action, "reward": reward, "propensity": propensity, "time": time}
     design: dict[str, Any] = {"arm_features": arm_features, "categorical": categorical, "missing": missing or None}
     design |= {"capacity": capacity, "agent": agent and catalog.AGENTS[catalog.agent_name(agent)]}
     _spare_memory(Path(logs))
-    _say(f"Reading {Path(logs).name}")
     opened = (
         _resumed(resume, logs, named, drop, design, epsilon, seed)
         if resume
-        else first_log(logs, named, drop=drop, **design, epsilon=epsilon, seed=seed or 0)
+        else first_log(logs, named, drop=drop, keep=keep, **design, epsilon=epsilon, seed=seed)
     )
-    with opened as (log, snapshot, notes):
-        _say(f"Found {'; '.join([str(log.roles), *_described(snapshot), *log.source.notes, *notes])}.")
-        _say("Judging a trial policy on held-out rows")
-        appraisal, counts = appraise(snapshot, log), [0]
+    with reserved(out, serving_out, logs, resume, force):
+        _say(f"Reading {Path(logs).name}")
+        with opened as (log, before, notes):
+            times = [f"times in {log.time.name!r}"] if log.time else []
+            _say(f"Found {'; '.join([str(log.roles), *times, *_described(before), *log.source.notes, *notes])}.")
+            if serving_out:
+                storage.check_can_serve(before)
+            lesson = prepared(before.with_discount(discount), log, again, drop_arm or [])
+        results = _learn(lesson, before, out, serving_out)
+    print(json.dumps(results, indent=2) if as_json else report.fit_summary(results))
+    _say(f"Wrote {out}" + f" and {serving_out}" * bool(serving_out))
 
-        def progress(count: int) -> None:
-            counts[0] += count
-            _say(f"Learned from {counts[0]:,} rows, {min(counts[0] / max(log.source.num_rows, 1), 1):.0%} of the log")
 
-        _say("Learning from all the rows")
-        before, snapshot = snapshot, learned_all(snapshot, log, progress)
-    if resume and (new := [name for key, name in snapshot.arms.names.items() if key not in before.arms.names]):
-        _say(f"New arms are chosen often until more is known of them, so resume again soon: {listed(new, 10)}")
+def _learn(lesson: Lesson, before: Snapshot, out: Path, serving_out: Path | None) -> dict[str, Any]:
+    """Judges a trial policy, learns and saves the real one, and returns what to report."""
+    _say("Judging a trial policy on held-out rows")
+    appraisal, (snapshot, rounds, _, order, notes) = appraise(lesson), lesson
+    _say("Learning from all the rows")
+    snapshot = taught(
+        snapshot, rounds, order, lambda done: _say(f"Learned from {done:,} rows, {done / len(order):.0%}")
+    )
     storage.save(out, snapshot)
-    results = {
-        "rows": counts[0],
+    if serving_out:
+        storage.save(serving_out, snapshot, serving_only=True)
+    arms = list(snapshot.arms.names.values())
+    are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(plays_of(snapshot.state)).tolist()
+    return {
+        "rows": len(rounds.rewards),
+        "learned": len(order),
         "discarded": snapshot.num_discarded - before.num_discarded,
-        "arms": list(snapshot.arms.names.values()),
+        "arms": arms,
+        "on_trial": list(itertools.compress(arms, are_rare)),
         "fields": [field.name for field in snapshot.encoder.fields],
         "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",
+        "discount": snapshot.agent.discount,
         "exploration": exploration_of(snapshot.agent),
-        **report.source_of_propensities(bool(log.roles.propensity)),
+        "notes": notes,
+        **report.source_of_propensities(rounds.propensities is not None),
         "held_out": appraisal and report.held_out(appraisal),
     }
-    print(json.dumps(results, indent=2) if as_json else report.fit_summary(results))
-    _say(f"Wrote {out}")
 
 
 def _say(line: str) -> None:
@@ -100,38 +135,23 @@ def _spare_memory(logs: Path) -> None:
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}".strip()
 
 
-def _checked_out(out: Path | None, logs: str) -> Path:
-    """Refuses what would otherwise fail, or do harm, only after all the learning."""
-    if out is None:
-        raise ValueError("Say where the policy goes, as in --out policy.npz.")
-    if not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
-        raise ValueError(f"Cannot write {out}: there is no folder {out.parent}, or it is read-only.")
-    if out.resolve() == Path(logs).resolve():
-        raise ValueError(f"The policy would replace its own logs, {out}. Give --out another name.")
-    if out.is_file() and out.stat().st_size and not storage.holds_policy(out):
-        raise ValueError(f"{out} is there already, and is no policy. Give --out another name.")
-    return out
-
-
 @contextlib.contextmanager
 def _resumed(
     path: Path, logs: str, named: Any, drop: Any, design: dict[str, Any], epsilon: float | None, seed: int | None
 ) -> Iterator[tuple[Log, Snapshot, list[str]]]:
-    snapshot = storage.load(path, seed=seed)
+    snapshot = storage.load(path, seed=seed, epsilon=epsilon)
     if differing := _differing(snapshot, **design):
         raise ValueError(
             f"{path} was not built with this {' and '.join(differing)}, and --resume cannot change that. Leave it out, "
             "or fit a new policy."
         )
-    if epsilon is not None:
-        snapshot = snapshot._replace(agent=exploring(snapshot.agent, epsilon))
     with later_log(logs, named, snapshot, drop) as log:
         yield log, snapshot, []
 
 
 def _differing(snapshot: Snapshot, arm_features: Any, categorical: Any, missing: Any, capacity: Any, agent: Any) -> Any:
     """Lists the flags that contradict a saved policy. Repeating the flags that it was built with is allowed."""
-    fields, shared = all_fields(snapshot), [field.name for field in snapshot.encoder.fields]
+    fields, shared = snapshot.all_fields, [field.name for field in snapshot.encoder.fields]
     quantities = [field.name for field in fields if not isinstance(field, Vocabulary)]
     differs = {
         "--arm-features": arm_features and (not snapshot.arms.encoder or spelling(arm_features, shared)),

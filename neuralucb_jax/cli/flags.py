@@ -22,15 +22,19 @@ DEFAULT_AGENTS = "neural-ucb,lin-ucb"
 Agents = Annotated[str, typer.Option(help=f"Comma-separated, from: {', '.join(catalog.AGENTS)}.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Decides all that is random.")]
 OtherSeed = Annotated[
-    int | None, typer.Option(min=0, max=2**31 - 1, help="Decides all that is random. By default the policy's, or 0.")
+    int | None,
+    typer.Option(min=0, max=2**31 - 1, help="Decides all that is random. By default, choices are drawn afresh."),
 ]
 Json = Annotated[bool, typer.Option("--json", metavar=" ", help="Print JSON in place of the table.")]
 
-Logs = Annotated[str, typer.Argument(metavar="LOGS", help="A file with a row for each logged round, oldest first.")]
+Logs = Annotated[str, typer.Argument(metavar="LOGS", help="A file with a row for each logged round.")]
 Action = Annotated[str | None, _column("action")]
 Reward = Annotated[str | None, _column("reward")]
 Propensity = Annotated[str | None, _column("propensity")]
 Drop = Annotated[list[str] | None, columns("A column to leave out.")]
+Keep = Annotated[
+    list[str] | None, columns("A column that is known before the choice, though it looks like an outcome.")
+]
 Categorical = Annotated[list[str] | None, columns("A column to read as text.")]
 Missing = Annotated[
     list[str] | None,

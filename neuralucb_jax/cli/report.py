@@ -13,9 +13,10 @@ from neuralucb_jax._core.text import mean_and_error, table
 from neuralucb_jax.offline import Estimate
 from neuralucb_jax.offline.evaluation import ESTIMATED
 from neuralucb_jax.policy.appraisal import Appraisal
+from neuralucb_jax.policy.caution import MOST_SHARE
 from neuralucb_jax.simulation.comparison import Comparison
 from neuralucb_jax.simulation.rollout import Trace
-from neuralucb_jax.tables.words import counted
+from neuralucb_jax.tables.words import counted, listed
 
 _DIRECT = "The direct method assumes the same, and its error leaves out the bias of its model of the rewards."
 
@@ -65,6 +66,7 @@ def held_out(appraisal: Appraisal) -> dict[str, Any]:
     return {
         "rows": int(appraisal.logging.effective_sample_size),
         "best_arm_name": appraisal.best_arm_name,
+        "methods": appraisal.methods,
         "warnings": appraisal.warnings,
         **{name: {**numbers(e), "interval": _interval(e)} for name, e in estimates.items() if e is not None},
     }
@@ -75,17 +77,24 @@ def fit_summary(results: dict[str, Any]) -> str:
     discarded = results["discarded"]
     learned = (
         f"The policy chooses among {counted(len(results['arms']), 'arm')}, and has learned from "
-        f"{counted(results['rows'] - discarded, 'row')} of these logs with the {results['loss']} loss."
+        f"{counted(results['learned'], 'row')} of these logs with the {results['loss']} loss."
     )
     left_out = [f"It left out {counted(discarded, 'row')} of dropped arms."] * bool(discarded)
-    ending = "\n".join([learned, *left_out, results["exploration"]])
+    rare = (
+        f"These arms have too few rewards, and share at most {MOST_SHARE:.0%} of the choices until they have more: "
+        f"{listed(results['on_trial'], 10)}. If one is a mistake, pass --drop-arm."
+    )
+    ending = "\n".join(
+        [learned, *left_out, *results["notes"], *[rare] * bool(results["on_trial"]), results["exploration"]]
+    )
     if (found := results["held_out"]) is None:
         return f"The logs have too few rows to say what the policy is worth.\n\n{ending}"
     method = "shrunk doubly robust" + ", estimated propensities" * bool(_caveat(results))
+    policy, best_arm = ("direct method" if each == "direct" else method for each in found["methods"].values())
     labels = {
-        "policy": ("this policy", method),
+        "policy": ("this policy", policy),
         "direct": ("this policy", "direct method"),
-        "best_arm": (f"best single arm, {found['best_arm_name']!r}", method),
+        "best_arm": (f"best single arm, {found['best_arm_name']!r}", best_arm),
         "logging": ("logging policy", "observed"),
     }
     rows = [

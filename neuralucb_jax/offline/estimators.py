@@ -105,14 +105,19 @@ ESTIMATORS: dict[str, Callable[[Rounds], tuple[float, float]]] = {
 }
 
 
+def missed_share(weights: np.ndarray) -> float:
+    """Returns what the weights' mean surely lacks of 1, which it is if every arm that the agent plays had a chance."""
+    missed, error = 1 - float(weights.mean()), weights.std() / np.sqrt(len(weights))
+    return missed if missed > max(tuning.MISSED_STDERRS * error, tuning.MISSED_SHARE) else 0.0
+
+
 def effective_size(subject: str, weights: np.ndarray, rewards: np.ndarray) -> float:
     """Returns the effective sample size, and warns if the logs say too little for the estimate called `subject`."""
     effective = float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
-    # The weights' mean is 1 if the logging policy gave a chance to every arm that the agent plays.
-    missed, problem = 1 - weights.mean(), ""
+    problem = ""
     if effective < tuning.FEW_SAMPLES:
         problem = f"has an effective sample size of {effective:.0f}"
-    elif missed > max(tuning.MISSED_STDERRS * weights.std() / np.sqrt(len(weights)), tuning.MISSED_SHARE):
+    elif missed := missed_share(weights):
         problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
     elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
         problem = "rests on rounds that all paid the same"

@@ -15,11 +15,19 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.base import overrides
+from neuralucb_jax.agents.base import probabilities_of
 from neuralucb_jax.contexts.structure import Field, Structure, fields_of, values_of
 from neuralucb_jax.offline import models
 from neuralucb_jax.offline.chunks import as_columns, chunks
-from neuralucb_jax.offline.estimators import ESTIMATORS, Estimate, Rounds, effective_size, mean_of, unseen_error
+from neuralucb_jax.offline.estimators import (
+    ESTIMATORS,
+    Estimate,
+    Rounds,
+    effective_size,
+    mean_of,
+    missed_share,
+    unseen_error,
+)
 from neuralucb_jax.offline.replay import replay, thinning_floor
 
 METHODS = (*ESTIMATORS, "replay")
@@ -97,6 +105,14 @@ class Evaluation:
         self._actions, self._rewards, logged = _checked(self._contexts, num_arms, *feedback)
         self._logged = None if propensities is None else logged
         self._masks = columns.get("mask", np.broadcast_to(True, (count, num_arms)))
+
+    @property
+    def missed(self) -> float:
+        """The share of the fixed agent's choices that the logging policy never makes, or 0 if chance explains it."""
+        chosen, propensities = (
+            (self._fitted[0], self._fitted[3]) if self._logged is None else (self._own[0], self._logged)
+        )
+        return missed_share(self._playable * chosen / propensities)
 
     def estimate(self, method: str) -> Estimate:
         """Applies one of `METHODS`."""
@@ -180,12 +196,7 @@ def _score(key: Array, index: int, agent: Any, state: Any, contexts: Any, masks:
 
     def one(row: tuple[Array, ...]) -> tuple[Array, Array]:
         key, context, mask = row
-        if overrides(agent, "select", unless="probabilities"):
-            keys = jax.random.split(key, sizes.SELECT_DRAWS)
-            played = jax.vmap(lambda key: agent.select(key, state, context, mask).action)(keys)
-            policy = jnp.mean(jax.nn.one_hot(played, len(mask), dtype=jnp.float32), axis=0)
-        else:
-            policy = agent.probabilities(state, context, mask)
+        policy = probabilities_of(agent, key, state, context, mask, sizes.SELECT_DRAWS)
         return policy, jnp.nan_to_num(agent.select(key, state, context, mask).mean)
 
     keys = jax.random.split(jax.random.fold_in(key, index), len(masks))

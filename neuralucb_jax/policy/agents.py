@@ -36,16 +36,23 @@ _CLASSES: dict[str, type] = {
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
 
 
-def agent_for(agent: Any, num_arms: int | None, epsilon: float | None, is_binary: bool = False) -> Any:
+def agent_for(
+    agent: Any, num_arms: int | None, epsilon: float | None, is_binary: bool = False, usual_epsilon: float | None = None
+) -> Any:
     """Returns the policy's agent. `agent` is None for `Auto`, an instance, or a function of `num_arms` such as a class.
 
     Unless it is an instance, it gets the logistic loss for rewards that are all 0 or 1.
     """
-    is_factory = agent is None or isinstance(agent, type) or (callable(agent) and not hasattr(agent, "select"))
-    agent = (agent or Auto)(num_arms) if is_factory else agent
+    is_logistic = is_binary and is_factory(agent)
+    agent = (agent or Auto)(num_arms) if is_factory(agent) else agent
     if num_arms and getattr(agent, "num_arms", None) not in (None, num_arms):
         raise ValueError(f"agent has num_arms={agent.num_arms}, but there are {num_arms} arms. Leave num_arms out.")
-    return exploring(_adapted(agent, num_arms, is_binary and is_factory), epsilon)
+    return exploring(_adapted(agent, num_arms, is_logistic), epsilon, usual_epsilon)
+
+
+def is_factory(agent: Any) -> bool:
+    """Says whether the policy is to build its agent, and so may choose its loss and its discount."""
+    return agent is None or isinstance(agent, type) or (callable(agent) and not hasattr(agent, "select"))
 
 
 def epsilon_of(agent: Any) -> float | None:
@@ -53,11 +60,11 @@ def epsilon_of(agent: Any) -> float | None:
     return agent.rule.epsilon if isinstance(agent.rule, UCB | EpsilonGreedy) else None
 
 
-def exploring(agent: Any, epsilon: float | None) -> Any:
-    """Sets the agent's share of random choices. None means `POLICY_EPSILON`, unless its rule is random already."""
+def exploring(agent: Any, epsilon: float | None, usual: float | None = None) -> Any:
+    """Sets the agent's share of random choices. None means the `usual` one, unless its rule is random already."""
     if epsilon is None:
         explores = type(agent.rule) is not UCB or agent.rule.epsilon > 0
-        return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON))
+        return agent if explores else agent.replace(rule=UCB(tuning.POLICY_EPSILON if usual is None else usual))
     if epsilon_of(agent) is None:
         raise ValueError(f"The rule {type(agent.rule).__name__} explores in its own way. Leave epsilon out.")
     return agent.replace(rule=agent.rule.replace(epsilon=epsilon))
@@ -79,19 +86,6 @@ def given_members(agent: Any) -> tuple[Any, ...]:
     return tuple(agent.members) if isinstance(agent, Blend) else ()
 
 
-def explorations(agent: Any) -> list[Any]:
-    """Returns an agent's `exploration`, followed by such a list for each of its members."""
-    return [float(agent.exploration), *map(explorations, given_members(agent))]
-
-
-def with_explorations(agent: Any, values: list[Any]) -> Any:
-    """Undoes `explorations`. A saved γ goes with the `exploration` that it was saved under."""
-    (own, *others), members = values, given_members(agent)
-    if members and len(members) == len(others):  # otherwise it is not the saved blend, which loading then reports
-        agent = agent.replace(members=tuple(map(with_explorations, members, others)))
-    return agent.replace(exploration=own)
-
-
 def exploration_of(agent: Any) -> str:
     """Says how an agent explores, in a sentence."""
     if (epsilon := epsilon_of(agent)) is None:
@@ -104,6 +98,13 @@ def exploration_of(agent: Any) -> str:
 def takes_raw_inputs(agent: Any) -> bool:
     """Says whether an agent scales its inputs and has an intercept of its own."""
     return getattr(agent, "normalize", False)
+
+
+def is_linear(agent: Any) -> bool:
+    """Says whether an agent is linear in its inputs, apart from members that scale them."""
+    if members := given_members(agent):
+        return all(is_linear(member) or takes_raw_inputs(member) for member in members)
+    return isinstance(agent, LinUCB)
 
 
 def embeds(agent: Any) -> bool:

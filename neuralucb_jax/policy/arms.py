@@ -5,13 +5,16 @@ import functools
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from neuralucb_jax.policy.encoder import Encoder, as_mapping
 from neuralucb_jax.policy.values import as_scalar, key_of
-from neuralucb_jax.tables.words import listed, unescaped
+from neuralucb_jax.tables.words import fold, listed, unescaped
+
+if TYPE_CHECKING:
+    from neuralucb_jax.tables.columns import Columns
 
 Name = str | int | float
 IDENTITY = "(arm)"  # the categorical field by which two arms with the same features may still differ
@@ -124,9 +127,32 @@ def keyed(arms: Any) -> dict[str, Name]:
     return names
 
 
-def names_in_log(cells: Iterable[Any]) -> list[Name]:
+def _names_in_log(cells: Iterable[Any]) -> list[Name]:
     """Reads arms' names from a column's distinct cells. If every cell is a plain number, the names are numbers."""
     texts = [unescaped(str(cell).strip()) for cell in cells]
     if not all(_WHOLE.fullmatch(text) or (_FRACTION.fullmatch(text) and str(float(text)) == text) for text in texts):
         return list(texts)
     return [int(text.removesuffix(".0")) if _WHOLE.fullmatch(text) else float(text) for text in texts]
+
+
+def in_order(names: Mapping[str, Name]) -> dict[str, Name]:
+    """Sorts arms by name, with numbers first."""
+    return dict(sorted(names.items(), key=lambda pair: _rank(pair[1])))
+
+
+def _rank(name: Name) -> tuple[bool, Name]:
+    return (True, fold(name)) if isinstance(name, str) else (False, name)
+
+
+def played(columns: "Columns", action: str) -> tuple[list[Name], np.ndarray]:
+    """Returns the distinct names in the action column, and each row's index into them."""
+    cells, codes = columns.distinct(action)
+    names, spellings = _names_in_log(cells), dict[str, str]()
+    for name in names:
+        written = fold(str(name)).removesuffix(".0")
+        if (other := spellings.setdefault(key_of(name), written)) != written:
+            raise ValueError(
+                f"column {action!r} has the arms {other!r} and {written!r}, which are equal as numbers. "
+                "Write them alike if they are one arm, or else rename one."
+            )
+    return names, codes

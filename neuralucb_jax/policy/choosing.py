@@ -14,6 +14,7 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.offline.chunks import chunks
 from neuralucb_jax.policy.arms import Arms, Name, as_list, keyed
+from neuralucb_jax.policy.caution import Cautious
 from neuralucb_jax.policy.snapshot import Packings, Snapshot
 
 
@@ -66,8 +67,8 @@ def choose_all(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[list
 
 
 def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...]:
-    """Seeds a choice. The record's hash is included, so servers that loaded one file do not explore in step."""
-    return snapshot.seed, count % 2**32, zlib.crc32(packed.tobytes())
+    """Seeds a choice. The record's hash is included, so even servers with one seed do not explore in step."""
+    return snapshot.draws, count % 2**32, zlib.crc32(packed.tobytes())
 
 
 def _offer(arms: Arms, offered: Any) -> _Offer:
@@ -96,7 +97,7 @@ def _offer(arms: Arms, offered: Any) -> _Offer:
 
 def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Any, record: Any) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), seeds[2])
-    decision = agent.select(key, state, packings.context(record, arms), mask)
+    decision = Cautious(agent).select(key, state, packings.context(record, arms), mask)
     return jnp.stack([decision.action.astype(jnp.float32), decision.propensity.astype(jnp.float32)])
 
 

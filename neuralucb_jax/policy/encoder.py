@@ -83,9 +83,12 @@ class Encoder:
         return self._with({f.name: f.with_keys([key_of(cleaned[f.name], self.missing)]) for f in self.vocabularies})
 
     def encode_all(
-        self, columns: "Columns", learns: bool, given: Mapping[str, tuple[list[Any], np.ndarray]] | None = None
+        self, columns: "Columns", learns: Any, given: Mapping[str, tuple[list[Any], np.ndarray]] | None = None
     ) -> tuple[Self, np.ndarray]:
-        """Packs each row of a table, and may learn its categories first. Some may be `given` in place of a column."""
+        """Packs each row of a table, after it `learns` the categories of all, none or the marked ones.
+
+        Some categories may be `given` in place of a column.
+        """
         packed, start = np.ones((len(columns), self.packing.width + len(self.vocabularies)), np.float32), 0
         for field in self._quantities:
             name = column_for(field.name, columns.names)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import secrets
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
@@ -9,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax.policy.values import as_number, as_scalar, as_vector, digest_of, key_of
+from neuralucb_jax.policy.values import as_number, as_scalar, as_vector, digest_of, key_of, salted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +91,9 @@ class Vocabulary:
 
     name: str
     capacity: int
-    rows: Mapping[int, int] = dataclasses.field(default_factory=dict, repr=False)  # by the value's digest
+    rows: Mapping[int, int] = dataclasses.field(default_factory=dict, repr=False)  # by the value's salted digest
     has_overflowed: bool = False
+    salt: str = dataclasses.field(default_factory=functools.partial(secrets.token_hex, 16))
 
     def clean(self, value: Any, missing: Collection[str], mark: str) -> str | int | float | None:
         """Returns the value as JSON can hold it."""
@@ -102,14 +104,15 @@ class Vocabulary:
         if not key:
             return 0
         digest = digest_of(key)
-        if row := self.rows.get(digest):
+        if row := self.rows.get(salted(digest, self.salt)):
             return row
         room = self._room
         return len(self.rows) + 1 if len(self.rows) < room else room + 1 + digest % (self.capacity - room - 1)
 
     def with_keys(self, keys: Iterable[str]) -> Self:
         """Returns the vocabulary after it has learned these values."""
-        new = [digest for digest in dict.fromkeys(map(digest_of, filter(None, keys))) if digest not in self.rows]
+        digests = dict.fromkeys(salted(digest_of(key), self.salt) for key in keys if key)
+        new = [digest for digest in digests if digest not in self.rows]
         fitting = new[: self._room - len(self.rows)]
         overflows = len(fitting) < len(new)
         if overflows and not self.has_overflowed:
@@ -124,14 +127,14 @@ class Vocabulary:
         return dataclasses.replace(self, rows=rows, has_overflowed=overflows)
 
     def encode_all(
-        self, cells: list[Any], codes: np.ndarray, missing: Collection[str], learns: bool
+        self, cells: list[Any], codes: np.ndarray, missing: Collection[str], learns: Any
     ) -> tuple[Self, np.ndarray]:
-        """Encodes a column from its distinct `cells` and each row's index into them. If it `learns`, it adds them."""
+        """Encodes a column from its distinct `cells` and each row's index into them. It adds those that it `learns`."""
         keys = [key_of(as_scalar(cell), missing) for cell in cells]
-        if learns:  # in the order of the rows, as updates would
+        if np.any(learns):  # in the order of the rows, as updates would
             firsts = np.full(len(keys), len(codes))
-            np.minimum.at(firsts, codes, np.arange(len(codes)))
-            self = self.with_keys(keys[index] for index in np.argsort(firsts))
+            np.minimum.at(firsts, codes, np.where(learns, np.arange(len(codes)), len(codes)))
+            self = self.with_keys(keys[index] for index in np.argsort(firsts) if firsts[index] < len(codes))
         return self, np.array(list(map(self.row_of, keys)))[codes]
 
     @property

@@ -10,9 +10,10 @@ from typing import Any, Self
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax.agents.guest import Guest
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.agents import agent_for, exploration_of
+from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory
 from neuralucb_jax.policy.arms import Name, as_list, new_arms
 from neuralucb_jax.policy.choosing import Choice, choose
+from neuralucb_jax.policy.forks import refuse_forked
 from neuralucb_jax.policy.snapshot import Snapshot, from_example, updated, wishes_for, with_arms, without_arms
 from neuralucb_jax.tables.words import listed
 
@@ -36,13 +37,12 @@ class Policy:
             the class `LinUCB` is. None is `Auto`. An agent of this library needs no `num_arms`.
         epsilon: the share of choices that are made at random, so that the policy's own logs can be evaluated. None is
             0.05, unless the agent's rule already explores at random.
-        seed: the random seed, for the initial state and for every choice.
+        seed: makes the choices repeat. With None they are drawn afresh, and the initial state has the seed 0.
         variables: a pretrained network's, as for `Agent.init`. The record's numbers then reach the agent as they are,
             in the order of the fields and with no columns added.
     """
 
     _snapshot: Snapshot
-    _learning: threading.Lock
 
     def __init__(
         self,
@@ -54,15 +54,17 @@ class Policy:
         missing: Sequence[str] | None = None,
         agent: Any = None,
         epsilon: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         variables: Any = None,
     ) -> None:
+        refuse_forked()
         if not (arms := new_arms(arms)):
             raise ValueError("arms is empty. Give the name of at least one arm.")
-        agent = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
+        built = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
         example = {} if example is None else example
-        wishes = wishes_for(agent, categorical, capacity, missing, variables)
-        self._start(from_example(agent, arms, example, wishes, _checked_seed(seed), variables))
+        wishes = wishes_for(built, categorical, capacity, missing, variables)
+        snapshot = from_example(built, arms, example, wishes, _checked_seed(seed), variables)
+        self._start(snapshot.choosing_its_discount(is_factory(agent)))
 
     @classmethod
     def from_logs(
@@ -79,8 +81,11 @@ class Policy:
         missing: Sequence[str] | None = None,
         agent: Any = None,
         epsilon: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         variables: Any = None,
+        keep: Sequence[str] = (),
+        time: str | None = None,
+        discount: float | None = None,
     ) -> Self:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
@@ -98,31 +103,46 @@ class Policy:
                 "propensity_score" or "pscore".
             arm_features: the columns that describe the played arm. With them, `select` may offer arms never seen.
             drop: columns to leave out.
+            keep: columns that are known before the choice, although they look like outcomes and would be refused.
+            time: the column that says when each round was played. By default a column of dates, or the rows' order.
+            discount: the agent's. By default it is whatever predicts the newest rows best, here and in each later log,
+                unless `agent` is an instance.
         """
-        from neuralucb_jax.policy.logs import first_log, learned_all
+        from neuralucb_jax.policy.lessons import learned
+        from neuralucb_jax.policy.logs import first_log
 
-        named = {"action": action, "reward": reward, "propensity": propensity}
+        refuse_forked()
+        named = {"action": action, "reward": reward, "propensity": propensity, "time": time}
         columns: Any = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
         options: Any = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
-        with first_log(logs, named, **columns, **options, variables=variables) as (log, snapshot, notes):
+        with first_log(logs, named, **columns, **options, keep=keep, variables=variables) as (log, snapshot, notes):
             if notes:
                 warnings.warn(f"Among the columns of the logs: {'; '.join(notes)}.", stacklevel=2)
-            return cls.__new__(cls)._start(learned_all(snapshot, log))  # noqa: SLF001
+            return cls.__new__(cls)._start(learned(snapshot.with_discount(discount), log))  # noqa: SLF001
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], agent: Any = None, *, seed: int | None = None, variables: Any = None
+        cls,
+        path: str | os.PathLike[str],
+        agent: Any = None,
+        *,
+        seed: int | None = None,
+        variables: Any = None,
+        epsilon: float | None = None,
     ) -> Self:
-        """Reads what `save` wrote. The policy goes on exactly as the saved one would have.
+        """Reads what `save` wrote. The policy has learned all that the saved one had.
 
         Args:
             path: the file.
-            agent: needed only if the saved agent holds code of your own, such as a network. Pass the same one.
-            seed: replaces the saved seed, so that several servers explore differently.
+            agent: replaces the saved one, which is needed if that holds code of your own. Its rule and its numeric
+                settings take effect. The saved `epsilon` and `discount` stay unless it has its own.
+            seed: makes the choices repeat. With None they are drawn afresh, so each load explores differently.
             variables: needed only if it started from variables in another dtype than its network's own, such as
                 bfloat16. Pass the same ones. The saved values replace them.
+            epsilon: replaces the saved share of random choices.
         """
-        snapshot = storage.load(path, agent, None if seed is None else _checked_seed(seed), variables)
+        refuse_forked()
+        snapshot = storage.load(path, agent, _checked_seed(seed), variables, epsilon)
         return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
 
     def select(
@@ -138,6 +158,7 @@ class Policy:
             arms: the names of the arms to choose from, or None for all. If arms have features, it may also be a dict
                 from any names to their features.
         """
+        refuse_forked()
         return choose(self._snapshot, self._count_choice, {} if record is None else record, arms)
 
     def update(self, choice: Choice | Sequence[Any] | Mapping[str, Any], reward: float) -> None:
@@ -150,19 +171,28 @@ class Policy:
             self._snapshot = updated(self._snapshot, choice.arm, choice.record, choice.features, reward)
 
     def learn(
-        self, logs: Any, *, action: str | None = None, reward: str | None = None, propensity: str | None = None
+        self,
+        logs: Any,
+        *,
+        action: str | None = None,
+        reward: str | None = None,
+        propensity: str | None = None,
+        time: str | None = None,
+        again: bool = False,
     ) -> None:
         """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored.
 
         The actions and the rewards are in the columns that had them before, unless those are named again.
-        If arms have features, each logged arm takes those of its last row, in place of any that `add_arms` gave it.
-        Propensities are checked, and do not affect what is learned.
+        If arms have features, each logged arm takes those of its newest row, in place of any that `add_arms` gave it.
+        Propensities are checked, and do not affect what is learned. A log that was learned before is refused, unless
+        it is wanted `again`.
         """
-        from neuralucb_jax.policy.logs import later_log, learned_all
+        from neuralucb_jax.policy.lessons import learned
+        from neuralucb_jax.policy.logs import later_log
 
-        named = {"action": action, "reward": reward, "propensity": propensity}
+        named = {"action": action, "reward": reward, "propensity": propensity, "time": time}
         with self._learning, later_log(logs, named, self._snapshot) as log:
-            self._snapshot = learned_all(self._snapshot, log)
+            self._snapshot = learned(self._snapshot, log, again)
 
     def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
         """Adds arms by name, or with their features if arms have any. An existing arm takes the new features."""
@@ -177,8 +207,10 @@ class Policy:
     def save(self, path: str | os.PathLike[str], *, serving_only: bool = False) -> None:
         """Writes the policy to one file, without pickle. If this is interrupted, the previous file stays intact.
 
-        With `serving_only`, the replay buffers are left out. That file makes the same choices, but cannot learn.
+        A new file is readable by its owner alone, since it holds users' rows. With `serving_only`, it holds no row and
+        no single user's value. That file chooses alike, but cannot learn.
         """
+        refuse_forked()
         storage.save(path, self._snapshot._replace(num_choices=self._num_choices), serving_only)
 
     @property
@@ -220,6 +252,11 @@ class Policy:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("A Policy is not pickled or copied. Use policy.save(path) and Policy.load(path).")
 
+    @property
+    def _learning(self) -> threading.Lock:
+        refuse_forked()
+        return self._lock
+
     def _count_choice(self) -> int:
         with self._counting:
             self._num_choices += 1
@@ -227,9 +264,9 @@ class Policy:
 
     def _start(self, snapshot: Snapshot) -> Self:
         self._snapshot, self._num_choices = snapshot, snapshot.num_choices
-        self._learning, self._counting = threading.Lock(), threading.Lock()
+        self._lock, self._counting = threading.Lock(), threading.Lock()
         return self
 
 
-def _checked_seed(seed: Any) -> int:
-    return check_count("seed", seed, least=0, most=2**31 - 1)
+def _checked_seed(seed: Any) -> int | None:
+    return None if seed is None else check_count("seed", seed, least=0, most=2**31 - 1)

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
 
 _WHOLE = re.compile(r"\s*[+-]?\d+(\.0*)?\s*")
-_TIME_NAME = re.compile(r".*(time|date|epoch).*|(.*[ _.-])?(ts|at)|created|updated")
-_UNIX_TIME = re.compile(r"1\d{9}(\d{3}){0,3}(\.\d*)?|1\.\d+e\+1[58]")
 
 
 class Wishes(NamedTuple):
@@ -33,6 +31,7 @@ class Wishes(NamedTuple):
     standardises: bool  # the encoder standardises numbers, since the agent has no normaliser of its own
     flags_gaps: bool  # a quantity may have a further column, which marks its missing values
     embeds: bool  # the agent embeds categories, so it can take a large vocabulary
+    is_linear: bool  # whatever part of the agent needs standardised inputs is linear in them
 
     def encoders(
         self, shared: Sequence[Field], described: Sequence[Field] | None, num_arms: float, mark: str = "."
@@ -106,19 +105,23 @@ def field_of_example(name: str, values: Sequence[Any], wishes: Wishes) -> Field:
     if len(known) > 1 or not wishes.standardises:
         return field
     size = float(np.nanmax(np.abs(numbers))) or 1.0  # one value shows no spread, only the order of magnitude
-    return type(field)(name, field.fill, np.zeros_like(field.fill).tolist(), size, True)  # type: ignore[arg-type]
+    if isinstance(field, Vector):
+        return Vector(name, field.fill, [0.0] * len(field.fill), size, True)
+    # A linear model learns as well from inputs that are far too large, but slowly from those that are too small.
+    return Number(name, field.fill, field.fill, max(min(size, 1), size / 1000) if wishes.is_linear else size, True)
 
 
 def field_of_column(columns: "Columns", name: str, wishes: Wishes) -> Field | str:
     """Chooses a field from a sample of its column, or says why the column is of no use for later decisions."""
+    from neuralucb_jax.tables.times import holds_times  # it imports Arrow
+
     if name in wishes.categorical:
         return _vocabulary(columns, name, wishes)
     if (kind := columns.kind(name)) == "vector":
         return _quantity(name, vectors := columns.vectors(name), wishes, has_flag=bool(np.isnan(vectors).any()))
     if columns.is_empty(name):
         return "empty"
-    first = columns.cell(name, int(np.argmin(columns.gaps(name)))).strip()
-    if columns.holds_dates(name) or (_TIME_NAME.fullmatch(fold(name)) and _UNIX_TIME.fullmatch(first)):
+    if holds_times(columns, name):
         return "dates"
     if is_named_like_an_id(name):
         cells, codes = columns.distinct(name)
@@ -146,6 +149,6 @@ def _vocabulary(columns: "Columns", name: str, wishes: Wishes) -> Vocabulary:
 def _quantity(name: str, values: np.ndarray, wishes: Wishes, has_flag: bool) -> Number | Vector:
     has_flag &= wishes.flags_gaps
     values = np.where(np.isnan(values).all(axis=0), 0, values)
-    fill = np.nanmedian(values, axis=0).astype(float)
+    fill = np.nanquantile(values.astype(float), np.linspace(0.45, 0.55, 11), axis=0).mean(axis=0)  # no one row's value
     centre, scale = centre_and_scale(values) if wishes.standardises else (np.zeros_like(fill), 1.0)
     return (Vector if values.ndim > 1 else Number)(name, fill.tolist(), centre.tolist(), scale, has_flag)

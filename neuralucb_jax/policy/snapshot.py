@@ -1,18 +1,22 @@
 """A policy's immutable contents, and the pure functions that return changed copies of them."""
 
 import reprlib
+import secrets
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.agents.guest import Guest
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.contexts.nodes import Candidates
-from neuralucb_jax.policy.agents import embeds, needs_unit_rewards, takes_raw_inputs
+from neuralucb_jax.policy.agents import embeds, is_linear, needs_unit_rewards, takes_raw_inputs
 from neuralucb_jax.policy.arms import Arms, as_name, keyed, new_arms
 from neuralucb_jax.policy.encoder import Encoder, Packing, as_mapping
+from neuralucb_jax.policy.fields import Field
 from neuralucb_jax.policy.schema import Wishes, field_of_example
 from neuralucb_jax.policy.values import as_number, key_of
 from neuralucb_jax.tables.words import as_names, listed, missing_words, spelling
@@ -39,11 +43,31 @@ class Snapshot(NamedTuple):
     state: State
     encoder: Encoder
     arms: Arms
-    seed: int
-    roles: Mapping[str, str | None]  # the names of the action, reward and propensity columns in the first log
+    seed: int  # of its learning
+    draws: int  # the seed of its choices, which is not saved
+    roles: Mapping[str, str | None]  # the names of the action, reward, propensity and time columns in the first log
     num_discarded: int = 0
     num_choices: int = 0  # as of saving. `Policy` keeps the running count
     is_serving_only: bool = False
+    sets_discount: bool = False  # from what predicts each log's newest rows best
+    fingerprints: tuple[tuple[int, int], ...] = ()  # of the logs that it has learned, each after its number of rows
+
+    @property
+    def all_fields(self) -> list[Field]:
+        """The fields of the records and of the arms."""
+        return [*self.encoder.fields, *(self.arms.encoder.fields if self.arms.encoder else ())]
+
+    def choosing_its_discount(self, may: bool) -> Self:
+        """Leaves the discount to the logs, if it `may` and the agent has none."""
+        return self._replace(sets_discount=may and not isinstance(self.agent, Guest) and not may_discount(self.agent))
+
+    def with_discount(self, discount: float | None) -> Self:
+        """Fixes the discount for good, if one is given."""
+        if discount is None:
+            return self
+        if isinstance(self.agent, Guest):
+            raise ValueError("An agent of your own keeps its own memory, so it takes no discount.")
+        return self._replace(agent=self.agent.replace(discount=discount), sets_discount=False)
 
     @property
     def packings(self) -> Packings:
@@ -57,23 +81,26 @@ class Snapshot(NamedTuple):
 
 
 def started(
-    agent: Any, encoder: Encoder, arms: Arms, seed: int, roles: Mapping[str, str | None], variables: Any
+    agent: Any, encoder: Encoder, arms: Arms, seed: int | None, roles: Mapping[str, str | None], variables: Any
 ) -> Snapshot:
-    """Returns a policy that has learned nothing."""
-    blank = Snapshot(agent, None, encoder, arms, seed, roles)  # type: ignore[arg-type]
+    """Returns a policy that has learned nothing. Without a `seed`, its choices are drawn afresh."""
+    draws = secrets.randbits(32) if seed is None else seed
+    blank = Snapshot(agent, None, encoder, arms, seed or 0, draws, roles)  # type: ignore[arg-type]
     record, arm = (p and np.zeros((1, p.width + len(p.categories)), np.float32) for p in blank.packings)
     context = blank.packings.context(np.asarray(record)[0], arm)
-    return blank._replace(state=agent.init(jax.random.key(seed), context, variables=variables))
+    return blank._replace(state=agent.init(jax.random.key(blank.seed), context, variables=variables))
 
 
 def wishes_for(agent: Any, categorical: Any, capacity: Any, missing: Any, variables: Any) -> Wishes:
     """Collects the user's options and the agent's needs, from which the fields are chosen."""
     is_fresh = variables is None  # a pretrained network needs its numbers as they are, with no columns added
     standardises = is_fresh and not takes_raw_inputs(agent)
-    return Wishes(as_names(categorical), capacity, missing_words(missing), standardises, is_fresh, embeds(agent))
+    return Wishes(
+        as_names(categorical), capacity, missing_words(missing), standardises, is_fresh, embeds(agent), is_linear(agent)
+    )
 
 
-def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int, variables: Any) -> Snapshot:
+def from_example(agent: Any, arms: Any, example: Any, wishes: Wishes, seed: int | None, variables: Any) -> Snapshot:
     """Starts a policy from its arms and one record."""
     record = {str(name): value for name, value in as_mapping(example, "example").items()}
     fields = tuple(field_of_example(name, [value], wishes) for name, value in record.items())

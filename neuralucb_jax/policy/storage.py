@@ -3,39 +3,54 @@
 import contextlib
 import dataclasses
 import os
+import secrets
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
+from neuralucb_jax._core.discount import may_discount
+from neuralucb_jax.agents.state import State
 from neuralucb_jax.checkpoints import archive
+from neuralucb_jax.covariances import Covariance, Dual, Full, LastLayer
 from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
 from neuralucb_jax.policy.encoder import Encoder
 from neuralucb_jax.policy.fields import Number, Vector, Vocabulary
 from neuralucb_jax.policy.snapshot import Snapshot, started
+from neuralucb_jax.policy.values import salted
+from neuralucb_jax.training.scaling import Scales
 
-VERSION = 1
+VERSION = 2
 _KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "category": Vocabulary}
 
 
-def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = False) -> None:
-    """Writes a policy."""
-    arms, agent, tree = snapshot.arms, None, _arrays(snapshot)
-    with contextlib.suppress(LookupError):
-        agent = agents.spelled(snapshot.agent)
-    serving_only = bool(serving_only or snapshot.is_serving_only)
-    if serving_only and chooses_by_rows(snapshot.state):
+def check_can_serve(snapshot: Snapshot) -> None:
+    """Refuses a policy that cannot be saved without its rows."""
+    if chooses_by_rows(snapshot.state):
         raise ValueError(
             "A kernel or a dual Z chooses by the rows that it has seen, so they cannot be left out. Save the whole "
             "policy, or use another agent."
         )
+
+
+def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = False) -> None:
+    """Writes a policy."""
+    arms, agent = snapshot.arms, None
+    with contextlib.suppress(LookupError):
+        agent = agents.spelled(snapshot.agent)
+    if serving_only := bool(serving_only or snapshot.is_serving_only):
+        check_can_serve(snapshot)
+        snapshot = snapshot._replace(state=_without_extremes(snapshot.state), fingerprints=())
     described = {
         "version": VERSION,
         "agent": agent,
         "epsilon": agents.epsilon_of(snapshot.agent),
-        "explorations": agents.explorations(snapshot.agent),
         "logistic": agents.needs_unit_rewards(snapshot.agent),
+        "discount": float(snapshot.agent.discount),
+        "sets_discount": snapshot.sets_discount,
         "record": _spelled(snapshot.encoder),
         "arm": arms.encoder and _spelled(arms.encoder),
         "arms": list(arms.names.values()),
@@ -45,13 +60,20 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "seed": snapshot.seed,
         "num_choices": snapshot.num_choices,
         "num_discarded": snapshot.num_discarded,
+        "fingerprints": snapshot.fingerprints,
         "serving_only": serving_only,
     }
-    archive.write(path, tree, {"policy": described}, lambda name: serving_only and _holds_rows(name))
+    archive.write(path, _arrays(snapshot), {"policy": described}, _left_out(described), is_private=not serving_only)
 
 
-def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = None, variables: Any = None) -> Snapshot:
-    """Reads a policy. A `seed` replaces the saved one."""
+def load(
+    path: str | os.PathLike[str],
+    agent: Any = None,
+    seed: int | None = None,
+    variables: Any = None,
+    epsilon: float | None = None,
+) -> Snapshot:
+    """Reads a policy. Without a `seed`, its choices are drawn afresh."""
     header, arrays = archive.read(path)
     if (saved := header.get("policy")) is None:
         raise ValueError(f"{path} holds an agent's state and no policy. Open it with neuralucb_jax.load.")
@@ -60,37 +82,72 @@ def load(path: str | os.PathLike[str], agent: Any = None, seed: int | None = Non
             f"{path} has the newer policy version {saved['version']}, and this release reads up to {VERSION}. "
             "Upgrade neuralucb_jax."
         )
+    saved = {"discount": 1.0, "sets_discount": True, "fingerprints": ()} | saved  # version 1 lacks these
     encoder, arm_encoder = (
         saved[part] and _built(saved[part], {n: e.array for n, e in arrays.items() if n.startswith(part)}, part)
         for part in ("record", "arm")
     )
     names = keyed(saved["arms"])
     features = dict(zip(names, saved["features"], strict=True)) if arm_encoder else {}
-    if agent is None and saved["agent"] is None:
-        raise ValueError(f"The agent in {path} holds code of your own. Pass the same one to Policy.load, as agent=.")
-    if agent is None:
-        agent = agents.built(saved["agent"])
-    else:
-        agent = agents.agent_for(agent, None if arm_encoder else len(names), saved["epsilon"], saved["logistic"])
-        agent = agents.with_explorations(agent, saved["explorations"])
-    arms = Arms(names, frozenset(saved["dropped"]), arm_encoder, features)
-    blank = started(agent, encoder, arms, saved["seed"] if seed is None else seed, saved["roles"], variables)
-    tree = archive.restore(
-        path, header, arrays, _arrays(blank), lambda name: saved["serving_only"] and _holds_rows(name)
+    arms, is_given = Arms(names, frozenset(saved["dropped"]), arm_encoder, features), agent is not None
+    agent = _agent_of(path, saved, agent, None if arm_encoder else len(names))
+    agent = agent if epsilon is None else agents.exploring(agent, epsilon)
+    blank = started(agent, encoder, arms, seed, saved["roles"], variables)
+    state = archive.restore(path, header, arrays, _arrays(blank), _left_out(saved))["state"]
+    is_as_saved = saved["version"] > 1 and agent.discount == saved["discount"]
+    return blank._replace(
+        state=_with_settings_of(blank.state, state) if is_given and saved["version"] > 1 else state,
+        seed=saved["seed"] if seed is None else seed,
+        is_serving_only=saved["serving_only"],
+        sets_discount=saved["sets_discount"] and (is_as_saved or not may_discount(agent)),
+        fingerprints=tuple((count, fingerprint) for count, fingerprint in saved["fingerprints"]),
+        **{name: saved[name] for name in ("num_discarded", "num_choices")},
     )
-    counts = {name: saved[name] for name in ("num_discarded", "num_choices")}
-    return blank._replace(state=tree["state"], is_serving_only=saved["serving_only"], **counts)
 
 
-def holds_policy(path: str | os.PathLike[str]) -> bool:
-    """Says whether a file is a saved policy."""
+def _agent_of(path: str | os.PathLike[str], saved: dict[str, Any], given: Any, num_arms: int | None) -> Any:
+    """Returns the saved agent, or the `given` one with what the policy chose for the settings that it leaves open."""
+    if given is None and saved["agent"] is None:
+        raise ValueError(f"The agent in {path} holds code of your own. Pass the same one to Policy.load, as agent=.")
+    if given is None:
+        return agents.built(saved["agent"])
+    agent = agents.agent_for(given, num_arms, None, saved["logistic"], usual_epsilon=saved["epsilon"])
+    return agent if may_discount(agent) else agent.replace(discount=saved["discount"])
+
+
+def _with_settings_of(fresh: State, state: State) -> State:
+    """Takes λ from a `fresh` state, since that setting enters at `init`. A Z that has absorbed the old one refuses."""
+
+    def changed(z: Any, new: Any) -> Any:
+        if z.regularization != new.regularization and isinstance(z, Full | Dual) and not isinstance(z, LastLayer):
+            raise ValueError(
+                f"This policy's Z was built with regularization={z.regularization:g}, which cannot become "
+                f"{new.regularization:g}. Pass the saved value, or make a new policy."
+            )
+        return z.replace(regularization=new.regularization)
+
+    both = state.covariance, fresh.covariance
+    return state.replace(covariance=jax.tree.map(changed, *both, is_leaf=lambda node: isinstance(node, Covariance)))
+
+
+def description_in(path: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """Returns the header's entry for a saved policy, or None if the file is something else."""
     with contextlib.suppress(ValueError):
-        return "policy" in archive.read(path)[0]
-    return False
+        return archive.read(path)[0].get("policy")
+    return None
 
 
-def _holds_rows(name: str) -> bool:
-    return name.startswith("state/") and "/replay/" in name
+def _left_out(saved: dict[str, Any]) -> Callable[[str], bool]:
+    """Returns what marks the arrays that a file lacks. An optimiser's state holds the gradients of the last rows."""
+    parts = ["/replay/", *["/trainer/"] * (saved["version"] > 1)] * saved["serving_only"]
+    return lambda name: name.startswith("state/") and any(part in name for part in parts)
+
+
+def _without_extremes(state: State) -> State:
+    def is_scales(node: Any) -> bool:
+        return isinstance(node, Scales)
+
+    return jax.tree.map(lambda node: node.without_extremes() if is_scales(node) else node, state, is_leaf=is_scales)
 
 
 def _arrays(snapshot: Snapshot) -> dict[str, Any]:
@@ -120,6 +177,10 @@ def _built(saved: dict[str, Any], arrays: dict[str, np.ndarray], part: str) -> E
     for index, spelled in enumerate(saved["fields"]):
         settings = {name: value for name, value in spelled.items() if name != "kind"}
         if spelled["kind"] == "category":
-            settings["rows"] = {digest: row for row, digest in enumerate(arrays[f"{part}/{index}"].tolist(), 1)}
+            digests = arrays[f"{part}/{index}"].tolist()
+            if "salt" not in settings:  # version 1
+                settings["salt"] = secrets.token_hex(16)
+                digests = [salted(digest, settings["salt"]) for digest in digests]
+            settings["rows"] = {digest: row for row, digest in enumerate(digests, 1)}
         fields.append(_KINDS[spelled["kind"]](**settings))
     return Encoder(tuple(fields), frozenset(saved["missing"]), saved["mark"], saved["intercept"])

@@ -10,7 +10,8 @@ from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.logs import Roles
 from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.words import fold, is_named_like_an_id, spelling
+from neuralucb_jax.tables.times import Time, find_time, time_in
+from neuralucb_jax.tables.words import find, fold, is_named_like_an_id, spelling
 
 
 class Stream:
@@ -56,7 +57,14 @@ class Log(Stream):
         spared = {roles.action: frozenset(fold(str(name)) for name in arms)}
         super().__init__(source, missing, [roles.action, *as_text], spared)
         self.roles = roles
+        self.time: Time | None = None
+        self.seen: set[str] = set()  # the keys of the arms in the rows that have been encoded
+
+    def find_time(self, named: str | None, candidates: Sequence[str]) -> None:
+        """Takes the `named` column as the rounds' times, or else looks for them among the `candidates`."""
+        name = named and find([named], self.source.names, "time")
+        self.time = time_in(self.sample, name) if name else find_time(self.sample, candidates)
 
     def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
-        """Yields the log in parts, each with the columns of these fields and the action, reward and propensity."""
-        return self.parts(fields, [name for name in self.roles if name])
+        """Yields the log in parts, each with the columns of these fields and those of the feedback and the time."""
+        return self.parts(fields, [name for name in (*self.roles, self.time and self.time.name) if name])

@@ -76,8 +76,15 @@ def _moment(text: str) -> str:
 
 
 def digest_of(key: str) -> int:
-    """Returns a 64-bit hash of a key that is the same in every process. A saved policy holds it in place of the key."""
+    """Returns a 64-bit hash of a key that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest(), "little")
+
+
+def salted(digest: int, salt: str) -> int:
+    """Returns what a saved policy holds in place of a key. Without the salt, it cannot be matched with another's."""
+    return int.from_bytes(
+        hashlib.blake2b(salt.encode() + digest.to_bytes(8, "little"), digest_size=8).digest(), "little"
+    )
 
 
 def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> float | None:

@@ -59,7 +59,7 @@ def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
     sharding = NamedSharding(mesh, _RUNS if by_run else _SHARED)
 
     def placed(leaf: Any) -> Array:
-        array = np.asarray(jnp.asarray(leaf))  # on a CPU this is JAX's own buffer, aligned so that devices can use it
+        array: Any = np.asarray(jnp.asarray(leaf))  # on a CPU, JAX's own buffer, aligned so that devices can use it
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[(*(index or ()), ...)])
 
     return _map_plain(placed, tree)

@@ -69,14 +69,14 @@ class Columns:
             return "vector" if is_even or sample.match(r".*\d\.\d.*").any() else "category"
         return "number" if _is_numeric(sample) else "category"
 
-    def numbers(self, name: str, remedy: str = _FEATURE_REMEDY) -> np.ndarray:
+    def numbers(self, name: str, remedy: str = _FEATURE_REMEDY, largest: float = limits.MAX_NUMBER) -> np.ndarray:
         """Reads a column that must be numeric, with NaN for a gap."""
         if self._is_plain(name):
             numbers = self._plain(name).astype(float, copy=False)
         else:
             numbers = self._reading(name)[self.texts(name).codes]
             self.refuse(name, np.isnan(numbers) & ~self.gaps(name), "is not a number", remedy)
-        self.refuse(name, np.abs(numbers) > limits.MAX_NUMBER, *_TOO_LARGE)
+        self.refuse(name, np.abs(numbers) > largest, *_TOO_LARGE)
         return numbers
 
     def vectors(self, name: str, width: int | None = None) -> np.ndarray:

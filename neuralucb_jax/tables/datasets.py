@@ -11,7 +11,8 @@ from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.cells import read_whole
 from neuralucb_jax.tables.columns import Columns, hardly_repeats
 from neuralucb_jax.tables.formats import open_table
-from neuralucb_jax.tables.logs import expected_names, find_roles, propensity_hint, read_feedback, refuse_leaks
+from neuralucb_jax.tables.leaks import refuse_leaks
+from neuralucb_jax.tables.logs import expected_names, find_roles, propensity_hint, read_feedback
 from neuralucb_jax.tables.source import Source
 from neuralucb_jax.tables.words import counted, find, find_each, fold, is_named_like_an_id, listed, missing_words
 
@@ -87,6 +88,7 @@ def read_logs(
     drop: Sequence[str],
     categorical: Sequence[str],
     missing: Sequence[str] | None = None,
+    keep: Sequence[str] = (),
 ) -> Logs:
     """Reads logs. `named` gives the column for each role, or None for the usual names. There may be no features."""
     with open_table(path, expected_names(named)) as source:
@@ -95,7 +97,8 @@ def read_logs(
         rewards, propensities = read_feedback(columns, roles)
         actions, num_arms = _arms(columns, roles.action)
         features, notes = _features(columns, names, texts)
-        refuse_leaks(columns, {name: bool(size) for name, (_, size) in features.items()}, actions, propensities)
+        kinds = {name: bool(size) for name, (_, size) in features.items()}
+        refuse_leaks(columns, kinds, actions, rewards, propensities, find_each(keep, source.names, "keep"))
         contexts = _matrix(features, len(actions))
     if ids := [name for name, feature in features.items() if is_named_like_an_id(name) and not feature.size]:
         notes.append(f"took {listed(ids, 5)} as numbers (name an id under `categorical` or `drop`)")

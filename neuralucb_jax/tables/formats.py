@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import math
+import mmap
 import os
 import shutil
 import tempfile
@@ -63,29 +64,36 @@ def _from_file(
     if not path.exists() or path.is_dir():
         raise ValueError("it is a folder, not a file." if path.is_dir() else "there is no such file.")
 
-    def copied(opened: Callable[[], Any]) -> Path:
-        copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "table"
-        with opened() as stream, open(copy, "wb") as file:
-            shutil.copyfileobj(stream, file)
-        return copy
-
+    opened, size = functools.partial(open, path, "rb"), path.stat().st_size
     if not path.is_file():  # a pipe can be read only once
-        path = copied(functools.partial(open, path, "rb"))
-    check_size(path.stat().st_size * is_limited)
-    opened: Callable[[], Any] = functools.partial(open, path, "rb")
+        opened, size = _copied(opened)
+    check_size(size * is_limited)
     if is_packed := _start(opened).startswith(b"\x1f\x8b"):
-        opened = functools.partial(gzip.open, path)
+        opened = functools.partial(_unpacking, opened, stack)
     if not (start := _start(opened)).startswith((b"PAR1", b"PK\x03\x04")):
         return open_text(opened, expected, is_limited, keeps_gaps)
     if is_packed:  # these formats are read from their end
         with opened() as stream:
             check_size(len(stream.read(limits.MAX_ARCHIVE_BYTES + 1)), limits.MAX_ARCHIVE_BYTES)
-        path = copied(opened)
+        opened = _copied(opened)[0]
     try:
-        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        file = stack.enter_context(opened())
         return _from_parquet(file, is_limited) if start == b"PAR1" else _from_archive(file, expected, keeps_gaps)
     except (KeyError, SyntaxError) as error:  # from the XML in a workbook
         raise EOFError(error) from error
+
+
+def _copied(opened: Callable[[], Any]) -> tuple[Any, int]:
+    """Returns what opens a copy, and its size. The copy has no name, so not even a killed process leaves it behind."""
+    with opened() as stream, tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(stream, file)
+        file.flush()
+        content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"")
+    return functools.partial(pa.BufferReader, content), content.size
+
+
+def _unpacking(opened: Callable[[], Any], stack: contextlib.ExitStack) -> Any:
+    return gzip.open(stack.enter_context(opened()))
 
 
 def _start(opened: Callable[[], Any]) -> bytes:

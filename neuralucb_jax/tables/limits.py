@@ -31,11 +31,3 @@ MANY_VALUES = 20  # up to this many, dates and values that never repeat may stil
 DISTINCT_SHARE = 0.9  # a column with more distinct values than this share of its rows is taken for a row id
 NUMBERS_PER_WORD = 10  # where numbers or dates outnumber the distinct words this much, the words are mistakes
 FEW_UNITS = 3  # numbers with up to this many different words beside them are amounts with units, and not codes
-
-# The test for leakage: a column of a log that gives the action away.
-LEAK_ROWS = 50_000  # the most rows that are tested
-LEAK_ENTRIES = 32  # the most entries of a vector that are tested
-LEAK_REPEATS = 10  # with fewer rows for an arm or a value, they may go together by chance
-LEAK_BINS = 4  # a numeric column is cut into this many quantile bins for each arm
-LEAK_NATS, LEAK_STDERRS = 0.05, 4  # by which the column must predict the action better than the propensities do
-LEAK_UNEXPLAINED = 0.05  # without propensities, the action must explain all but this share of a quantity's variance

@@ -68,6 +68,16 @@ class Scales(struct.PyTreeNode):
         rewards = self.rewards._replace(origin=0, unit=1, floor=NO_FLOOR)
         return self.replace(columns=None, packed=jnp.array(rewards, self.packed.dtype))
 
+    def without_extremes(self) -> Self:
+        """Returns scales that predict alike, and from which no row's own value follows. They cannot learn."""
+        if self.packed is None:
+            return self
+        scale = self.rewards
+        step = 2 ** jnp.floor(jnp.log2(scale.spread / 16))
+        floor = jnp.where(scale.floor > NO_FLOOR, jnp.floor(scale.floor / step) * step, NO_FLOOR)
+        packed = jnp.array(scale._replace(low=0, high=0, floor=floor), self.packed.dtype)
+        return self.replace(columns=None if self.columns is None else self.columns.at[2].set(0), packed=packed)
+
     def features(self, contexts: Any) -> Any:
         """Standardises the numbers in `contexts` [rows, ...]."""
         if self.columns is None:

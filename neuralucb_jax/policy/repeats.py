@@ -1,0 +1,47 @@
+"""Recognises a log that a policy has already learned, whatever its format and the order of its rows."""
+
+import numpy as np
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax.policy.rounds import Rounds
+from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.policy.values import digest_of
+
+FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
+
+
+def with_fingerprint(snapshot: Snapshot, rounds: Rounds, again: bool) -> Snapshot:
+    """Notes a log. Unless it is wanted `again`, it is refused if it starts or ends with an earlier one."""
+    hashes = _hashes(snapshot, rounds)
+    for count, known in {} if again else dict.fromkeys(snapshot.fingerprints):
+        if count <= len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
+            which = "it" if count == len(hashes) else f"the {count:,} rows at its start or its end"
+            raise ValueError(
+                f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
+                "or ask for that with `again` (`neuralucb fit --again`)."
+            )
+    noted = [(len(hashes), _fingerprint(hashes))] * (len(hashes) >= FEWEST_ROWS)
+    return snapshot._replace(fingerprints=(*snapshot.fingerprints, *noted))
+
+
+def _fingerprint(hashes: np.ndarray) -> int:
+    is_varied = len(np.unique(hashes[:: len(hashes) // 10_000 + 1])) >= min(len(hashes) // 2, 10 * FEWEST_ROWS)
+    return int(np.sum(hashes if is_varied else _mixed(hashes + np.arange(len(hashes), dtype=np.uint64))))
+
+
+def _hashes(snapshot: Snapshot, rounds: Rounds) -> np.ndarray:
+    """Hashes each row's record, arm, reward and time."""
+    hashes = np.array([*map(digest_of, snapshot.arms.keys), 0], np.uint64)[rounds.arms]
+    for start in range(0, len(hashes), sizes.ROWS_IN_PART):
+        rows = slice(start, start + sizes.ROWS_IN_PART)
+        times = [] if rounds.times is None else [rounds.times[rows]]
+        for column in (*rounds.records[rows].T, rounds.rewards[rows].astype(np.float32), *times):
+            hashes[rows] = _mixed(hashes[rows] ^ (column.astype(float) + 0.0).view(np.uint64))
+    return hashes
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
