@@ -16,6 +16,7 @@ ROWS_SAMPLED, MOST_OUTLIERS = 1_024, 32  # among which outliers are sought, and 
 ROWS_IN_MEDIAN = 15  # whose median only has to be no outlier
 ARM_GROUPS = 32  # arms beyond this many share their statistics of the rewards
 ROWS_IN_CHUNK = 512  # the most rows of a log that are on the device
+CHUNKS_REPORTED = 1_000  # between two lines on the progress
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
 ROWS_IN_PART, VALUES_IN_PART = 500_000, 2**24  # the most of a policy's log that is in memory
 LONG_LOG_BYTES = 2**24  # from which `fit` leaves more of the memory to the log

@@ -6,6 +6,14 @@ INTERVAL_STDERRS = 1.96  # to each side of a 95% interval
 WARM_START_ROUNDS = 125_000  # a long log gets the training of about this many live rounds, spread over all of it
 WARM_START_FIRST_ROWS = 32  # the first training on a log sees about this many, so that the rest can show its errors
 
+# Training by epochs.
+LONG_LOG = 5  # times `buffer_size`, the rows from which a log is too long for the replay buffer and its weighted sample
+EPOCH_HELD_SHARE, EPOCH_MOST_HELD = 0.1, 50_000  # of the rows, which say when to stop and are then learned as live ones
+EPOCH_BATCH = 256
+EPOCH_STAGE_ROWS = 2**18  # that are trained on between two looks at the held-out rows, or one epoch if that is fewer
+EPOCH_PATIENCE, EPOCH_DECAY, EPOCH_DECAYS = 3, 0.3, 3  # after so many looks without a gain the rate falls, so often
+EPOCH_MOST_STAGES = 100
+
 # Off-policy evaluation, and its models of the logging policy and the rewards.
 LEAST_CONTROL = 1e-5  # a control variate that varies less than this, relative to the other, is rounding error
 IMAGINED_ROUNDS = 2  # that widen an interval for rare rewards: half of 1.96²

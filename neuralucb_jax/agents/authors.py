@@ -29,6 +29,7 @@ class AuthorsNeuralUCB(NeuralUCB, kw_only=True):
 
     _kind = "NeuralUCB.authors"
     _is_published = True
+    _trains_by_epochs = False
 
     network: Any = static(default=BlockMLP())
     covariance: Any = static(default="diagonal")

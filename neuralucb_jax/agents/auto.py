@@ -1,6 +1,7 @@
 """`Auto`: `NeuralUCB` beside a ridge regression that shares its replay buffer, its scales and its refits."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -136,6 +137,10 @@ class Auto(TrainedAgent, kw_only=True):
             return self._with_regression(_outer(inner, like.params[0], like.covariance[0], own))
         z = state.covariance[0].with_arms(change, like.covariance[0])
         return _outer(inner, change.resized(state.params[0], like.params[0]), z, state._own)
+
+    def _map_networks(self, state: State, function: Callable[[Any, State], State]) -> State:
+        inner = self._network._map_networks(_inner(state), function)
+        return _outer(inner, state.params[0], state.covariance[0], state._own)
 
     def _report(self, state: State) -> dict[str, Array]:
         ridge, share = state.covariance[0].regularization * jnp.median(state._own.ridge), state._own.levels[2]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -295,6 +295,10 @@ class Agent(Settings):
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
         """Brings θ, Z and its own part to the shapes of `like`."""
         raise NotImplementedError
+
+    def _map_networks(self, state: State, function: Callable[[Any, State], State]) -> State:
+        """Replaces the state of each `NeuralUCB` in it that can train by epochs with `function(agent, state)`."""
+        return state
 
     def _report(self, state: State) -> dict[str, Array]:
         """Returns its own part of `diagnose`."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -117,6 +117,9 @@ class Blend(Agent):
 
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
         return _packed(state, [m._with_arms(s, other, change) for m, s, other in self._each(state, _unpacked(like))])
+
+    def _map_networks(self, state: State, function: Callable[[Any, State], State]) -> State:
+        return _packed(state, [member._map_networks(own, function) for member, own in self._each(state)])
 
     def _report(self, state: State) -> dict[str, Array]:
         reports = [member._report(own) for member, own in self._each(state)]

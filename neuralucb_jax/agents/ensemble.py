@@ -34,6 +34,7 @@ class Ensemble(NeuralUCB, kw_only=True):
     """
 
     _kind = "Ensemble"
+    _trains_by_epochs = False
 
     covariance: Any = dataclasses.field(default="full", init=False, metadata={"pytree_node": False})
     size: int = static(default=10)

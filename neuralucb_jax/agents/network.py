@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -58,6 +59,7 @@ class NetworkAgent(TrainedAgent, kw_only=True):
     """What `NeuralUCB` needs around its equations."""
 
     _takes_gradients_at_start: ClassVar[bool] = False
+    _trains_by_epochs: ClassVar[bool] = True  # on a log that is too long for its buffer
     _is_published: ClassVar[bool] = False  # it keeps no sample of older rows, and one training fits all its rows
 
     def _start(self, key: Array, blank: State, variables: Any) -> State:
@@ -145,6 +147,14 @@ class NetworkAgent(TrainedAgent, kw_only=True):
         rows = rows._replace(contexts=scales.features(rows.contexts), rewards=scales.rewards.clipped(rows.rewards))
         return rows._replace(contexts=out_of_fold(state.params, rows)) if in_folds and rows.folds is not None else rows
 
+    def _means(self, state: State, model: Model, theta: Any, rows: Rows) -> Array:
+        """Returns what a θ predicts for rows that `_inputs` has prepared."""
+        f = model.predict(model.with_theta(state.params, theta), rows.contexts, rows.heads(model.num_outputs))
+        return state._own.scales.rewards.origin + state._own.scales.rewards.unit * f[:, 0]
+
+    def _map_networks(self, state: State, function: Callable[[Any, State], State]) -> State:
+        return function(self, state) if self._trains_by_epochs and self.train_steps else state
+
     def _first_trainer(self, key: Array, model: Model, theta: Any, is_pretrained: bool) -> Any:
         if is_pretrained:
             return self._descent.init(theta, anchor=theta)
@@ -182,6 +192,9 @@ class NetworkAgent(TrainedAgent, kw_only=True):
 
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
         params, own = change.resized((state.params, unpacked(state._own)), (like.params, unpacked(like._own)))
+        if self._trains_by_epochs:  # a long log says nothing about a new arm
+            fisher = change.resized(state._own.trainer.tree.fisher, like._own.trainer.tree.fisher, 0)
+            own = own.replace(trainer=own.trainer.replace(fisher=fisher))
         own = packed_like(like._own, own)
         counts, replay = change.resized(state._own.ids, like._own.ids, 0), state._own.replay.with_arms(change)
         widening = {"widening": self._tuning.newcomer} if own.unfaded is None else {}

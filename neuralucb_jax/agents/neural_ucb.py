@@ -206,14 +206,14 @@ class NeuralUCB(NetworkAgent):
         def loss(theta: Any, step: Array) -> Array:
             ages = replay.draw(uniform_hash(first + step * self.batch_size + places), self.discount)
             rows, weights = self._inputs(state, replay.take(ages)), replay.importance(ages)
-            f = model.predict(model.with_theta(state.params, theta), rows.contexts, rows.heads(model.num_outputs))
-            losses = self._loss.function(scale.origin + scale.unit * f[:, 0], rows.rewards, scale.unit)
+            losses = self._loss.function(self._means(state, model, theta, rows), rows.rewards, scale.unit)
             losses *= 1 if resample is None else resample(ages).astype(losses.dtype)
             return jnp.vdot(weights / jnp.maximum(jnp.sum(weights), sizes.LEAST_SCALE), losses)
 
         n = replay.num_rows(self.discount)
         averaged = self._tuning.averaged_share * jnp.minimum(trainer.steps, n * self.train_steps / self.train_every)
-        return self._descent.run(trainer, theta, moved, loss, self._penalty(state) / n, num_steps, averaged)
+        penalties = trainer.penalties(self._penalty(state), self._tuning.stiffness, n)
+        return self._descent.run(trainer, theta, moved, loss, penalties, num_steps, averaged)
 
 
 class NTKUCB(NeuralUCB):

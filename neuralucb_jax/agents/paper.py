@@ -38,6 +38,7 @@ class PaperNeuralUCB(NeuralUCB, kw_only=True):
 
     _kind = "NeuralUCB.paper"
     _is_published = True
+    _trains_by_epochs = False
 
     radius: ConfidenceRadius | None = ConfidenceRadius(noise=0.03, norm=0.1)
     covariance: Any = static(default="full")

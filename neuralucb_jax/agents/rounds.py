@@ -66,10 +66,15 @@ def observe(
 
 def observe_batch(agent: Any, state: State, contexts: Any, actions: Array, rewards: Array, valid: Array) -> State:
     """Does `observe` for each row in turn, except that a discount fades the earlier rows only once."""
-    rows, are_sound = jax.vmap(lambda c, *rest: _played(agent, as_batch(c), *rest))(contexts, actions, rewards)
+    rows, are_sound = each_played(agent, contexts, actions, rewards)
     counts = jnp.cumsum(valid & are_sound, dtype=jnp.int32)
     each = rows, valid, are_sound, counts[-1] - counts
     return scan(lambda state, row: (_learn(agent, state, *row), None), agent._fade(state, counts[-1]), each)[0]
+
+
+def each_played(agent: Any, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
+    """Returns each round's played row, as a batch of 1, and whether it can be learned from."""
+    return jax.vmap(lambda c, *rest: _played(agent, as_batch(c), *rest))(contexts, actions, rewards)
 
 
 def as_batch(context: Any) -> Any:

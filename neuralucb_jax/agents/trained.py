@@ -34,6 +34,8 @@ class Tuning(Settings):
         anchoring: the penalty pulls the hidden layers toward this share of their random first weights. At 0 they would
             lose sight of any input that has not yet mattered, and a context that is new in it would get no bonus.
         newcomer: multiplies the width of an arm from `add_arms`, which missed the large γ of the first rounds.
+        stiffness: multiplies the Fisher information by which a long log holds θ. Its diagonal alone would leave the
+            directions free in which many weights act together.
     """
 
     refit_share: float = 1 / 6
@@ -42,6 +44,7 @@ class Tuning(Settings):
     newton: float = 1.0
     anchoring: float = 0.4
     newcomer: float = 6.0
+    stiffness: float = 8.0
     scaling: Scaling = Scaling()
     calibration: Calibration = Calibration()
     memory: Memory = Memory()

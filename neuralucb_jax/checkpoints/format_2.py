@@ -82,6 +82,9 @@ class _Migration:
             old = {f"scaler/{name}": x for name, x in old.items()}
         else:
             self.put(f"{own}/trainer/steps", np.minimum(self.get(f"{own}/trainer/steps"), 2**30))
+            for name in self.wanted:
+                if name.startswith((f"{own}/trainer/fisher", f"{own}/trainer/evidence")):
+                    self.put(name, np.zeros(self.wanted[name].shape))
         for name in ("newness", "trainer/count", "trainer/newest", "embeddings/newest"):
             self.take(f"{own}/{name}")
         if f"{own}/unfaded" not in self.wanted:

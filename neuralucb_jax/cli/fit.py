@@ -101,9 +101,7 @@ def _learn(lesson: Lesson, before: Snapshot, out: Path, serving_out: Path | None
     _say("Judging a trial policy on held-out rows")
     appraisal, (snapshot, rounds, _, order, notes) = appraise(lesson), lesson
     _say("Learning from all the rows")
-    snapshot = taught(
-        snapshot, rounds, order, lambda done: _say(f"Learned from {done:,} rows, {done / len(order):.0%}")
-    )
+    snapshot = taught(snapshot, rounds, order, _say)
     storage.save(out, snapshot)
     if serving_out:
         storage.save(serving_out, snapshot, serving_only=True)

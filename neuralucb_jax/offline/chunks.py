@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.host import as_numbers, quantities
 from neuralucb_jax.contexts.structure import map_sequences, no_context, num_rows
+
+Fetch = Callable[[np.ndarray], Any]  # from the indices of rows to their contexts, actions and rewards
 
 
 def as_columns(**columns: Any) -> list[Any]:
@@ -33,23 +35,30 @@ def _on_host(name: str, column: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)  # it may be sharded
 
 
-def chunks(*columns: Any, interleaved: bool = False) -> Iterator[tuple[Any, ...]]:
-    """Yields a piece of each column and then `valid`, which is False on a piece's padding.
-
-    With `interleaved`, piece i of n takes every n-th row from row i on, so that each piece resembles the whole log.
-    """
-    total, values = num_rows(columns), sum(leaf.size for leaf in jax.tree.leaves(columns[0]))
-    size = min(max(sizes.VALUES_IN_CHUNK * total // max(values, 1), 1), sizes.ROWS_IN_CHUNK, total)
-    count = -(-total // size)
+def chunks(*columns: Any, size: int | None = None) -> Iterator[tuple[Any, ...]]:
+    """Yields a piece of each column and then `valid`, which is False on a piece's padding."""
+    total, size = num_rows(columns), size or piece_size(columns[0], num_rows(columns))
 
     def padded(x: np.ndarray) -> np.ndarray:
-        return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge") if len(x) < size else x
 
-    for index in range(count):
-        rows = slice(index, None, count) if interleaved else slice(index * size, (index + 1) * size)
-        pieces = jax.tree.map(operator.itemgetter(rows), columns)
+    for start in range(0, total, size):
+        pieces = jax.tree.map(operator.itemgetter(slice(start, start + size)), columns)
         pieces = jax.tree.map(lambda x: quantities(np.asarray(x)), pieces)
         yield *jax.tree.map(padded, pieces), np.arange(size) < num_rows(pieces)
+
+
+def piece_size(contexts: Any, total: int, most: int = sizes.ROWS_IN_CHUNK) -> int:
+    """Returns how many of `total` rows a piece may have, if they are like these contexts."""
+    values = sum(leaf.size for leaf in jax.tree.leaves(contexts))
+    return min(max(sizes.VALUES_IN_CHUNK * num_rows(contexts) // max(values, 1), 1), most, total)
+
+
+def fetched(fetch: Fetch, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """Does `chunks` on what `fetch` returns for these rows."""
+    size = piece_size(fetch(rows[:1])[0], len(rows))
+    for start in range(0, len(rows), size):
+        yield from chunks(*fetch(rows[start : start + size]), size=size)
 
 
 def eased_in(pieces: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:

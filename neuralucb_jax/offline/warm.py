@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from neuralucb_jax._core import host, tuning
+from neuralucb_jax._core import host, sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.tracing import compiled
@@ -16,7 +17,9 @@ from neuralucb_jax._core.trees import take
 from neuralucb_jax.agents.base import is_built_in, overrides
 from neuralucb_jax.agents.neural_ucb import NeuralUCB
 from neuralucb_jax.agents.state import State
-from neuralucb_jax.offline.chunks import as_columns, chunks, eased_in
+from neuralucb_jax.offline import epochs
+from neuralucb_jax.offline.chunks import Fetch, as_columns, eased_in, fetched
+from neuralucb_jax.offline.epochs import Progress
 
 _in_place = functools.partial(compiled, donate_argnames="state")
 
@@ -24,8 +27,10 @@ _in_place = functools.partial(compiled, donate_argnames="state")
 def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike) -> State:
     """Returns `state` after it has learned from logged rounds, which are read a piece at a time.
 
-    A network trains after each piece. Unless it has a discount or is a published baseline, the pieces are interleaved,
-    so that late rows count no more than early. A Z over all of θ is then built at the trained θ, in a second pass.
+    A network trains after each piece. Unless it has a discount or is a published baseline, the rows are shuffled, so
+    that late ones count no more than early. If they are far more than its buffer holds, it then trains on them by
+    epochs, and keeps the result as a prior for all that it learns later.
+    A Z over all of θ is then built at the trained θ, in a second pass.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 
@@ -38,25 +43,45 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
     """
     logs = as_columns(contexts=contexts, actions=actions, rewards=rewards)
     logs[1] = host.indices(logs[1])
+    return learn_rows(agent, state, lambda rows: jax.tree.map(lambda x: x[rows], logs), np.arange(len(logs[1])))
 
-    def over_logs(step: Any, state: State, *arguments: Any, mixed: bool = False) -> State:
-        state = jax.tree.map(jnp.copy, state)
-        for chunk in eased_in(chunks(*logs, interleaved=True)) if mixed else chunks(*logs):
+
+def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progress: Progress = lambda _: None) -> State:
+    """Does `warm_start` on the contexts, actions and rewards that `fetch` returns for some of these `rows`."""
+    ticks: list[np.ndarray] = []
+
+    def over(rows: np.ndarray, step: Any, state: State, *arguments: Any, eased: bool = False) -> State:
+        state, pieces = jax.tree.map(jnp.copy, state), fetched(fetch, rows)
+        for chunk in eased_in(pieces) if eased else pieces:
             state = jax.block_until_ready(step(agent, state, chunk, *arguments))  # or queued chunks would pile up
         return state
 
+    def rehearse_and_count(agent: Any, state: State, chunk: tuple[Array, ...], share: float) -> State:
+        ticks.append(int(agent._clock(state)) + np.arange(np.sum(chunk[-1]), dtype=np.int32))
+        if len(ticks) % sizes.CHUNKS_REPORTED == 0:
+            progress(f"Read {sum(map(len, ticks)) / len(rows):.0%} of the rows")
+        return _rehearse(agent, state, chunk, share)
+
     if overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch"):
-        return over_logs(_update_in_turn, state)
+        return over(rows, _update_in_turn, state)
     if overrides(agent, "update_batch"):
-        return over_logs(_update, state)
+        return over(rows, _update, state)
     if not is_built_in(agent) or not agent._train_every:
-        return over_logs(_observe, state)
-    mixed = not may_discount(agent) and not _is_published(agent)
-    trained = over_logs(_rehearse, state, min(tuning.WARM_START_ROUNDS / len(logs[1]), 1.0), mixed=mixed)
+        return over(rows, _observe, state)
+    is_mixed = not may_discount(agent) and not _is_published(agent)
+    rows = np.random.default_rng(0).permutation(rows) if is_mixed else rows
+    share = min(tuning.WARM_START_ROUNDS / len(rows), 1.0)
+    if epochs.is_long(agent, state, len(rows)):
+        early, late = np.split(rows, [-min(int(tuning.EPOCH_HELD_SHARE * len(rows)), tuning.EPOCH_MOST_HELD)])
+        seen = over(early, rehearse_and_count, state, share)
+        trained = epochs.train(agent, state, seen, fetch, early, np.concatenate(ticks), late, progress)
+        trained = over(late, _rehearse, trained, share)
+    else:
+        trained = over(rows, _rehearse, state, share, eased=is_mixed)
     if not isinstance(agent, NeuralUCB) or not agent._keeps_past_gradients(state):
         return trained
     own = trained._own.replace(unfaded=state._own.unfaded)
-    again = over_logs(_observe, trained.replace(covariance=state.covariance, _own=own))
+    again = over(rows, _observe, trained.replace(covariance=state.covariance, _own=own))
     own = trained._own.replace(unfaded=again._own.unfaded)
     return _with_gamma(agent, trained.replace(covariance=again.covariance, _own=own))
 

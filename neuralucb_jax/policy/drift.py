@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.policy.encoder import Packing
 
 SHORTEST_MEMORY, MEMORY_STEP = 300, 2**0.5  # in rows, and from one candidate to the next
 JUDGED = 1.5  # times a memory, the newest rows on which it is judged
 STDERRS = 3.0  # by which it must beat the present memory
-LEAST_BLOCK, BLOCK_GROWTH, ROWS_SAMPLED = 50, 1.1, 2_000  # a block's size grows with its age, and only so many are read
+LEAST_BLOCK, BLOCK_GROWTH = 50, 1.1  # a block's size grows with its age
+# Long blocks are all thinned alike, or a short memory would win only because its rows have more even weights.
+FEWEST_SAMPLED, MOST_SAMPLED = 2_000, 200_000  # the rows that are read of a block, and about how many of a whole log
 MOST_ARMS, WIDTH, RIDGE = 32, 16, 3.0  # the regression sees the commonest arms, and three groups of so many inputs
 
 
@@ -31,10 +34,11 @@ class Block(NamedTuple):
 
 def blocks_of(records: np.ndarray, arms: np.ndarray, rewards: np.ndarray, order: np.ndarray) -> list[Block]:
     """Splits the rows, which are in `order` from the oldest, into blocks from the newest."""
-    blocks, young = [], 0
+    blocks, young, most = [], 0, sizes.VALUES_IN_PART // records.shape[1]
     while young < len(order):
         old = min(max(young + LEAST_BLOCK, int(young * BLOCK_GROWTH)), len(order))
-        rows = order[::-1][np.unique(np.linspace(young, old - 1, ROWS_SAMPLED).astype(int))]
+        size = max(FEWEST_SAMPLED, min(MOST_SAMPLED, most) * (old - young) // len(order))
+        rows = order[::-1][np.unique(np.linspace(young, old - 1, size).astype(int))]
         weights = np.full(len(rows), (old - young) / len(rows))
         blocks.append(Block(young, young := old, records[rows], arms[rows], rewards[rows], weights))
     return blocks

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,8 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.state import moments_of, plays_of
-from neuralucb_jax.offline.warm import warm_start
+from neuralucb_jax.offline.epochs import Progress
+from neuralucb_jax.offline.warm import learn_rows
 from neuralucb_jax.policy import drift
 from neuralucb_jax.policy.order import chronology, without_outages
 from neuralucb_jax.policy.repeats import with_fingerprint
@@ -78,7 +79,8 @@ def _best_memory(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np
 
 def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray, count: int) -> drift.Block:
     """Stands in for the rows that the policy has learned before, by its predictions for the new ones."""
-    rows, others = np.random.default_rng(0).choice(order, (2, drift.ROWS_SAMPLED))
+    size = min(2 * len(order), drift.MOST_SAMPLED, sizes.VALUES_IN_PART // rounds.records.shape[1])
+    rows, others = np.random.default_rng(0).choice(order, (2, max(size, drift.FEWEST_SAMPLED)))
     arms, num_arms = rounds.arms[others], len(snapshot.arms.names)
     contexts, actions = rounds.feedback(snapshot, rows, others)
     means = _means(snapshot.agent, snapshot.state, contexts, actions)
@@ -93,13 +95,10 @@ def _means(agent: Any, state: Any, contexts: Any, actions: Any) -> Array:
     return jax.lax.map(lambda row: agent.select(jax.random.key(0), state, row[0]).mean[row[1]], (contexts, actions))
 
 
-def taught(snapshot: Snapshot, rounds: Rounds, order: np.ndarray, progress: Callable[[int], Any] = int) -> Snapshot:
-    """Learns these rows, and calls `progress` with how many are done."""
-    state, size = snapshot.state, min(sizes.ROWS_IN_PART, sizes.VALUES_IN_PART // rounds.records.shape[1])
-    done = 0
-    for rows in np.array_split(order, -(-len(order) // size)) if len(order) else ():
-        state = warm_start(snapshot.agent, state, *rounds.feedback(snapshot, rows), rounds.rewards[rows])
-        progress(done := done + len(rows))
+def taught(snapshot: Snapshot, rounds: Rounds, order: np.ndarray, progress: Progress = lambda _: None) -> Snapshot:
+    """Learns these rows."""
+    state, fetch = snapshot.state, lambda rows: (*rounds.feedback(snapshot, rows), rounds.rewards[rows])
+    state = learn_rows(snapshot.agent, state, fetch, order, progress) if len(order) else state
     if count := int(state.num_rejected - snapshot.state.num_rejected):
         warnings.warn(f"{count:,} rows hold numbers too large to learn from, and were left out.", stacklevel=2)
     return snapshot._replace(state=state)

@@ -16,7 +16,7 @@ from neuralucb_jax._core.trees import all_finite
 from neuralucb_jax.training import optimizers
 
 
-@saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps")
+@saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps", fisher="fisher", evidence="evidence")
 class DescentState(struct.PyTreeNode):
     """What one training hands on to the next."""
 
@@ -24,6 +24,12 @@ class DescentState(struct.PyTreeNode):
     offset: Any  # the optimiser's last iterate less θ, so that a θ which the user replaces is where training goes on
     anchor: Any  # toward which the penalty pulls
     steps: Array
+    fisher: Any  # for each weight, the mean curvature of the loss over the rows of a long log
+    evidence: Array  # how many rows the anchor stands for. It is 0 unless a log has been too long for the buffer
+
+    def penalties(self, penalty: Array, stiffness: Any, num_rows: Any) -> Any:
+        """Returns each weight's penalty beside the mean loss of so many rows."""
+        return jax.tree.map(lambda fisher: (penalty + stiffness * self.evidence * fisher) / num_rows, self.fisher)
 
 
 class Descent(NamedTuple):
@@ -40,7 +46,8 @@ class Descent(NamedTuple):
                 "optax.inject_hyperparams would keep the schedule's first rate for good. "
                 "Leave it out, or give it the schedule inside `optimizer`."
             )
-        return DescentState(optimizer, optax.tree.zeros_like(theta), anchor, jnp.int32(0))
+        zeros, dtype = optax.tree.zeros_like(theta), jax.tree.leaves(theta)[0].dtype
+        return DescentState(optimizer, zeros, anchor, jnp.int32(0), zeros, jnp.zeros((), dtype))
 
     def run(
         self,
@@ -48,7 +55,7 @@ class Descent(NamedTuple):
         theta: Any,
         moved: Any,
         loss: Callable[[Any, Array], Array],
-        penalty: Array,
+        penalty: Any,
         num_steps: Any,
         averaged_steps: Array,
     ) -> tuple[Any, DescentState, Array]:
@@ -59,25 +66,29 @@ class Descent(NamedTuple):
             theta: θ. Whatever the optimiser leaves alone keeps this value, bit for bit.
             moved: θ after any Kalman steps, which is where the training starts.
             loss: the mean loss of a θ on the minibatch with this index.
-            penalty: the c with which c‖θ − anchor‖²/2 is added to that.
+            penalty: for each weight, the c with which c(θ − anchor)²/2 is added to that.
             num_steps: a whole number, which may be traced.
             averaged_steps: the length of the Polyak average.
         """
 
+        def force(theta: Any) -> Any:
+            return optax.tree.mul(penalty, optax.tree.sub(theta, state.anchor))
+
         def pull(theta: Any) -> Array:
-            return penalty * optax.tree.norm(optax.tree.sub(theta, state.anchor), squared=True) / 2
+            return optax.tree.vdot(force(theta), optax.tree.sub(theta, state.anchor)) / 2
 
         def step(index: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             iterate, optimizer_state, first = carry
             plain, slope = jax.value_and_grad(loss)(iterate, index)
-            slope = optax.tree.add_scale(slope, penalty, optax.tree.sub(iterate, state.anchor))
+            slope = optax.tree.add(slope, force(iterate))
             extras = {"value": plain + pull(iterate), "grad": slope, "value_fn": lambda x: loss(x, index) + pull(x)}
             optimizer = self._at(state.steps + jnp.asarray(index, jnp.int32), theta)
             updates, optimizer_state = optimizers.update(optimizer, slope, optimizer_state, iterate, **extras)
             return optax.apply_updates(iterate, updates), optimizer_state, jnp.where(index == 0, plain, first)
 
         start = optax.tree.add(moved, state.offset)
-        iterate, optimizer_state, before = fori_loop(num_steps, step, (start, state.optimizer, jnp.zeros_like(penalty)))
+        zero = jnp.zeros_like(state.evidence)
+        iterate, optimizer_state, before = fori_loop(num_steps, step, (start, state.optimizer, zero))
         after = loss(iterate, jnp.int32(0))
         diverged = ~all_finite((iterate, optimizer_state, after)) | (after > sizes.DIVERGENCE * (1 + before))
         average = optax.incremental_update(iterate, moved, num_steps / jnp.maximum(num_steps + averaged_steps, 1))
@@ -86,7 +97,7 @@ class Descent(NamedTuple):
         )
         average = jax.tree.map(lambda a, b, old, new: jnp.where(a == b, old, new), start, iterate, theta, average)
         steps = jnp.minimum(state.steps, 2**30) + num_steps
-        return average, DescentState(optimizer_state, offset, state.anchor, steps), diverged
+        return average, state.replace(optimizer=optimizer_state, offset=offset, steps=steps), diverged
 
     def _at(self, steps: Array, theta: Any) -> optax.GradientTransformationExtraArgs:
         rate = self.learning_rate(steps) if callable(self.learning_rate) else self.learning_rate

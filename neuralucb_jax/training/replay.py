@@ -65,7 +65,7 @@ class Replay(struct.PyTreeNode):
     def add(self, row: Rows, valid: Array) -> Self:
         """Writes one row over the oldest if it is `valid`, and draws its fold."""
         if self.rows.folds is not None:
-            row = row._replace(folds=(uniform_hash(~self.count[None]) < 0.5).astype(jnp.int32))
+            row = row._replace(folds=fold_of(self.count[None]))
         slot, whole = jax.lax.rem(self.count, jnp.int32(self.size)), (self.rows, self.weights)
         row = jax.tree.map(lambda new, old: new.astype(old.dtype), row, self.rows)
         new = row, None if self.weights is None else jnp.ones_like(row.rewards)
@@ -158,6 +158,11 @@ class Memory(Settings):
             return replay.replace(rows=rows, weights=replay.weights.at[slots].set(weights))
 
         return repeat(replay.stored > replay.size - size, merge, replay)
+
+
+def fold_of(counts: Array) -> Array:
+    """Returns the fold, 0 or 1, of the rows that enter a buffer at these counts."""
+    return (uniform_hash(~counts) < 0.5).astype(jnp.int32)
 
 
 def uniform_hash(counts: Array) -> Array:

@@ -68,6 +68,11 @@ class Scales(struct.PyTreeNode):
         rewards = self.rewards._replace(origin=0, unit=1, floor=NO_FLOOR)
         return self.replace(columns=None, packed=jnp.array(rewards, self.packed.dtype))
 
+    def in_units_of(self, other: Self) -> Self:
+        """Returns scales under which the network's inputs and outputs mean what they do under the `other`."""
+        rewards = self.rewards._replace(origin=other.rewards.origin, unit=other.rewards.unit)
+        return other.replace(packed=jnp.array(rewards, self.packed.dtype))
+
     def without_extremes(self) -> Self:
         """Returns scales that predict alike, and from which no row's own value follows. They cannot learn."""
         if self.packed is None:

@@ -1,0 +1,185 @@
+"""Trains a network on a log that is too long for its replay buffer, as supervised learning does.
+
+It takes shuffled epochs in large batches, at a rate that falls whenever held-out rows stop gaining. The buffer could
+not keep what that finds, so θ then becomes the anchor of the penalty, and the log's Fisher information its strength.
+That is a Laplace approximation of the posterior, as in elastic weight consolidation (Kirkpatrick and others, 2017).
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from neuralucb_jax._core import discount, tuning
+from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax._core.trees import take, tree_where
+from neuralucb_jax.agents import rounds
+from neuralucb_jax.agents.inputs import as_feedback
+from neuralucb_jax.agents.state import State
+from neuralucb_jax.offline.chunks import Fetch, chunks, piece_size
+from neuralucb_jax.training.descent import Descent, DescentState
+from neuralucb_jax.training.replay import Rows, fold_of, uniform_hash
+
+Progress = Callable[[str], Any]
+Block = tuple[Rows, Array]  # [batches, rows] of the network's inputs, and their weights
+
+
+def is_long(agent: Any, state: State, num_rows: int) -> bool:
+    """Says whether an agent has a network whose buffer is far too small for what it remembers of a log."""
+    return any(
+        _remembered(network, num_rows) >= tuning.LONG_LOG * max(network.buffer_size, 10 * tuning.EPOCH_BATCH)
+        for network, _ in _networks(agent, state)
+    )
+
+
+def train(
+    agent: Any,
+    before: State,
+    seen: State,
+    fetch: Fetch,
+    rows: np.ndarray,
+    ticks: np.ndarray,
+    held: np.ndarray,
+    progress: Progress,
+) -> State:
+    """Trains each network of a state that has `seen` these rows, each at a tick of its clock, and not the `held`."""
+    priors = (own._own.trainer.tree for _, own in _networks(agent, before))
+
+    def trained(network: Any, state: State) -> State:
+        count, rng = _remembered(network, len(rows)), np.random.default_rng(0)
+        most = piece_size(fetch(rows[:1])[0], min(count, len(held)), tuning.EPOCH_STAGE_ROWS)
+        batch = min(tuning.EPOCH_BATCH, most)
+        size = most // batch * batch
+
+        def blocks(rows: np.ndarray, ticks: np.ndarray) -> Iterator[Block]:
+            for part in np.split(np.arange(len(rows) // size * size), len(rows) // size):
+                played = _played(agent, seen, *next(chunks(*fetch(rows[part]), size=size))[:-1])
+                yield _prepared(network, state, batch, *played, ticks[part])
+
+        def epoch() -> Iterator[Block]:
+            order = len(rows) - 1 - rng.permutation(count)
+            return blocks(rows[order], ticks[order])
+
+        stream = (block for _ in itertools.count() for block in epoch())
+        stage = max(min(count, tuning.EPOCH_STAGE_ROWS) // size, 1)
+        prior = next(priors).replace(steps=state._own.trainer.tree.steps)
+        judges = list(blocks(held, np.zeros(len(held), np.int32)))
+        theta = _descended(network, state, prior, count, lambda: itertools.islice(stream, stage), judges, progress)
+        return _anchored(network, state, prior, count, theta, _fisher(network, state, theta, next(stream)))
+
+    return agent._map_networks(seen, trained)
+
+
+def _networks(agent: Any, state: State) -> list[tuple[Any, State]]:
+    found: list[tuple[Any, State]] = []
+    agent._map_networks(state, lambda *pair: found.append(pair) or pair[1])  # type: ignore[func-returns-value]
+    return found
+
+
+def _remembered(network: Any, num_rows: int) -> int:
+    return min(round(float(discount.total(network.discount, jnp.float32(num_rows)))), num_rows)
+
+
+def _descended(
+    network: Any,
+    state: State,
+    prior: DescentState,
+    count: int,
+    stage: Callable[[], Iterator[Block]],
+    judges: list[Block],
+    progress: Progress,
+) -> Any:
+    """Returns the θ that did best on the `judges`."""
+
+    def judged(theta: Any) -> float:
+        return sum(float(_summed_loss(network, state, theta, block)) for block in judges)
+
+    best = theta = network._model(state).theta(state.params)
+    trainer = prior.replace(optimizer=state._own.trainer.tree.optimizer, offset=optax.tree.zeros_like(theta))
+    least, waited, decays = judged(theta), 0, 0
+    for index in range(tuning.EPOCH_MOST_STAGES):
+        for block in stage():
+            theta, trainer = _steps(network, state, trainer, theta, block, float(count), tuning.EPOCH_DECAY**decays)
+        loss = judged(theta)
+        best, least, waited = (theta, loss, 0) if loss < least else (best, least, waited + 1)
+        if waited == tuning.EPOCH_PATIENCE or tuning.EPOCH_MOST_STAGES - index <= 5 * (tuning.EPOCH_DECAYS - decays):
+            progress(f"Trained for {index + 1} stages")
+            if (decays := decays + 1) > tuning.EPOCH_DECAYS:
+                break
+            waited = 0
+    return best
+
+
+@compiled
+def _played(agent: Any, state: State, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
+    """Returns the played arms' rows, and marks the sound ones. A sound row stands in for each of the others."""
+    agent, contexts = agent._prepare(state, contexts, batched=True, learns=True)
+    rows, are_sound = rounds.each_played(
+        agent, contexts, *as_feedback(actions, rewards, actions.shape, state.gamma.dtype)
+    )
+    places = jnp.where(are_sound, jnp.arange(len(actions)), jnp.argmax(are_sound))
+    return jax.tree.map(lambda x: x[places, 0], rows), are_sound
+
+
+@functools.partial(compiled, static_argnums=2)
+def _prepared(network: Any, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Array) -> Block:
+    rows = network._inputs(state, rows._replace(folds=None if state._own.replay.rows.folds is None else fold_of(ticks)))
+    return jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, are_sound))
+
+
+def _loss(network: Any, state: State, theta: Any, block: Block, index: Array) -> Array:
+    rows, are_sound = take(block, index)
+    means = network._means(state, network._model(state), theta, rows)
+    return jnp.mean(are_sound * network._loss.function(means, rows.rewards, state._own.scales.rewards.unit))
+
+
+@compiled
+def _summed_loss(network: Any, state: State, theta: Any, block: Block) -> Array:
+    return jnp.sum(jax.lax.map(lambda index: _loss(network, state, theta, block, index), jnp.arange(len(block[1]))))
+
+
+@compiled
+def _steps(
+    network: Any, state: State, trainer: DescentState, theta: Any, block: Block, count: Array, share: Array
+) -> tuple[Any, DescentState]:
+    rate = network.learning_rate(trainer.steps) if callable(network.learning_rate) else network.learning_rate
+    penalties, steps = trainer.penalties(network._penalty(state), 1, count), len(block[1])
+    *new, diverged = Descent(network.optimizer, share * rate).run(
+        trainer, theta, theta, lambda theta, i: _loss(network, state, theta, block, i), penalties, steps, 2.0 * steps
+    )
+    return tree_where(diverged, (theta, trainer), (new[0], new[1].replace(steps=trainer.steps)))
+
+
+@compiled
+def _fisher(network: Any, state: State, theta: Any, block: Block) -> Any:
+    """Returns the mean over the rows of the curvature times g². With random signs, one gradient serves a batch."""
+
+    def signed(theta: Any, index: Array) -> Array:
+        rows, are_sound = take(block, index)
+        means = network._means(state, network._model(state), theta, rows)
+        signs = jnp.sign(uniform_hash(index * len(means) + jnp.arange(len(means))) - 0.5) * are_sound
+        weights = signs * jax.lax.stop_gradient(network._loss.curvature(means)) ** 0.5
+        return jnp.vdot(weights, means) / state._own.scales.rewards.unit
+
+    def add(index: Array, total: Any) -> Any:
+        return jax.tree.map(lambda total, g: total + g**2 / block[1].size, total, jax.grad(signed)(theta, index))
+
+    return jax.lax.fori_loop(0, len(block[1]), add, optax.tree.zeros_like(theta))
+
+
+def _anchored(network: Any, state: State, prior: DescentState, count: int, theta: Any, fisher: Any) -> State:
+    own, evidence = state._own, prior.evidence + count
+    trainer = own.trainer.tree.replace(
+        offset=optax.tree.zeros_like(theta),
+        anchor=theta,
+        fisher=optax.incremental_update(fisher, prior.fisher, count / evidence),
+        evidence=evidence,
+    )
+    own = own.replace(trainer=own.trainer.holding(trainer), correction=optax.tree.zeros_like(own.correction))
+    return state.replace(params=network._model(state).with_theta(state.params, theta), _own=own)
