@@ -8,6 +8,8 @@ import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
 from neuralucb_jax.policy import lessons, logs
+from neuralucb_jax.policy.snapshot import Design
+from neuralucb_jax.tables.logs import LogOptions
 
 ARMS = 3
 LOGGERS = {  # from the scores [rows, arms] of a logging policy to its probabilities, before they are normalised
@@ -42,9 +44,10 @@ def log(seed, rows, logger, fault=None):
 
 def verdict(columns):
     """Returns "refuses", "forgets" or "keeps". Nothing is learned."""
-    options = dict.fromkeys(("drop", "keep", "categorical", "arm_features", "missing", "capacity", "epsilon", "seed"))
+    design = Design(agent=nj.LinUCB)
     try:
-        with logs.first_log(columns, {}, agent=nj.LinUCB, **options) as (opened, snapshot, _):
+        with logs.first_log(columns, LogOptions(), design) as opened:
+            snapshot = logs.untrained(opened, design)[0]
             return "forgets" if lessons.prepared(snapshot, opened).snapshot.agent.discount < 1 else "keeps"
     except ValueError as error:
         if "after the choice" not in str(error):

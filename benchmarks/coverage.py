@@ -9,6 +9,7 @@ import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
 from neuralucb_jax.offline.evaluation import Evaluation
+from neuralucb_jax.policy.scoring import scores_of
 
 FEATURES, ARMS = 6, 5
 METHODS = ["shrunk_doubly_robust", "doubly_robust", "ips", "direct"]
@@ -63,13 +64,43 @@ def measure(world, rows, seeds, is_logged):
     return np.mean(np.abs(values - truth) <= 1.96 * errors, axis=0), widths / widths[METHODS.index("ips")]
 
 
+def differences(world, rows, seeds):
+    """Returns how often `Policy.evaluate` covers the true difference from the logging policy, and from an older one."""
+
+    def log(rows, seed):
+        contexts, *feedback = world.draw(rows, seed)[0]
+        return {"x": contexts, **dict(zip(("action", "reward", "propensity"), feedback, strict=True))}
+
+    new, old = (nj.Policy.from_logs(log(size, 10**6), agent=nj.LinUCB, keep=["x"], discount=1) for size in (8000, 800))
+    (contexts, actions, *_), means = world.draw(200_000, 10**6 + 1)
+
+    def truth(policy):
+        snapshot = policy._snapshot  # noqa: SLF001
+        records = np.array([snapshot.encoder.encode({"x": x}) for x in contexts.tolist()])
+        return np.mean(np.sum(scores_of(snapshot, records, np.ones(means.shape, bool)).probability * means, axis=1))
+
+    gaps = truth(new) - np.array([means[np.arange(len(means)), actions].mean(), truth(old)])
+    ends = np.array(
+        [
+            [new.evaluate(log(rows, seed), against=rival)["difference_interval"] for rival in (None, old)]
+            for seed in range(seeds)
+        ]
+    )
+    return np.mean((ends[..., 0] <= gaps) & (gaps <= ends[..., 1]), axis=0)
+
+
 def main():
     flags = common.parser(__doc__)
     flags.add_argument("--rows", type=int, default=5_000)
     flags.add_argument("--seeds", type=int, default=100)
+    flags.add_argument("--differences", action="store_true", help="measures those between policies instead")
     options, rows = flags.parse_args(), []
     results = common.Results(options.out / f"coverage-{options.rows}-{options.seeds}.json")
     warnings.simplefilter("ignore", UserWarning)
+    if options.differences:
+        found = {name: differences(world, options.rows, options.seeds) for name, world in WORLDS.items()}
+        rows = [[name, *(f"{share:.1%}" for share in shares)] for name, shares in found.items()]
+        return print(table(["logs", "from the logging policy", "from an older policy"], rows))
     for name, world in WORLDS.items():
         for source in ("logged", "estimated"):
             arguments = world, options.rows, options.seeds, source == "logged"

@@ -29,6 +29,7 @@ MODEL_RATES = {True: 0.03, False: 0.01}  # Adam's highest, while the model is li
 
 # Policies.
 POLICY_EPSILON = 0.05
+DEEP_ROWS, DEEP_WIDTHS = 300_000, (63, 31)  # from a first log of so many rows, the default network has these layers
 LEAST_CAPACITY, MOST_CAPACITY = 16, 2**20  # of a categorical field, unless its user says otherwise
 SMALL_VOCABULARY, SMALL_CAPACITY = 44, 64  # so many values get at most so many rows, since those are learned fastest
 ONE_HOT_CAPACITY = 256  # for an agent that cannot embed
@@ -37,6 +38,8 @@ EXPECTED_IDS = 50_000  # in a field that is named like an id, and of which only 
 MOST_GROWTH = 4  # a field is expected to have at most this many times the values of a sample
 SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values that come when the others are taken
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.3, 20, 150_000  # of the rows on which `fit` tries a policy
+MOST_TRIED = 1_000_000  # of the rows from which that policy learns
+MOST_REPEATS, LEAST_REPEATED = 2, 20_000  # weighted rows are repeated up to so many times their number, or to so many
 HELD_OUT_MEMORY = 0.75  # and the most, as a share of the rows that a discount remembers
 MOST_MISSED = 0.1  # of a policy's choices. If a log misses more, `fit` shows the direct method's estimate
 

@@ -29,6 +29,14 @@ def has_own_methods(agent: Any) -> bool:
     return not is_built_in(agent) or overrides(agent, "select", "observe", "train", "update")
 
 
+def observed(agent: Any, state: State, context: Any, action: Array, reward: Array) -> tuple[State, Any]:
+    """Does `observe` within the caller's trace, where an unchanged array stays itself. Says if a training is due."""
+    agent, contexts = agent._prepare(state, context, batched=False, learns=True)
+    actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
+    new = rounds.observe(agent, state, contexts, actions[0], rewards[0], jnp.bool(True))
+    return new, bool(agent._train_every) and agent._clock(new) % agent._train_every == 0
+
+
 def block_size(agent: Any, most: int) -> int:
     """Returns how many rounds to draw at once, up to `most`: if possible, a whole number of trainings."""
     size, every = min(sizes.ROUNDS_DRAWN, most), 1 if has_own_methods(agent) else max(agent._train_every, 1)

@@ -1,6 +1,7 @@
 """The `neuralucb` command."""
 
 import _thread
+import io
 import sys
 import threading
 import warnings
@@ -14,6 +15,8 @@ def main() -> None:
     """Runs the command. A user's mistake gets a short message and the exit status 2."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     sys.unraisablehook = _keep_interrupts
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of an arm's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         for module in ("typer", "rich", "matplotlib"):
             require(module, "cli")

@@ -1,63 +1,140 @@
-"""`neuralucb evaluate`, which compares agents on logs."""
+"""`neuralucb evaluate`, which judges a saved policy on logs, or compares agents on them."""
 
-import functools
+import enum
 import json
-import sys
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import jax
+import numpy as np
+import typer
 
-import neuralucb_jax as nj
+from neuralucb_jax._core import tuning
 from neuralucb_jax._core.text import warnings_of
-from neuralucb_jax.cli import catalog, flags, report
-from neuralucb_jax.offline.estimators import mean_of
-from neuralucb_jax.offline.evaluation import ESTIMATED, METHODS, Evaluation
-from neuralucb_jax.tables.datasets import Logs, read_logs
+from neuralucb_jax.cli import catalog, flags, page, summaries
+from neuralucb_jax.cli.outputs import check_page, say
+from neuralucb_jax.offline.estimators import ESTIMATORS
+from neuralucb_jax.offline.evaluation import ESTIMATED, Evaluation
+from neuralucb_jax.policy import storage
+from neuralucb_jax.policy.agents import epsilon_of
+from neuralucb_jax.policy.appraisal import Appraisal, figures
+from neuralucb_jax.policy.lessons import Lesson, prepared
+from neuralucb_jax.policy.logs import first_log, later_log, untrained
+from neuralucb_jax.policy.snapshot import Design
+from neuralucb_jax.policy.spending import with_budget
+from neuralucb_jax.policy.stream import Log
+from neuralucb_jax.policy.trials import evaluated, tried
+from neuralucb_jax.tables.logs import LogOptions
+from neuralucb_jax.tables.schema import described
+
+
+class Gate(enum.StrEnum):
+    """What a policy must be for the exit status 0."""
+
+    BETTER = "better"
+    NOT_WORSE = "not-worse"
 
 
 def evaluate(
     logs: flags.Logs,
+    policy: Annotated[Path | None, typer.Option(help="A saved policy to judge. It is not changed.")] = None,
+    against: Annotated[Path | None, typer.Option(help="Another one. By default the logging policy.")] = None,
+    gate: Annotated[Gate | None, typer.Option(help="Exit with the status 1 unless the policy is this.")] = None,
+    budget: flags.Budget = None,
+    html: flags.Html = None,
+    agents: Annotated[str | None, typer.Option(help=f"Without --policy, the agents to compare. {flags.AGENTS}")] = None,
     action: flags.Action = None,
     reward: flags.Reward = None,
     propensity: flags.Propensity = None,
-    agents: flags.Agents = flags.DEFAULT_AGENTS,
-    seed: flags.Seed = 0,
+    minimize: flags.Minimize = None,
+    default_reward: flags.DefaultReward = None,
+    rewards: flags.Rewards = None,
+    key: flags.Key = None,
+    weight: flags.Weight = None,
+    available: flags.Available = None,
+    time: flags.Time = None,
+    cost: flags.Cost = None,
+    arm_features: flags.ArmFeatures = None,
     drop: flags.Drop = None,
     keep: flags.Keep = None,
     categorical: flags.Categorical = None,
+    numeric: flags.Numeric = None,
     missing: flags.Missing = None,
+    encoding: flags.Encoding = None,
+    seed: flags.Seed = 0,
     as_json: flags.Json = False,
 ) -> None:
-    """Estimate the agents' mean reward from another policy's logs.
+    """Say whether a saved policy is better than another, or estimate agents' mean rewards from logs.
 
-    For replay, an agent starts untrained and learns over all the rows. For the other methods, it is warm-started on the first half and held fixed on the second.
-    """  # noqa: E501
-    names = catalog.agent_names(agents)
-    named = {"action": action, "reward": reward, "propensity": propensity}
-    data = read_logs(logs, named, drop or [], categorical or [], missing or None, keep or [])
-    print(data.summary, file=sys.stderr)
-    paid = data.rewards[len(data.rewards) // 2 :]  # the rows on which the fixed agents are judged
-    results = {
-        "rows": len(data.actions),
-        "arms": int(data.actions.max()) + 1,
-        "features": data.contexts.shape[1],
-        **report.source_of_propensities(data.propensities is not None),
-        "logged": report.numbers(nj.offline.Estimate(*mean_of(paid), len(paid))),
-        "agents": {name: _estimates(name, data, jax.random.key(seed)) for name in names},
-    }
-    if data.propensities is None and as_json:
-        print(ESTIMATED, file=sys.stderr)
-    print(json.dumps(results, indent=2) if as_json else report.estimate_table(results))
+    Without --policy, each agent is tried as fit tries a policy. For replay, it starts untrained and learns as it goes.
+    """
+    options, design = LogOptions.among(locals()), Design.among(locals())._replace(missing=missing or None, agent=None)
+    others: dict[str, Any] = {"--against": against, "--gate": gate, "--budget": budget}
+    if policy:
+        others = {"--agents": agents, "--arm-features": arm_features, "--categorical": categorical}
+        others |= {"--numeric": numeric, "--missing": missing}
+    if given := [flag for flag, value in others.items() if value not in (None, [])]:
+        raise ValueError(f"{given[0]} {'has no effect on a saved policy' if policy else 'needs --policy'}.")
+    check_page(html, [policy, against])
+    if policy:
+        snapshots = [storage.load(path, seed=seed) for path in (policy, against) if path]
+        snapshots[0] = snapshots[0] if budget is None else with_budget(snapshots[0], budget)
+        with later_log(logs, options, *snapshots) as log:
+            say(f"Found {log}.")
+            results = evaluated(log, snapshots[0], snapshots[1] if against else None)
+        summary = summaries.of_policy(results, against.name if against else "the logging policy")
+    else:
+        names = catalog.agent_names(agents or flags.DEFAULT_AGENTS)
+        with first_log(logs, options, design) as log:
+            results = _compared(names, log, design)
+        summary = summaries.of_agents(results)
+    if "propensities" in results and as_json:
+        say(ESTIMATED)
+    print(json.dumps(results, indent=2) if as_json else summaries.as_text(summary))
+    if html:
+        page.write(html, f"{policy.name if policy else 'Agents'} on {Path(logs).name}", summary)
+    if gate and results["verdict"] not in ("better", "unknown" if gate is Gate.NOT_WORSE else None):
+        raise typer.Exit(1)
 
 
-def _estimates(name: str, data: Logs, key: jax.Array) -> dict[str, Any]:
-    agent, half = catalog.AGENTS[name](int(data.actions.max()) + 1), len(data.actions) // 2
-    catalog.check_rewards(name, agent, data.rewards)
-    columns = catalog.features_for(agent, data.contexts), data.actions, data.rewards, data.propensities
-    cold = agent.init(key, columns[0][0])
-    warm = nj.offline.warm_start(agent, cold, *(column[:half] for column in columns[:3]))
-    contexts, actions, rewards, propensities = jax.tree.map(lambda column: column[half:], columns)
-    fixed = Evaluation(agent, warm, contexts, actions, rewards, propensities, key=key)
-    learning = Evaluation(agent, cold, *columns, key=key)
-    with warnings_of(name, functools.partial(print, file=sys.stderr)):
-        return {m: report.numbers((learning if m == "replay" else fixed).estimate(m)) for m in METHODS}
+def _compared(names: list[str], log: Log, design: Design) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    for name in names:
+        agent = catalog.AGENTS[name](None)
+        catalog.check_rewards(
+            name,
+            agent,
+            np.abs(log.feedback(log.sample).rewards) if log.options.minimize else log.feedback(log.sample).rewards,
+        )
+        snapshot, notes = untrained(log, design._replace(agent=agent, epsilon=epsilon_of(agent)))
+        if not results:
+            say(f"Found {'; '.join([str(log), *described(snapshot.all_fields), *notes])}.")
+        if (trial := tried(lesson := prepared(snapshot, log))) is None:
+            raise ValueError(f"it has too few rows to hold out {tuning.FEWEST_HELD_OUT} of them.")
+        appraisal = Appraisal(trial[0], lesson.rounds, trial[2], name)
+        results = results or {
+            "rows": len(lesson.rounds.arms),
+            "arms": len(lesson.snapshot.arms.names),
+            "features": len(snapshot.all_fields),
+            **({"propensities": "estimated"} if lesson.rounds.propensities is None else {}),
+            "logged": appraisal.logged(),
+            "agents": {},
+        }
+        results["agents"][name] = {method: appraisal.value(method) for method in ESTIMATORS} | _replayed(name, lesson)
+        for warning in appraisal.warnings:
+            say(warning)
+    return results
+
+
+def _replayed(name: str, lesson: Lesson) -> dict[str, Any]:
+    """Replay needs single rounds, and the same arms in each."""
+    snapshot, rounds, rows = lesson[:3]
+    if snapshot.arms.encoder or rounds.weights is not None:
+        return {}
+    columns = *rounds.feedback(snapshot, rows), snapshot.turned(rounds.rewards[rows])
+    logged, masks = None if rounds.propensities is None else rounds.propensities[rows], rounds.masks(snapshot, rows)
+    with warnings_of(name, say):
+        found = Evaluation(
+            snapshot.agent, snapshot.state, *columns, logged, masks, jax.random.key(snapshot.seed)
+        ).estimate("replay")
+    return {"replay": figures(found._replace(value=snapshot.turned(found.value)))}

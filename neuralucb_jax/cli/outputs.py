@@ -1,15 +1,30 @@
-"""Makes sure that `fit` may write its files, before any time goes into learning."""
+"""Makes sure that a command may write its files, before any time goes into learning."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
 from neuralucb_jax._core.atomic import check_replaceable
 from neuralucb_jax.policy import storage
+
+
+def say(line: str) -> None:
+    """Reports progress."""
+    print(line, file=sys.stderr)
+
+
+def check_page(path: Path | None, policies: Iterable[Path | None]) -> None:
+    """Refuses a page that would replace anything but another page."""
+    if path is None:
+        return
+    _check_folder(path)
+    is_policy = path.resolve() in (policy.resolve() for policy in policies if policy)
+    if is_policy or (_is_taken(path) and not _start_of(path).lower().startswith(b"<!doctype html")):
+        raise ValueError(f"The page would replace {path}, which is no page. Give it another name.")
 
 
 @contextlib.contextmanager
@@ -23,7 +38,7 @@ def reserved(out: Path, serving_out: Path | None, logs: str, resume: Path | None
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        print(f"Waiting for another fit that writes {out}", file=sys.stderr)
+        say(f"Waiting for another fit that writes {out}")
         lock.acquire()
     try:
         if not force:
@@ -33,10 +48,21 @@ def reserved(out: Path, serving_out: Path | None, logs: str, resume: Path | None
         lock.release()
 
 
-def _check(path: Path, logs: str) -> None:
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(20)
+
+
+def _check_folder(path: Path) -> None:
     check_replaceable(path)
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: there is no folder {path.parent}, or it is read-only.")
+
+
+def _check(path: Path, logs: str) -> None:
+    _check_folder(path)
+    if Path(logs).is_dir() and Path(logs).resolve() in path.resolve().parents:
+        raise ValueError(f"{path} would be read as one of the logs in {logs} next time. Put it in another folder.")
     if path.resolve() == Path(logs).resolve():
         raise ValueError(f"The policy would replace its own logs, {path}. Give it another name.")
     if _is_taken(path) and storage.description_in(path) is None:

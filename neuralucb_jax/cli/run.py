@@ -23,13 +23,15 @@ def run(
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The classes. By default 'label', or the last column.")
     ] = None,
-    agents: flags.Agents = flags.DEFAULT_AGENTS,
+    agents: Annotated[str, typer.Option(help=flags.AGENTS, show_default=False)] = flags.DEFAULT_AGENTS,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds in each run.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each agent.")] = 8,
     seed: flags.Seed = 0,
     drop: flags.Drop = None,
     categorical: flags.Categorical = None,
+    numeric: flags.Numeric = None,
     missing: flags.Missing = None,
+    encoding: flags.Encoding = None,
     out: Annotated[
         Path | None, typer.Option(file_okay=False, help="A folder for curves, results, a plot and progress.")
     ] = None,
@@ -37,13 +39,15 @@ def run(
 ) -> None:
     """Compare the agents' regret on a task, or on a labelled file of your own."""
     names = catalog.agent_names(agents)
-    env = _environment(task, label, drop or [], categorical or [], missing or None)
+    reading = {"label": label, "drop": drop or [], "categorical": categorical or [], "numeric": numeric or []}
+    reading |= {"missing": missing or None, "encoding": encoding}
+    env = _environment(task, reading)
     contexts, _, rewards, _ = _some_rounds(env)
     built = {name: catalog.AGENTS[name](env.num_arms if contexts.ndim == 2 else None) for name in names}
     for name, agent in built.items():
         catalog.check_rewards(name, agent, np.asarray(rewards))
     # The progress folder is named after the arguments, so that deleting it spares that of other runs with this --out.
-    command = zlib.crc32(repr((task, label, names, rounds, seeds, seed, drop, categorical, missing)).encode())
+    command = zlib.crc32(repr((task, names, rounds, seeds, seed, reading)).encode())
     progress = out / f".progress-{command:08x}" if out else None
     if progress:
         progress.mkdir(parents=True, exist_ok=True)
@@ -60,14 +64,7 @@ def run(
     results = {"task": Path(task).name, **sizes, "agents": finals}
     print(json.dumps(results, indent=2) if as_json else report.regret_table(results))
     if out and progress:
-        options = {
-            "label": label,
-            "drop": drop or [],
-            "categorical": categorical or [],
-            "missing": missing or None,
-            "version": nj.__version__,
-        }
-        report.write_run(out, {**results, **options}, built, found.traces[task])
+        report.write_run(out, {**results, **reading, "version": nj.__version__}, built, found.traces[task])
         shutil.rmtree(progress, ignore_errors=True)
         print(f"Wrote curves.csv, results.json and regret.png to {out}", file=sys.stderr)
 
@@ -79,15 +76,13 @@ def _some_rounds(env: Any) -> nj.envs.Round:
     return jax.vmap(env.draw, (0, None, 0))(keys, env.init(keys[0]), np.arange(len(keys)))
 
 
-def _environment(
-    task: str, label: str | None, drop: list[str], categorical: list[str], missing: list[str] | None
-) -> Any:
+def _environment(task: str, reading: dict[str, Any]) -> Any:
     if task in catalog.TASKS:
-        if label or drop or categorical or missing:
+        if any(reading.values()):
             raise ValueError(
                 f"{task!r} is a built-in task, which has no columns. For a file of that name, write ./{task}"
             )
         return catalog.TASKS[task]()
-    if not Path(task).exists() and not Path(task).suffix:
+    if not Path(task).exists() and not Path(task).suffix and "*" not in task:
         raise catalog.unknown("file or task", task, catalog.TASKS)
-    return nj.envs.from_file(task, label, drop=drop, categorical=categorical, missing=missing)
+    return nj.envs.from_file(task, **reading)

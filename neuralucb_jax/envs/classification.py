@@ -89,20 +89,24 @@ def from_file(
     categorical: Sequence[str] = (),
     missing: Sequence[str] | None = None,
     quiet: bool = False,
+    numeric: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Classification:
-    """Reads CSV or TSV (gzipped too), Parquet, xlsx or npz. Numbers stay unscaled, and text becomes one-hot.
+    """Reads CSV or JSON Lines (gzipped too), Parquet, xlsx or npz. Numbers stay unscaled, and categories are one-hot.
 
     Args:
-        path: the file.
+        path: the file, or a folder or a glob of several.
         label: the column of classes. By default the one named "label", or else the last.
         drop: columns to leave out.
         categorical: columns to read as text, even if they hold numbers.
         missing: the cells that stand for a missing value, besides empty ones. By default "?", "NA", "null" and so on.
         quiet: leaves out the line on stderr that says what was read.
+        numeric: columns that are quantities, although they look like ids or dates.
+        encoding: of a text file, such as "cp1250". By default it is detected.
     """
-    from neuralucb_jax.tables.datasets import read_labelled  # it imports Arrow
+    from neuralucb_jax.tables.labelled import read_labelled  # it imports Arrow
 
-    data = read_labelled(path, label, drop, categorical, missing)
+    data = read_labelled(path, label, drop, categorical, numeric, missing, encoding)
     if not quiet:
         print(data.summary, file=sys.stderr)
     return Classification(data.features, data.labels, classes=data.classes)

@@ -128,7 +128,7 @@ def _played(agent: Any, state: State, contexts: Any, actions: Array, rewards: Ar
 
 
 @functools.partial(compiled, static_argnums=2)
-def _prepared(network: Any, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Array) -> Block:
+def _prepared(network: Any, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Any) -> Block:
     rows = network._inputs(state, rows._replace(folds=None if state._own.replay.rows.folds is None else fold_of(ticks)))
     return jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, are_sound))
 
@@ -146,7 +146,7 @@ def _summed_loss(network: Any, state: State, theta: Any, block: Block) -> Array:
 
 @compiled
 def _steps(
-    network: Any, state: State, trainer: DescentState, theta: Any, block: Block, count: Array, share: Array
+    network: Any, state: State, trainer: DescentState, theta: Any, block: Block, count: float, share: float
 ) -> tuple[Any, DescentState]:
     rate = network.learning_rate(trainer.steps) if callable(network.learning_rate) else network.learning_rate
     penalties, steps = trainer.penalties(network._penalty(state), 1, count), len(block[1])

@@ -4,7 +4,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,10 +76,18 @@ def evaluate(
     return evaluation.estimate(method)
 
 
+class Scored(NamedTuple):
+    """Stands for a fixed agent that has already given each arm's probability and mean: [rows, arms]."""
+
+    policy: np.ndarray
+    mean: np.ndarray
+
+
 class Evaluation:
     """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods.
 
-    Rows that are not `playable` logged an arm that the agent no longer has. For a fixed agent their weight is 0.
+    Rows that are not `playable` logged an arm that the agent no longer has. For a fixed agent their weight is 0,
+    and `counts` may say how many rounds each row stands for.
     """
 
     def __init__(
@@ -93,6 +101,7 @@ class Evaluation:
         mask: ArrayLike | None = None,
         key: Array | None = None,
         playable: np.ndarray | bool = True,
+        counts: np.ndarray | None = None,
     ) -> None:
         columns = {"contexts": contexts, "actions": actions, "rewards": rewards}
         columns |= {name: x for name, x in {"propensities": propensities, "mask": mask}.items() if x is not None}
@@ -100,34 +109,42 @@ class Evaluation:
         self._agent, self._state, self._contexts = agent, state, columns["contexts"]
         self._key, self._playable = jax.random.key(0) if key is None else key, playable
         first = jax.tree.map(lambda x: x[0], next(chunks(self._contexts))[0])
-        num_arms, count = jax.eval_shape(agent.select, self._key, state, first).mean.shape[0], len(columns["actions"])
+        known = agent if isinstance(agent, Scored) else jax.eval_shape(agent.select, self._key, state, first)
+        num_arms, count = known.mean.shape[-1], len(columns["actions"])
+        self._sizes: Any = 1.0 if counts is None else counts / counts.mean()
         feedback = columns["actions"], columns["rewards"], columns.get("propensities", np.ones(count))
         self._actions, self._rewards, logged = _checked(self._contexts, num_arms, *feedback)
         self._logged = None if propensities is None else logged
         self._masks = columns.get("mask", np.broadcast_to(True, (count, num_arms)))
 
     @property
+    def propensities(self) -> np.ndarray:
+        """The logged ones, or else the estimated."""
+        return np.minimum(self._fitted[3], 1) if self._logged is None else self._logged
+
+    @property
     def missed(self) -> float:
         """The share of the fixed agent's choices that the logging policy never makes, or 0 if chance explains it."""
-        chosen, propensities = (
-            (self._fitted[0], self._fitted[3]) if self._logged is None else (self._own[0], self._logged)
-        )
-        return missed_share(self._playable * chosen / propensities)
+        return missed_share(self.rounds("ips").weights, self._sizes)
+
+    def rounds(self, method: str) -> Rounds:
+        """Returns what one of the estimators needs."""
+        chosen, predicted, expected = self._fitted[:3] if self._logged is None or method == "direct" else self._own
+        return Rounds(self._playable * chosen / self.propensities, self._rewards, predicted, expected, self._sizes)
 
     def estimate(self, method: str) -> Estimate:
         """Applies one of `METHODS`."""
-        propensities = self._fitted[3] if self._logged is None else self._logged
         rewards = self._rewards
         if method == "replay":
-            floor = thinning_floor(propensities, np.sum(self._masks, axis=1).clip(1), rewards)
-            columns = self._contexts, self._masks, self._actions, rewards, floor / propensities
+            floor = thinning_floor(self.propensities, np.sum(self._masks, axis=1).clip(1), rewards)
+            columns = self._contexts, self._masks, self._actions, rewards, floor / self.propensities
             kept = replay(self._key, self._agent, self._state, *columns)
             subject, weights, (value, stderr) = "The replay estimate", kept / floor, mean_of(rewards[kept])
         else:
-            chosen, *model = self._fitted[:3] if self._logged is None or method == "direct" else self._own
-            subject, weights = "The estimate", self._playable * chosen / propensities
-            value, stderr = ESTIMATORS[method](Rounds(weights, rewards, *model))
-        return Estimate(value, stderr or unseen_error(weights, rewards), effective_size(subject, weights, rewards))
+            value, stderr = ESTIMATORS[method](rounds := self.rounds(method))
+            subject, weights = "The estimate", rounds.weights
+        size = effective_size(subject, weights, rewards, self._sizes)
+        return Estimate(value, stderr or unseen_error(weights, rewards), size)
 
     @functools.cached_property
     def _own(self) -> np.ndarray:
@@ -141,7 +158,8 @@ class Evaluation:
         count, folds = len(self._actions), models.folds_of(len(self._actions))
         width = models.features_of(jax.tree.map(lambda x: x[:1], self._contexts)).size + 3 * self._masks.shape[1]
         size = min(count, tuning.MODEL_ROWS, sizes.VALUES_IN_MODEL // width)
-        rows = np.sort(np.random.default_rng(1).choice(count, size, replace=False))
+        chances = self._sizes / count if np.ndim(self._sizes) else None
+        rows = np.sort(np.random.default_rng(1).choice(count, size, replace=chances is not None, p=chances))
         sample = jax.tree.map(lambda *x: np.concatenate(x)[:size], *(_inputs(*piece) for piece in self._scored(rows)))
         fitted, parts = models.fit(self._key, sample, self._actions[rows], self._rewards[rows], folds[rows]), []
         for piece, policy, mean in self._scored(slice(None), folds):
@@ -154,6 +172,10 @@ class Evaluation:
     def _scored(self, rows: Any, *others: np.ndarray) -> Iterator[tuple[Any, ...]]:
         """Yields padded pieces of contexts, masks, actions and `others`, and the agent's probabilities and means."""
         columns = jax.tree.map(operator.itemgetter(rows), (self._contexts, self._masks, self._actions, *others))
+        if isinstance(self._agent, Scored):
+            for *piece, policy, mean, _ in chunks(*columns, *(scores[rows] for scores in self._agent)):
+                yield piece, policy, mean
+            return
         for index, (*piece, _) in enumerate(chunks(*columns)):
             yield piece, *jax.device_get(_score(self._key, index, self._agent, self._state, *piece[:2]))
 

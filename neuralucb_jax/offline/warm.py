@@ -107,7 +107,7 @@ def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
 
 
 @_in_place
-def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: Array) -> State:
+def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: float) -> State:
     """Learns from the rows with a `share` of the usual trainings."""
     seen = agent.observe_batch(state, *chunk)
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)

@@ -1,6 +1,7 @@
 """Adapts an agent to a policy's arms, and converts a built-in one to JSON and back."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -48,6 +49,24 @@ def agent_for(
     if num_arms and getattr(agent, "num_arms", None) not in (None, num_arms):
         raise ValueError(f"agent has num_arms={agent.num_arms}, but there are {num_arms} arms. Leave num_arms out.")
     return exploring(_adapted(agent, num_arms, is_logistic), epsilon, usual_epsilon)
+
+
+def default_for(num_rows: int) -> Any:
+    """Returns what builds the default agent. A long log can teach a second hidden layer."""
+    return functools.partial(Auto, network=MLP(tuning.DEEP_WIDTHS)) if num_rows >= tuning.DEEP_ROWS else Auto
+
+
+def with_loss(agent: Any, loss: str) -> Any:
+    """Sets the loss of an agent's networks."""
+    if members := given_members(agent):
+        return agent.replace(
+            members=[member.replace(loss=loss) if hasattr(member, "loss") else member for member in members]
+        )
+    if not hasattr(agent, "loss") and loss != "squared":
+        raise ValueError(
+            f"{type(agent).__name__} has no {loss} loss. Leave `loss` out, or take an agent with a network."
+        )
+    return agent.replace(loss=loss) if hasattr(agent, "loss") else agent
 
 
 def is_factory(agent: Any) -> bool:

@@ -1,116 +1,157 @@
-"""Estimates a policy's value: a trial policy learns as the saved one will, except from the rows that judge it."""
+"""Estimates what a policy would earn on logged rows that it has not learned from. Every report comes from here."""
 
+import functools
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from neuralucb_jax._core import sizes, tuning
-from neuralucb_jax._core.settings import Settings, static
 from neuralucb_jax._core.text import warnings_of
-from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.state import plays_of
-from neuralucb_jax.contexts.nodes import Candidates
-from neuralucb_jax.offline.estimators import Estimate, mean_of
-from neuralucb_jax.offline.evaluation import Evaluation
-from neuralucb_jax.policy.arms import Name
-from neuralucb_jax.policy.caution import Cautious, on_trial
-from neuralucb_jax.policy.encoder import Packing
-from neuralucb_jax.policy.lessons import Lesson, memory_of, taught
+from neuralucb_jax.offline.estimators import Estimate, difference_of, mean_of
+from neuralucb_jax.offline.evaluation import Evaluation, Scored
+from neuralucb_jax.policy.budget import Scores
+from neuralucb_jax.policy.rounds import Rounds
+from neuralucb_jax.policy.scoring import scores_of, under
+from neuralucb_jax.policy.snapshot import Snapshot
+
+METHOD = "shrunk_doubly_robust"
+NUM_BUDGETS = 7  # on the curve of reward against budget
 
 
-class Appraisal(NamedTuple):
-    """Mean rewards on the held-out rows."""
+class Appraisal:
+    """A policy and some rows of a log. Its figures are in the log's units, and as JSON can hold them."""
 
-    policy: Estimate
-    logging: Estimate
-    best_arm: Estimate
-    best_arm_name: Name
-    direct: Estimate | None  # the policy's value by the direct method, only if the propensities were estimated
-    methods: dict[str, str]  # of `policy` and `best_arm`
-    warnings: list[str]
+    def __init__(self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy") -> None:
+        self._snapshot, self._rounds, self._rows, self._subject = snapshot, rounds, rows, subject
+        self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot, rows))
+        self._sizes = None if rounds.weights is None else rounds.weights[rows]
+        logged = None if rounds.propensities is None else rounds.propensities[rows]
+        self.evaluation = self._evaluation(self.scores.probability, self.scores.mean, rounds.rewards, logged)
+        self.warnings: list[str] = []
 
+    @functools.cached_property
+    def method(self) -> str:
+        """The method of the figure to show first. Weights say nothing of the choices that a log never makes."""
+        return self._method_for(self._subject, self.evaluation)
 
-class _Offering(Settings):
-    """An agent to which the same arms are always offered."""
+    def value(self, method: str | None = None) -> dict[str, Any]:
+        """Returns the policy's mean reward, with its interval."""
+        return self._figures(self._subject, self.evaluation, method or self.method)
 
-    agent: Any
-    features: Any  # packed, or None
-    allowed: Any  # [arms]
-    packing: Packing | None = static()
+    def logged(self, outcomes: np.ndarray | None = None) -> dict[str, Any]:
+        """Returns the logging policy's mean reward, or its mean of other outcomes."""
+        outcomes = (self._rounds.rewards if outcomes is None else outcomes)[self._rows]
+        known = ~np.isnan(outcomes)
+        mean = mean_of(outcomes[known], None if self._sizes is None else self._sizes[known])
+        return figures(Estimate(*mean, int(known.sum())))
 
-    def select(self, key: Array, state: Any, context: Any, mask: Any = None) -> Any:
-        return self.agent.select(key, state, self._context(context), self.allowed)
+    def best_arm(self, ranks: np.ndarray) -> dict[str, Any]:
+        """Returns the value of always playing the highest of `ranks` [arms] that is on offer."""
+        best = np.argmax(np.where(self.scores.offered, ranks, -np.inf), axis=1)
+        chances = self.scores.offered & (np.arange(len(ranks)) == best[:, None])
+        logged = None if self._rounds.propensities is None else self.evaluation.propensities
+        evaluation = self._evaluation(chances, self.scores.mean, self._rounds.rewards, logged)
+        return self._figures("the best single arm", evaluation, self._method_for("the best single arm", evaluation))
 
-    def probabilities(self, state: Any, context: Any, mask: Any = None) -> Array:
-        return self.agent.probabilities(state, self._context(context), self.allowed)
+    def difference(self, other: "Appraisal | None") -> dict[str, Any]:
+        """Returns its paired difference from another policy on the same rows, or from the logging policy."""
+        is_weighted = "direct" not in (self.method, other and other.method)
+        if is_weighted:
+            found = difference_of(self.evaluation.rounds(METHOD), other.evaluation.rounds(METHOD) if other else None)
+        else:
+            first, second = self.value(), other.value() if other else self.logged()
+            found = first["value"] - second["value"], np.hypot(first["stderr"] or np.inf, second["stderr"] or np.inf)
+        gain = found[0] if self._snapshot.ceiling is None else -found[0]
+        is_known = is_weighted and abs(gain) > tuning.INTERVAL_STDERRS * found[1]
+        verdict = "unknown" if not is_known else "better" if gain > 0 else "worse"
+        shown = figures(Estimate(*found, len(self._rows)))
+        return {
+            "difference": shown["value"],
+            "difference_interval": shown["interval"],
+            "difference_method": METHOD if is_weighted else "direct",
+            "verdict": verdict,
+        }
 
-    def _context(self, shared: Any) -> Any:
-        return Candidates(shared, self.packing.context(self.features)) if self.packing else shared
+    def costs(self) -> dict[str, Any]:
+        """Returns the policy's mean cost beside the logging policy's, and the reward under several budgets."""
+        if (costs := self._snapshot.costs) is None:
+            return {}
 
+        def point(budget: float) -> dict[str, Any]:
+            scores = under(self._snapshot, self.scores, budget)
+            evaluation = self._evaluation(
+                scores.probability, scores.mean, self._rounds.rewards, self.evaluation.propensities
+            )
+            return {"budget": budget, "reward": self._quietly(evaluation), "cost": self._cost(scores)}
 
-def appraise(lesson: Lesson) -> Appraisal | None:
-    """Tries a policy on half of the newest rows. It returns None if too few would be held out."""
-    (snapshot, rounds, by_age, order, _), num_arms = lesson, len(lesson.snapshot.arms.names)
-    key, rng = jax.random.key(snapshot.seed), np.random.default_rng(snapshot.seed)
-    is_judge = rounds.arms < 0 if rounds.propensities is not None else np.zeros(len(by_age), bool)
-    is_judge[order] = True  # without propensities, those among the arms that are left are estimated
-    newest = min(tuning.HELD_OUT_SHARE * is_judge.sum(), tuning.MOST_HELD_OUT, sizes.ARMS_APPRAISED // num_arms)
-    count = int(min(newest, max(tuning.HELD_OUT_MEMORY * memory_of(snapshot.agent), tuning.FEWEST_HELD_OUT)))
-    if count < tuning.FEWEST_HELD_OUT:
-        return None
-    held = np.sort(rng.choice(by_age[is_judge[by_age]][-2 * count :], count, replace=False))
-    is_judge[held] = False
-    rows = order[is_judge[order]][-sizes.ROWS_IN_PART :]
-    if not len(rows):
-        return None
-    # Of the newest rows it sees only every other, so it must forget twice as fast to forget as the saved one does.
-    agent = snapshot.agent.replace(discount=snapshot.agent.discount ** (1 + (count < int(newest))))
-    state = taught(snapshot._replace(agent=agent), rounds, rows).state
+        least, most = costs.curve.costs[[-1, 0]]
+        budgets = np.unique((np.geomspace if least > 0 else np.linspace)(least, most, NUM_BUDGETS)).tolist()
+        logged = None if self._rounds.costs is None else self.logged(self._rounds.costs)
+        return {"cost": self._cost(self.scores), "logged_cost": logged, "curve": list(map(point, budgets))}
 
-    packing, arms = snapshot.packings, snapshot.arms
-    offering = _Offering(Cautious(agent), arms.packed if arms.encoder else None, np.ones(num_arms, bool), packing.arm)
-    seen = packing.record.context(rounds.records[rows[-sizes.ROWS_IN_CHUNK :]])
-    has_evidence = True if arms.encoder else ~on_trial(np.asarray(plays_of(state)))
-    best = int(np.argmax(np.where(has_evidence, _mean_rewards(key, offering, state, seen), -np.inf)))
-    propensities = None if rounds.propensities is None else rounds.propensities[held]
-    columns = (
-        packing.record.context(rounds.records[held]),
-        rounds.arms[held].clip(0),
-        rounds.rewards[held],
-        propensities,
-    )
-    offers = {"the policy": offering, "the best single arm": offering.replace(allowed=np.arange(num_arms) == best)}
-    notes: list[str] = []
-    whole, single = (
-        _judged(name, Evaluation(offer, state, *columns, key=key, playable=rounds.arms[held] >= 0), notes)
-        for name, offer in offers.items()
-    )
-    direct = _direct(whole[2]) if propensities is None and whole[1] != "direct" else None
-    logging = Estimate(*mean_of(rounds.rewards[held]), count)
-    methods = {"policy": whole[1], "best_arm": single[1]}
-    return Appraisal(whole[0], logging, single[0], arms.names[arms.keys[best]], direct, methods, notes)
+    def _cost(self, scores: Scores) -> dict[str, Any]:
+        """Where a cost was not logged, the policy's own prediction stands in."""
+        outcomes = np.full(len(self._rounds.arms), np.nan) if self._rounds.costs is None else self._rounds.costs.copy()
+        predicted = scores.cost[np.arange(len(self._rows)), self._rounds.arms[self._rows]]
+        outcomes[self._rows] = np.where(np.isnan(outcomes[self._rows]), predicted, outcomes[self._rows])
+        return self._quietly(self._evaluation(scores.probability, scores.cost, outcomes, self.evaluation.propensities))
 
+    def _evaluation(
+        self, chances: np.ndarray, means: np.ndarray, outcomes: np.ndarray, propensities: Any
+    ) -> Evaluation:
+        rows, arms = self._rows, self._rounds.arms[self._rows]
+        contexts = self._snapshot.packings.record.context(self._rounds.records[rows])
+        columns = contexts, arms.clip(0), outcomes[rows], propensities, self.scores.offered
+        key = jax.random.key(self._snapshot.seed)
+        return Evaluation(Scored(chances.astype(np.float32), means), None, *columns, key, arms >= 0, self._sizes)
 
-def _judged(name: str, evaluation: Evaluation, notes: list[str]) -> tuple[Estimate, str, Evaluation]:
-    """Returns the estimate to show first, with its method. Weights say nothing of choices that the log never makes."""
-    if (missed := evaluation.missed) > tuning.MOST_MISSED:
-        notes.append(
-            f"The log misses about {missed:.0%} of the choices of {name}, so no weighted estimate can be made. The "
+    def _method_for(self, subject: str, evaluation: Evaluation) -> str:
+        if (missed := evaluation.missed) <= tuning.MOST_MISSED:
+            return METHOD
+        self.warnings.append(
+            f"The log misses about {missed:.0%} of the choices of {subject}, so no weighted estimate can be made. The "
             "direct method guesses their rewards from a model, and its interval leaves out that model's bias."
         )
-        return _direct(evaluation), "direct", evaluation
-    with warnings_of(name, notes.append):
-        return evaluation.estimate("shrunk_doubly_robust"), "shrunk_doubly_robust", evaluation
+        return "direct"
+
+    def _figures(self, subject: str, evaluation: Evaluation, method: str) -> dict[str, Any]:
+        caught: list[str] = []
+        with warnings_of(subject, caught.append):
+            found = figures(evaluation.estimate(method))
+        self.warnings += [text for text in caught if method != "direct" and text not in self.warnings]
+        return found | {"method": method}
+
+    def _quietly(self, evaluation: Evaluation) -> dict[str, Any]:
+        with warnings.catch_warnings(action="ignore"):  # the figure that is shown first has had them
+            return figures(evaluation.estimate(METHOD if evaluation.missed <= tuning.MOST_MISSED else "direct"))
 
 
-def _direct(evaluation: Evaluation) -> Estimate:
-    with warnings.catch_warnings(action="ignore"):  # they are about the weights
-        return evaluation.estimate("direct")
+def figures(estimate: Estimate) -> dict[str, Any]:
+    """Returns an estimate and its 95% interval, with None for a NaN or an infinity, which JSON cannot hold."""
+    ends = (estimate.value + sign * tuning.INTERVAL_STDERRS * estimate.stderr for sign in (-1, 1))
+    return {name: number(x) for name, x in estimate._asdict().items()} | {"interval": list(map(number, ends))}
 
 
-@compiled
-def _mean_rewards(key: Array, agent: Any, state: Any, contexts: Any) -> Array:
-    return jax.lax.map(lambda context: agent.select(key, state, context).mean, contexts).mean(axis=0)
+def number(value: float) -> float | None:
+    """Returns a float that JSON can hold."""
+    return float(value) if np.isfinite(value) else None
+
+
+def shares_of(snapshot: Snapshot, scores: Scores) -> list[list[Any]]:
+    """Lists each arm with its share of the choices, from the largest."""
+    shares = zip(snapshot.arms.names.values(), scores.probability.mean(axis=0, dtype=float).tolist(), strict=True)
+    return sorted(map(list, shares), key=lambda pair: -pair[1])
+
+
+def influences(snapshot: Snapshot, records: np.ndarray, scores: Scores) -> list[list[Any]]:
+    """Lists each field with the share of the choices that change if its values are shuffled, from the largest."""
+    rng, found = np.random.default_rng(0), []
+    rows = rng.permutation(len(records))[: max(sizes.FIELDS_SHUFFLED // max(len(snapshot.encoder.fields), 1), 128)]
+    for name, places in snapshot.encoder.places.items():
+        mixed = records[rows]
+        mixed[:, places] = np.roll(mixed[:, places], 1, axis=0)
+        changes = scores_of(snapshot, mixed, scores.offered[rows]).probability - scores.probability[rows]
+        found.append([name, float(np.abs(changes).sum(axis=1).mean() / 2)])
+    return sorted(found, key=lambda pair: -pair[1])

@@ -4,20 +4,22 @@ import dataclasses
 import functools
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from neuralucb_jax.policy.encoder import Encoder, as_mapping
-from neuralucb_jax.policy.values import as_scalar, key_of
+from neuralucb_jax.tables.encoder import IDENTITY, Encoder, as_mapping
+from neuralucb_jax.tables.values import as_entries, as_scalar, key_of
 from neuralucb_jax.tables.words import fold, listed, unescaped
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
 
 Name = str | int | float
-IDENTITY = "(arm)"  # the categorical field by which two arms with the same features may still differ
+OFFERED = (
+    "(offered)"  # in a choice's record, the keys of the arms on offer, if the policy has costs and they are not all
+)
 _WHOLE, _FRACTION = re.compile(r"(0|-?[1-9]\d{0,30})(\.0)?", re.ASCII), re.compile(r"-?\d+\.\d+", re.ASCII)
 
 
@@ -58,6 +60,13 @@ class Arms:
             remedy = "Add it with add_arms" + ", or offer it with its features" * bool(self.encoder)
             raise ValueError(f"There is no arm {name!r}. The arms are {listed(self.names.values())}. {remedy}.")
         return key
+
+    def masks(self, offers: Sequence[Collection[str]]) -> np.ndarray:
+        """Returns [offers, arms], True for the keys in each. An empty one stands for all."""
+        masks = np.zeros((len(offers), len(self.names)), bool)
+        for mask, keys in zip(masks, offers, strict=True):
+            mask[[self.actions[key] for key in keys if key in self.actions] if keys else slice(None)] = True
+        return masks
 
     def clean(self, name: Name, features: Any) -> dict[str, Any]:
         """Checks an arm's features, and returns them as JSON can hold them."""
@@ -156,3 +165,19 @@ def played(columns: "Columns", action: str) -> tuple[list[Name], np.ndarray]:
                 "Write them alike if they are one arm, or else rename one."
             )
     return names, codes
+
+
+def entries_of(value: Any, known: Collection[str]) -> list[Name]:
+    """Reads a list of arms. In text, spaces separate the names too, unless they are part of a `known` key."""
+    if isinstance(value, str) and key_of(unescaped(value.strip())) in known:
+        return [unescaped(value.strip())]
+    names = as_entries(unescaped(value) if isinstance(value, str) else value, ("",)) or []
+    is_spaced = isinstance(value, str) and len(names) == 1 and key_of(names[0]) not in known
+    return list(str(names[0]).split()) if is_spaced else names
+
+
+def offers_in(columns: "Columns", name: str, known: Iterable[Name]) -> tuple[list[frozenset[str]], np.ndarray]:
+    """Returns the sets of keys in a column that lists the arms on offer, and each row's index into them."""
+    (cells, codes), keys = columns.lists(name), set(map(key_of, known))
+    key = functools.cache(key_of)
+    return [frozenset(map(key, entries_of(cell, keys))) for cell in cells], codes.astype(np.int64)

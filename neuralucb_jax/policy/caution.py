@@ -39,10 +39,10 @@ class Cautious(Settings):
             return own._replace(action=action.astype(jnp.int32), propensity=chances[action].astype(jnp.float32))
 
         own = own._replace(action=own.action.astype(jnp.int32), propensity=own.propensity.astype(jnp.float32))
-        return lax.cond(jnp.any(self._on_trial(state, context, mask)), limited, lambda: own)
+        return lax.cond(jnp.any(self.on_trial(state, context, mask)), limited, lambda: own)
 
     def probabilities(self, state: State, context: Any, mask: Array, key: Any = None) -> Array:
-        key, is_new = jax.random.key(0) if key is None else key, self._on_trial(state, context, mask)
+        key, is_new = jax.random.key(0) if key is None else key, self.on_trial(state, context, mask)
         careful = (self.agent, mask & ~is_new) if self.agent.num_arms else (self.agent.replace(exploration=0), mask)
         bold, safe = (
             probabilities_of(agent, key, state, context, allowed, sizes.POLICY_DRAWS_AT_ONCE)
@@ -51,7 +51,7 @@ class Cautious(Settings):
         share = MOST_SHARE / jnp.maximum(jnp.sum(bold - safe, where=is_new), MOST_SHARE)
         return share * bold + (1 - share) * safe
 
-    def _on_trial(self, state: State, context: Any, mask: Array) -> Array:
+    def on_trial(self, state: State, context: Any, mask: Array) -> Array:
         """Marks the offered arms that are on trial, unless all of them are."""
         if self.agent.num_arms:
             is_new = on_trial(plays_of(state))

@@ -1,8 +1,8 @@
-"""Chooses arms for records."""
+"""Chooses arms for records, and says why."""
 
 import functools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.settings import check_count
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.offline.chunks import chunks
-from neuralucb_jax.policy.arms import Arms, Name, as_list, keyed
+from neuralucb_jax.policy.arms import OFFERED, Name, entries_of
+from neuralucb_jax.policy.budget import Scores
 from neuralucb_jax.policy.caution import Cautious
+from neuralucb_jax.policy.scoring import Offer, offer_of, scores_of
 from neuralucb_jax.policy.snapshot import Packings, Snapshot
+from neuralucb_jax.tables.encoder import as_mapping
 
 
 class Choice(NamedTuple):
@@ -34,36 +38,69 @@ class Choice(NamedTuple):
     features: dict[str, Any] | None = None
 
 
-class _Offer(NamedTuple):
-    """The arms on offer in one request. `keys[action]` is the key of the arm that an action stands for."""
-
-    keys: Sequence[str]
-    names: Mapping[str, Name]
-    features: Mapping[str, dict[str, Any]]
-    packed: np.ndarray | None
-    mask: np.ndarray | None
-
-
-def choose(snapshot: Snapshot, count: Callable[[], int], record: Any, offered: Any) -> Choice:
-    """Makes one choice. `count` returns its serial number, and is called only after the request has been checked."""
-    record, offer = snapshot.encoder.clean(record), _offer(snapshot.arms, offered)
-    packed = snapshot.encoder.encode(record)
-    seeds = np.array(_seeds(snapshot, count(), packed), np.uint32)
-    decision = _select(snapshot.agent, snapshot.state, snapshot.packings, offer.packed, offer.mask, seeds, packed)
-    action, propensity = np.asarray(decision).tolist()
-    key = offer.keys[int(action)]
-    features = offer.features.get(key)
-    return Choice(offer.names[key], propensity, record, None if features is None else dict(features))
+def choose(snapshot: Snapshot, count: Callable[[], int], record: Any, offered: Any, size: int = 1) -> list[Choice]:
+    """Chooses `size` different arms in turn. `count` returns a serial number, once the request has been checked."""
+    record, packed, offer = _request(snapshot, record, offered)
+    mask, choices = offer.mask.copy(), []
+    check_slate(snapshot, size, int(mask.sum()))
+    if snapshot.costs and (keys := np.array(offer.keys)[mask[: len(offer.keys)]].tolist()) != snapshot.arms.keys:
+        record[OFFERED] = keys  # what a budget allows depends on the arms on offer
+    for _ in range(size):
+        seeds = np.array(_seeds(snapshot, count(), packed), np.uint32)
+        if snapshot.has_budget:
+            decision = _drawn(scores_of(snapshot, packed[None], mask[None, : len(offer.keys)], offer), seeds[None])[0]
+        else:
+            decision = _select(snapshot.agent, snapshot.state, snapshot.packings, offer.packed, mask, seeds, packed)
+        action, propensity = np.asarray(decision).tolist()
+        key, mask = offer.keys[int(action)], mask & (np.arange(len(mask)) != action)
+        features = offer.features.get(key)
+        choices.append(Choice(offer.names[key], propensity, dict(record), None if features is None else dict(features)))
+    return choices
 
 
-def choose_all(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[list[Name], np.ndarray]:
-    """Returns the arms and the propensities that `choose` would give for packed records in turn."""
-    offer = _offer(snapshot.arms, None)
+def choose_all(snapshot: Snapshot, count: int, packed: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the places of the arms, and the propensities, that `choose` would give for packed records in turn."""
     seeds = np.array([_seeds(snapshot, count + index, row) for index, row in enumerate(packed)], np.uint32)
-    common = snapshot.agent, snapshot.state, snapshot.packings, offer.packed, offer.mask
-    parts = [np.asarray(_select_all(*common, each, rows)) for rows, each, _ in chunks(packed, seeds)]
-    actions, propensities = np.concatenate(parts)[: len(packed)].T
-    return [offer.names[offer.keys[int(action)]] for action in actions], propensities
+    if snapshot.has_budget:
+        decisions = _drawn(scores_of(snapshot, packed, masks), seeds)
+    else:
+        offer = offer_of(snapshot.arms)
+        common = snapshot.agent, snapshot.state, snapshot.packings, offer.packed
+        pieces = chunks(packed, offer.padded(masks), seeds, size=sizes.ROWS_IN_CHUNK)
+        decisions = np.concatenate([_select_all(*common, *piece[:3]) for piece in pieces])[: len(packed)]
+    return decisions[:, 0].astype(int), decisions[:, 1]
+
+
+def check_slate(snapshot: Snapshot, size: int, num_offered: int) -> None:
+    """Refuses a number of arms that cannot be chosen together."""
+    if check_count("The number of choices", size) > num_offered:
+        raise ValueError(f"{size} different arms cannot be chosen from the {num_offered} on offer.")
+    if size > 1 and snapshot.has_budget:
+        raise ValueError("A budget is for one choice in each request, so a slate would break it. Lift it first.")
+
+
+def explained(snapshot: Snapshot, record: Any, offered: Any) -> dict[Name, dict[str, float]]:
+    """Returns the figures of each arm on offer."""
+    _, packed, offer = _request(snapshot, record, offered)
+    figures = figures_of(scores_of(snapshot, packed[None], offer.mask[None, : len(offer.keys)], offer))
+    return {
+        offer.names[offer.keys[action]]: {name: float(values[0, action]) for name, values in figures.items()}
+        for action in np.flatnonzero(offer.mask).tolist()
+    }
+
+
+def figures_of(scores: Scores) -> dict[str, np.ndarray]:
+    """Returns what a user is shown of the scores."""
+    return {name: x for name in ("mean", "bonus", "probability", "cost") if (x := getattr(scores, name)) is not None}
+
+
+def _request(snapshot: Snapshot, record: Any, offered: Any) -> tuple[dict[str, Any], np.ndarray, Offer]:
+    """Checks a request. Unless they are given, the arms on offer are under the key that had them in the logs."""
+    record = {} if record is None else as_mapping(record, "The record")
+    if offered is None and (name := snapshot.roles.get("available")) in record:
+        offered = entries_of(record[name], snapshot.arms.names) or None
+    cleaned = snapshot.encoder.clean(record)
+    return cleaned, snapshot.encoder.encode(cleaned), offer_of(snapshot.arms, offered)
 
 
 def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...]:
@@ -71,28 +108,12 @@ def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...
     return snapshot.draws, count % 2**32, zlib.crc32(packed.tobytes())
 
 
-def _offer(arms: Arms, offered: Any) -> _Offer:
-    names, features = arms.names, arms.features
-    if isinstance(offered, Mapping):
-        names = keyed(offered)
-        features = {key: arms.clean(names[key], each) for key, each in zip(names, offered.values(), strict=True)}
-    keys = arms.keys if offered is None else names if isinstance(offered, Mapping) else map(arms.find, as_list(offered))
-    if offered is not None:  # an arm may have been dropped a moment ago, by another thread
-        keys = [key for key in dict.fromkeys(keys) if key not in arms.dropped]
-    if not (keys := list(keys)):
-        raise ValueError("No arm is on offer. Give at least one that has not been dropped.")
-    if arms.encoder is None:
-        mask = np.full(len(names), offered is None)
-        if offered is not None:
-            mask[[arms.actions[key] for key in keys]] = True
-        return _Offer(arms.keys, names, features, None, mask)
-    if isinstance(offered, Mapping):
-        packed = np.stack([arms.encode(names[key], features[key]) for key in keys])
-    else:
-        packed = arms.packed if offered is None else arms.packed[[arms.actions[key] for key in keys]]
-    # Padded to a power of two, so that offers of any size need only a few programs.
-    places = np.arange(max(1 << (len(keys) - 1).bit_length(), sizes.FEWEST_OFFERED))
-    return _Offer(keys, names, features, packed[places % len(keys)], places < len(keys))
+def _drawn(scores: Scores, seeds: np.ndarray) -> np.ndarray:
+    """Returns [rows, 2], an action from each row's probabilities, and its propensity."""
+    uniform = np.array([np.random.SeedSequence(each).generate_state(1) / 2**32 for each in seeds])
+    sums = np.cumsum(scores.probability, axis=1)
+    actions = np.sum(sums <= uniform * sums[:, -1:], axis=1)
+    return np.stack([actions, np.minimum(scores.probability[np.arange(len(seeds)), actions], 1)], axis=1)
 
 
 def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Any, record: Any) -> Array:
@@ -105,7 +126,5 @@ _select = compiled(_decide, static_argnums=2)
 
 
 @functools.partial(compiled, static_argnums=2)
-def _select_all(
-    agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Array, records: Array
-) -> Array:
-    return lax.map(lambda row: _decide(agent, state, packings, arms, mask, *row), (seeds, records))
+def _select_all(agent: Any, state: Any, packings: Packings, arms: Any, records: Any, masks: Any, seeds: Any) -> Array:
+    return lax.map(lambda row: _decide(agent, state, packings, arms, *row), (masks, seeds, records))

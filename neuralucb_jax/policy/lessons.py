@@ -1,6 +1,7 @@
 """Decides in which order a policy learns a log, and how much of it to forget, and then teaches it."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,19 +10,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from neuralucb_jax._core import sizes
+from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.state import moments_of, plays_of
 from neuralucb_jax.offline.epochs import Progress
 from neuralucb_jax.offline.warm import learn_rows
 from neuralucb_jax.policy import drift
-from neuralucb_jax.policy.order import chronology, without_outages
+from neuralucb_jax.policy.order import chronology, gone, without_outages
 from neuralucb_jax.policy.repeats import with_fingerprint
 from neuralucb_jax.policy.rounds import Rounds, encoded
 from neuralucb_jax.policy.snapshot import Snapshot, without_arms
+from neuralucb_jax.policy.spending import with_budget, with_logged_costs
 from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.policy.values import key_of
+from neuralucb_jax.tables.values import key_of
 from neuralucb_jax.tables.words import listed
 
 MEMORY_GROWTH = 1 / 3  # of the rows of a log without drift, by which a policy that was made to forget remembers more
@@ -43,8 +45,12 @@ def memory_of(agent: Any) -> float:
     return 1 / (1 - float(agent.discount)) if agent.discount < 1 else np.inf
 
 
-def prepared(before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = ()) -> Lesson:
+def prepared(
+    before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = (), budget: Any = None
+) -> Lesson:
     """Reads a log. Its rows are to be learned from the oldest if the policy forgets, and otherwise at random."""
+    before = before.with_costs() if log.roles.cost else before
+    before = before if budget is None else with_budget(before, budget, is_checked=False)
     present = [name for name in dropped if key_of(name) in before.arms.names]
     before = without_arms(before, present) if present else before
     arms = dataclasses.replace(before.arms, dropped=before.arms.dropped | set(map(key_of, dropped)))
@@ -56,25 +62,50 @@ def prepared(before: Snapshot, log: Log, again: bool = False, dropped: Sequence[
     by_age = rng.permutation(len(rounds.arms)) if known is None else known
     live = sound = by_age[rounds.arms[by_age] >= 0]
     if known is not None and len(live):
-        weight, *moments = map(float, moments_of(before.state))
-        sound = without_outages(rounds, live, *(moments if weight else (rounds.rewards.mean(), rounds.rewards.var())))
+        weight, mean, variance = map(float, moments_of(before.state))
+        moments = (before.turned(mean), variance) if weight else (rounds.rewards.mean(), rounds.rewards.var())
+        sound = without_outages(rounds, live, *moments)
+        notes += _absences(snapshot, rounds, live)
+    order = _repeated(sound, rounds.weights, rng)
     if known is not None and len(sound) and snapshot.sets_discount:
-        memory = _best_memory(before, snapshot, rounds, sound)
-        notes += [f"The rewards drift, so the policy now remembers about {memory:,.0f} rows."] * bool(
-            memory < memory_of(snapshot.agent)
-        )
+        memory = _best_memory(before, snapshot, rounds, sound, len(order) / len(sound))
+        if memory < memory_of(snapshot.agent):
+            notes.append(f"The rewards drift, so the policy now remembers about {memory:,.0f} rows.")
         snapshot = snapshot._replace(agent=snapshot.agent.replace(discount=1 - (memory < LONGEST_MEMORY) / memory))
     if len(sound) < len(live):
         notes.append(f"{len(live) - len(sound):,} rows lie in an outage, in which no arm paid, and were left out.")
-    return Lesson(snapshot, rounds, by_age, sound if may_discount(snapshot.agent) else rng.permutation(sound), notes)
+    return Lesson(snapshot, rounds, by_age, order if may_discount(snapshot.agent) else rng.permutation(order), notes)
 
 
-def _best_memory(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray) -> float:
-    blocks, present = drift.blocks_of(rounds.records, rounds.arms, rounds.rewards, order), memory_of(snapshot.agent)
+def _absences(snapshot: Snapshot, rounds: Rounds, order: np.ndarray) -> list[str]:
+    names = list(snapshot.arms.names.values())
+    absent = list(itertools.compress(names, gone(rounds.arms[order], len(names))))
+    note = (
+        f"These arms stopped appearing in the logs: {listed(absent, 10)}. If they have ended, drop them "
+        "(`--drop-arm`), or name a column of the arms on offer under `available` (`--available`)."
+    )
+    return [note] * bool(absent and rounds.offers is None)
+
+
+def _repeated(order: np.ndarray, weights: Any, rng: np.random.Generator) -> np.ndarray:
+    """Repeats each row in proportion to its weight, by systematic sampling."""
+    if weights is None or not (total := weights[order].sum()):
+        return order if weights is None else order[:0]
+    count = np.clip(total, len(order), max(tuning.MOST_REPEATS * len(order), tuning.LEAST_REPEATED))
+    mixed, repeats = rng.permutation(len(order)), np.zeros(len(order), int)
+    repeats[mixed] = np.diff(np.floor(np.cumsum(weights[order][mixed]) * (count / total) + 0.5), prepend=0)
+    return np.repeat(order, repeats)
+
+
+def _best_memory(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray, repeats: float) -> float:
+    blocks, present = (
+        drift.blocks_of(rounds.records, rounds.arms, rounds.rewards, order),
+        memory_of(snapshot.agent) / repeats,
+    )
     if count := int(before.state.num_observations):
         blocks.append(_what_it_knows(before, snapshot, rounds, order, count))
     shorter = drift.shorter_memory(blocks, snapshot.packings.record, present, len(order))
-    return shorter or present + MEMORY_GROWTH * len(order)
+    return repeats * (shorter or present + MEMORY_GROWTH * len(order))
 
 
 def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray, count: int) -> drift.Block:
@@ -87,7 +118,9 @@ def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: 
     is_old = np.arange(num_arms) < len(before.arms.names)
     plays = is_old * count / is_old.sum() if snapshot.arms.encoder else np.asarray(plays_of(snapshot.state))
     weights = (plays / np.maximum(np.bincount(arms, minlength=num_arms), 1))[arms]
-    return drift.Block(len(order), len(order) + count, rounds.records[rows], arms, np.nan_to_num(means), weights)
+    return drift.Block(
+        len(order), len(order) + count, rounds.records[rows], arms, snapshot.turned(np.nan_to_num(means)), weights
+    )
 
 
 @compiled
@@ -95,18 +128,24 @@ def _means(agent: Any, state: Any, contexts: Any, actions: Any) -> Array:
     return jax.lax.map(lambda row: agent.select(jax.random.key(0), state, row[0]).mean[row[1]], (contexts, actions))
 
 
-def taught(snapshot: Snapshot, rounds: Rounds, order: np.ndarray, progress: Progress = lambda _: None) -> Snapshot:
-    """Learns these rows."""
-    state, fetch = snapshot.state, lambda rows: (*rounds.feedback(snapshot, rows), rounds.rewards[rows])
-    state = learn_rows(snapshot.agent, state, fetch, order, progress) if len(order) else state
+def taught(lesson: Lesson, progress: Progress = lambda _: None) -> Snapshot:
+    """Returns the policy after it has learned the rewards, and any costs."""
+    snapshot, rounds, by_age, order, _ = lesson
+
+    def fetch(rows: np.ndarray) -> tuple[Any, ...]:
+        return *rounds.feedback(snapshot, rows), snapshot.turned(rounds.rewards[rows])
+
+    state = learn_rows(snapshot.agent, snapshot.state, fetch, order, progress) if len(order) else snapshot.state
     if count := int(state.num_rejected - snapshot.state.num_rejected):
         warnings.warn(f"{count:,} rows hold numbers too large to learn from, and were left out.", stacklevel=2)
-    return snapshot._replace(state=state)
+    return with_logged_costs(snapshot._replace(state=state), rounds, order, by_age)
 
 
-def learned(snapshot: Snapshot, log: Log, again: bool = False) -> Snapshot:
+def learned(snapshot: Snapshot, log: Log, again: bool = False, budget: Any = None) -> Snapshot:
     """Learns a whole log, and warns of what was forgotten or left out."""
-    lesson = prepared(snapshot, log, again)
-    for note in lesson.notes:
+    lesson = prepared(snapshot, log, again, budget=budget)
+    for note in lesson.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(
+        log.options.rewards is not None and log.source.notes
+    ):
         warnings.warn(note, stacklevel=3)
-    return taught(lesson.snapshot, lesson.rounds, lesson.order)
+    return taught(lesson) if budget is None else with_budget(taught(lesson), budget)

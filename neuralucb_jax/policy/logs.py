@@ -2,125 +2,155 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from neuralucb_jax.policy.agents import agent_for, is_factory
+from neuralucb_jax._core.settings import check_choice
+from neuralucb_jax.policy.agents import agent_for, default_for, is_factory, needs_unit_rewards, with_loss
 from neuralucb_jax.policy.arms import Arms, Name, in_order, played
-from neuralucb_jax.policy.encoder import Encoder
-from neuralucb_jax.policy.fields import Vocabulary
-from neuralucb_jax.policy.schema import Wishes, expected_values, field_of_column
-from neuralucb_jax.policy.snapshot import Snapshot, started, wishes_for
+from neuralucb_jax.policy.snapshot import Design, Snapshot, field_options, started
 from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.policy.values import key_of
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.formats import open_table
+from neuralucb_jax.tables.encoder import Encoder
+from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.tables.formats import Reading, open_table
 from neuralucb_jax.tables.leaks import refuse_leaks, refuse_varying
-from neuralucb_jax.tables.logs import expected_names, find_roles, propensity_hint, read_feedback
+from neuralucb_jax.tables.logs import LogOptions, check_direction, find_roles, hints
+from neuralucb_jax.tables.rewards import with_rewards
+from neuralucb_jax.tables.schema import FieldOptions, expected_values, fields_of_columns
+from neuralucb_jax.tables.source import Source
 from neuralucb_jax.tables.times import read_times
-from neuralucb_jax.tables.words import find_each, spelling
+from neuralucb_jax.tables.values import as_number, key_of
+from neuralucb_jax.tables.words import LOG_COLUMNS, as_names, find_each, missing_words, spelling
 
 
 @contextlib.contextmanager
-def first_log(
-    logs: Any,
-    named: Mapping[str, str | None],
-    *,
-    drop: Any,
-    keep: Any,
-    categorical: Any,
-    arm_features: Any,
-    missing: Any,
-    capacity: Any,
-    agent: Any,
-    epsilon: float | None,
-    seed: int | None,
-    variables: Any = None,
-) -> Iterator[tuple[Log, Snapshot, list[str]]]:
-    """Opens a new policy's logs. Yields the log, an untrained policy with its fields and arms, and notes on columns."""
-    wishes = wishes_for(agent_for(agent, None, epsilon), categorical, capacity, missing, variables)
-    with open_table(logs, expected_names(named), is_limited=False) as source:
-        left_out = find_each(drop, source.names, "drop")
-        present = [name for name in source.names if name not in left_out]
-        described = find_each(arm_features, present, "arm_features")
-        wishes = wishes._replace(categorical=find_each(categorical, source.names, "categorical"))
-        log = Log(source, wishes.missing, wishes.categorical, find_roles(present, named))
-        log.find_time(named.get("time"), [n for n in source.names if n not in (*log.roles, *wishes.categorical)])
-        present = [name for name in present if not (log.time and name == log.time.name)]
-        if taken := [name for name in described if name in log.roles]:
-            raise ValueError(
-                f"column {taken[0]!r} holds the actions, the rewards or the propensities, so it cannot also be under "
-                "`arm_features`. Copy the column under another name."
-            )
-        kept = find_each(keep, source.names, "keep")
-        encoder, arms, notes = _encoders(log, [n for n in present if n not in log.roles], described, kept, wishes)
-        names, is_binary = _survey(log, encoder, arms)
-        if not 2 <= len(names) <= (limits.MAX_ARMS if arms is None else np.inf):
-            raise ValueError(
-                f"column {log.roles.action!r} has {len(names):,} distinct values, but a log may have from 2 to "
-                f"{limits.MAX_ARMS:,} arms, or more with `arm_features`. Name the column that holds the actions."
-            )
-        built = agent_for(agent, None if arms else len(names), epsilon, is_binary)
-        roles = log.roles._asdict() | {"time": log.time and log.time.name}
-        snapshot = started(built, encoder, Arms({} if arms else names, encoder=arms), seed, roles, variables)
-        yield log, snapshot.choosing_its_discount(is_factory(agent)), notes + propensity_hint(present, log.roles)
+def first_log(logs: Any, options: LogOptions, design: Design) -> Iterator[Log]:
+    """Opens a new policy's logs."""
+    missing = missing_words(design.missing)
+    with _opened(logs, options, missing, ()) as (source, options):
+        left_out = find_each(options.drop, source.names, "drop")
+        roles = find_roles([name for name in source.names if name not in left_out], options)
+        check_direction(roles, options.minimize)
+        asked = [*as_names(design.categorical), *as_names(design.numeric)]
+        dated = [name for name in source.names if not spelling([name], asked)]
+        as_text = [*as_names(design.categorical), *source.options.get("categorical", ())]
+        yield Log(source, missing, as_text, options, roles, dated)
 
 
 @contextlib.contextmanager
-def later_log(logs: Any, named: Mapping[str, str | None], snapshot: Snapshot, drop: Any = ()) -> Iterator[Log]:
-    """Opens more logs. Unless `named`, a role's column is called as in the first log, or after the role itself."""
-    snapshot.check_learns()
-    fields = snapshot.all_fields
-    expected = [*expected_names(named), *filter(None, snapshot.roles.values())]
-    with open_table(logs, expected, is_limited=False) as source:
-        taken = {spelling([field.name], source.names) for field in fields} | {*find_each(drop, source.names, "drop")}
-        present = [name for name in source.names if name not in taken]
-        earlier = {role: _as_before(role, name, present) for role, name in snapshot.roles.items() if name}
-        roles = find_roles(present, earlier | {role: name for role, name in named.items() if name})
-        as_text = [field.name for field in fields if isinstance(field, Vocabulary)]
-        log = Log(source, snapshot.encoder.missing, as_text, roles, snapshot.arms.names.values())
-        log.find_time(named.get("time") or earlier.get("time"), [name for name in present if name not in roles])
-        yield log
+def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[Log]:
+    """Opens more logs for some policies. Unless it is given, an option is as in the first log of the first of them."""
+    first, fields = snapshots[0], [field for snapshot in snapshots for field in snapshot.all_fields]
+    options = options.or_else({"key": first.roles.get("key"), "default_reward": first.default_reward})
+    if options.rewards is not None:
+        options = options.or_else({"reward": first.roles.get("reward")})
+    hoped = first.roles.get("cost")
+    with _opened(logs, options, first.encoder.missing, list(filter(None, first.roles.values())), hoped) as (
+        source,
+        options,
+    ):
+        if options.minimize not in (None, first.ceiling is not None):
+            aim = "maximises its rewards" if options.minimize else "minimises its losses"
+            raise ValueError(f"this policy {aim}, and cannot turn to the opposite. Fit a new one.")
+        taken = {spelling([field.name], source.names) for field in fields}
+        present = [n for n in source.names if n not in {*taken, *find_each(options.drop, source.names, "drop")}]
+        options = options.or_else({role: _as_before(role, name, present) for role, name in first.roles.items() if name})
+        as_text = [field.name for field in fields if isinstance(field, Vocabulary | Bag)]
+        roles = find_roles(present, options)
+        yield Log(source, first.encoder.missing, as_text, options, roles, present, first.arms.names.values())
+
+
+@contextlib.contextmanager
+def _opened(
+    logs: Any, options: LogOptions, missing: frozenset[str], expected: Sequence[str], cost: str | None = None
+) -> Iterator[tuple[Source, LogOptions]]:
+    try:
+        options = options._replace(default_reward=as_number(options.default_reward))
+    except ValueError:
+        raise ValueError(f"default_reward must be one finite number, but it is {options.default_reward!r}.") from None
+    names = [*expected, *(name for role in LOG_COLUMNS for name in options.names_for(role))]
+    with open_table(logs, Reading(names, encoding=options.encoding)) as source:
+        options = options.or_else(source.options)
+        if options.rewards is not None:
+            source = with_rewards(source, options.or_else({"cost": cost}), missing)
+        yield source, options
 
 
 def _as_before(role: str, name: str, present: list[str]) -> str | None:
     """Returns the name to look for. A column such as "click" or "item_id" must not stand in for an absent one."""
-    if role in ("propensity", "time"):
+    if role not in ("action", "reward"):
         return spelling([name], present)
     return spelling([name, role, *["arm"] * (role == "action")], present) or name
 
 
-def _encoders(
-    log: Log, names: list[str], described: list[str], kept: list[str], wishes: Wishes
-) -> tuple[Encoder, Any, list[str]]:
-    """Returns the encoders of the records and of the arms, and a note on the columns that are of no use."""
-    sample, (rewards, propensities) = log.sample, read_feedback(log.sample, log.roles)
+def untrained(log: Log, design: Design) -> tuple[Snapshot, list[str]]:
+    """Returns a policy with the fields and the arms of its first log, and notes on the columns."""
+    if design.loss is not None:
+        check_choice("loss", design.loss, ("squared", "logistic"))
+    names, implied = log.source.names, log.source.options
+    numeric = find_each(design.numeric, names, "numeric")
+    categorical = [*find_each(design.categorical, names, "categorical"), *implied.get("categorical", ())]
+    options = field_options(
+        agent_for(design.agent, None, design.epsilon), design._replace(categorical=categorical, numeric=numeric)
+    )
+    encoder, arms, notes = _encoders(log, design, options)
+    found, values, count = _survey(log, encoder, arms)
+    if not 2 <= len(found) <= (limits.MAX_ARMS if arms is None else np.inf):
+        raise ValueError(
+            f"column {log.roles.action!r} has {len(found):,} distinct values, but a log may have from 2 to "
+            f"{limits.MAX_ARMS:,} arms, or more with `arm_features`. Name the column that holds the actions."
+        )
+    is_binary = values <= {0, 1} or bool(log.options.minimize and values <= {-1, 0})
+    chosen = default_for(count) if design.agent is None else design.agent
+    agent = agent_for(chosen, None if arms else len(found), design.epsilon, is_binary and design.loss is None)
+    agent = with_loss(agent, design.loss) if design.loss else agent
+    roles = log.roles._asdict() | {"time": log.time and log.time.name, "key": log.options.key}
+    snapshot = started(agent, encoder, Arms({} if arms else found, encoder=arms), design.seed, roles, design.variables)
+    ceiling = float(needs_unit_rewards(agent) and min(values) >= 0) if log.options.minimize else None
+    snapshot = snapshot._replace(ceiling=ceiling, default_reward=log.options.default_reward)
+    return snapshot.choosing_its_discount(is_factory(design.agent)), notes
+
+
+def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder, Any, list[str]]:
+    """Returns the encoders of the records and of the arms, and notes on the columns."""
+    sample, feedback, names = log.sample, log.feedback(log.sample), log.source.names
+    kept, left_out = find_each(design.keep, names, "keep"), find_each(log.options.drop, names, "drop")
+    present = [name for name in names if name not in left_out]
+    described = find_each(design.arm_features, present, "arm_features") or [
+        name for name in log.source.options.get("arm_features", ()) if name in present
+    ]
+    if taken := [name for name in described if name in log.roles]:
+        raise ValueError(
+            f"column {taken[0]!r} holds the feedback, so it cannot also be under `arm_features`. Copy the column "
+            "under another name."
+        )
+    used = {*log.roles, log.time and log.time.name, log.options.key and spelling([log.options.key], names)}
+    present = [name for name in present if name not in used]
+    advice = hints(sample, [name for name in present if name not in kept], log.roles, feedback.rewards)
+    fields, notes = fields_of_columns(sample, present, options)
+    shared, own = ([field for field in fields if (field.name in described) == is_own] for is_own in (False, True))
     written, codes = played(sample, log.roles.action)
     actions = np.unique(list(map(key_of, written)), return_inverse=True)[1][codes]
-    found = {name: field_of_column(sample, name, wishes) for name in names}
-    fields = {name: field for name, field in found.items() if not isinstance(field, str)}
-    shared = tuple(field for name, field in fields.items() if name not in described)
-    refuse_leaks(
-        sample, {field.name: isinstance(field, Vocabulary) for field in shared}, actions, rewards, propensities, kept
-    )
-    own = [fields[name] for name in described if name in fields] if described else None
+    refuse_leaks(sample, shared, actions, feedback.rewards, feedback.propensities, kept)
     if own:
         order = np.argsort(read_times(sample, log.time), kind="stable") if log.time else np.arange(len(sample))
-        refuse_varying(sample.take(order), {f.name: isinstance(f, Vocabulary) for f in own}, actions[order], kept)
-    useless = [f"{name!r} ({reason})" for name, reason in found.items() if isinstance(reason, str)]
-    encoders = wishes.encoders(shared, own, expected_values(actions), sample.mark or ".")
-    return *encoders, [f"dropped {', '.join(useless)}"] * bool(useless)
+        refuse_varying(sample.take(order), own, actions[order], kept)
+    return *options.encoders(
+        shared, own if described else None, expected_values(actions), sample.mark or "."
+    ), notes + advice
 
 
-def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str, Name], bool]:
-    """Checks every row, before any time goes into learning. It returns the arms, and whether all rewards are 0 or 1."""
+def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str, Name], set[float], int]:
+    """Checks every row, before any time goes into learning. Returns the arms, the least few rewards and the count."""
     names: dict[str, Name] = {}
-    is_binary, fields = True, [*encoder.fields, *(arms.fields if arms else ())]
-    for columns in log.rounds(fields):
-        is_binary &= bool(np.isin(read_feedback(columns, log.roles)[0], (0, 1)).all())
+    values: set[float] = set()
+    count, fields = 0, [*encoder.fields, *(arms.fields if arms else ())]
+    for columns in log.rounds(quantities := tuple(field for field in fields if isinstance(field, Number | Vector))):
+        values |= set(np.unique(log.feedback(columns).rewards)[:3].tolist())
         names = {key_of(name): name for name in reversed(played(columns, log.roles.action)[0])} | names
-        quantities = tuple(field for field in fields if not isinstance(field, Vocabulary))
         dataclasses.replace(encoder, fields=quantities).encode_all(columns, learns=False)
-    return in_order(names), is_binary
+        count += len(columns)
+    return in_order(names), values, count

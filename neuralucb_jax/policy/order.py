@@ -7,6 +7,7 @@ from neuralucb_jax.policy.rounds import Rounds
 FEWEST_STEPS = 20  # that a random order would have in each direction. With fewer, no order can be told from chance
 SORTED_SHARE = 0.05  # of those steps, below which the rows follow the rewards or the arms
 OUTAGE_REWARDS = 12  # that an outage must have cost each of two arms, which chance does once in 160,000 tries
+ABSENT_ROWS = 20  # that an arm would have had since its last one, at its former rate, before it is called gone
 ROWS_COMPARED, COLUMNS_COMPARED = 100_000, 64
 
 
@@ -33,10 +34,19 @@ def _is_sorted(column: np.ndarray, share: float) -> bool:
 
 def without_outages(rounds: Rounds, order: np.ndarray, mean: float, variance: float) -> np.ndarray:
     """Leaves out each run of zero rewards that is far too long for chance in several arms at once."""
-    rows_needed = OUTAGE_REWARDS * variance / mean**2 if mean > 0 else np.inf  # for rare clicks, over their rate
+    rows_needed = OUTAGE_REWARDS * variance / mean**2 if mean else np.inf  # for rare clicks, over their rate
     edges = np.flatnonzero(np.diff(rounds.rewards[order] == 0, prepend=False, append=False)).reshape(-1, 2)
     is_kept = np.ones(len(order), bool)
     for start, end in edges[edges[:, 1] - edges[:, 0] > max(2 * rows_needed, 100)]:
         arms = rounds.arms[order[start:end]]
         is_kept[start:end] = len(arms) - np.bincount(arms).max() <= rows_needed
     return order[is_kept]
+
+
+def gone(arms: np.ndarray, num_arms: int) -> np.ndarray:
+    """Marks the arms that stopped appearing, given the played ones from the oldest row."""
+    rows, firsts, lasts = np.arange(len(arms)), np.full(num_arms, len(arms)), np.zeros(num_arms, int)
+    np.minimum.at(firsts, arms, rows)
+    np.maximum.at(lasts, arms, rows)
+    counts = np.bincount(arms, minlength=num_arms)
+    return (counts >= ABSENT_ROWS) & (counts * (len(arms) - 1 - lasts) > ABSENT_ROWS * (lasts - firsts + 1))

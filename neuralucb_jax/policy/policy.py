@@ -10,11 +10,12 @@ from typing import Any, Self
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax.agents.guest import Guest
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory
+from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, needs_unit_rewards
 from neuralucb_jax.policy.arms import Name, as_list, new_arms
-from neuralucb_jax.policy.choosing import Choice, choose
+from neuralucb_jax.policy.choosing import Choice, choose, explained
 from neuralucb_jax.policy.forks import refuse_forked
-from neuralucb_jax.policy.snapshot import Snapshot, from_example, updated, wishes_for, with_arms, without_arms
+from neuralucb_jax.policy.snapshot import Design, Snapshot, from_example, updated, with_arms, without_arms
+from neuralucb_jax.policy.spending import repriced, with_budget, with_cost
 from neuralucb_jax.tables.words import listed
 
 
@@ -26,8 +27,9 @@ class Policy:
 
     Args:
         arms: the arms' names, or a dict from each name to a dict of that arm's features.
-        example: a typical record. Its numbers are quantities, also when given as text, and its lists are vectors. The
-            rest are categories, as is a whole number under a name such as "user_id". None means no context.
+        example: a typical record. Its numbers are quantities, also when given as text, and its lists are vectors or
+            tags. Text of four words or more is free text, and dates are left out. The rest are categories, as is a
+            whole number under a name such as "user_id". A nested dict's fields get dotted names. None means no context.
         categorical: the fields that are categories even if they hold numbers.
         capacity: about how many different values a categorical field can tell apart, or a dict of that by field.
             Further values are mixed up with each other. By default 64, or 131,072 for a name such as "user_id", and
@@ -40,6 +42,9 @@ class Policy:
         seed: makes the choices repeat. With None they are drawn afresh, and the initial state has the seed 0.
         variables: a pretrained network's, as for `Agent.init`. The record's numbers then reach the agent as they are,
             in the order of the fields and with no columns added.
+        numeric: the fields that are quantities even if they look like ids or dates.
+        minimize: whether what `update` reports is a loss, of which less is better.
+        budget: the most that a request may cost on average. `update` then takes each `cost`.
     """
 
     _snapshot: Snapshot
@@ -56,14 +61,18 @@ class Policy:
         epsilon: float | None = None,
         seed: int | None = None,
         variables: Any = None,
+        numeric: Sequence[str] = (),
+        minimize: bool = False,
+        budget: float | None = None,
     ) -> None:
         refuse_forked()
         if not (arms := new_arms(arms)):
             raise ValueError("arms is empty. Give the name of at least one arm.")
         built = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
-        example = {} if example is None else example
-        wishes = wishes_for(built, categorical, capacity, missing, variables)
-        snapshot = from_example(built, arms, example, wishes, _checked_seed(seed), variables)
+        design = Design.among(locals())._replace(seed=_checked_seed(seed))
+        snapshot = from_example(built, arms, {} if example is None else example, design)
+        snapshot = snapshot._replace(ceiling=float(needs_unit_rewards(built)) if minimize else None)
+        snapshot = snapshot if budget is None else with_budget(snapshot.with_costs(), budget)
         self._start(snapshot.choosing_its_discount(is_factory(agent)))
 
     @classmethod
@@ -86,17 +95,27 @@ class Policy:
         keep: Sequence[str] = (),
         time: str | None = None,
         discount: float | None = None,
+        numeric: Sequence[str] = (),
+        encoding: str | None = None,
+        loss: str | None = None,
+        minimize: bool | None = None,
+        default_reward: float | None = None,
+        weight: str | None = None,
+        available: str | None = None,
+        rewards: Any = None,
+        key: str | None = None,
+        cost: str | None = None,
+        budget: float | None = None,
     ) -> Self:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
         Every other column becomes a field of the records, except empty ones, dates, times of day, row counters, and
-        ids or text that hardly repeat. A warning names those, unless they are under `drop`. A categorical field's
-        capacity is by default about twice the number of its distinct values. Unless `agent` is an instance, it gets
-        the logistic loss if all rewards are 0 or 1. The arms are sorted by name, which is the order that a pretrained
-        network's outputs must have. The other arguments are those of `Policy`.
+        ids that hardly repeat. A warning names those, unless they are under `drop`. A categorical field's
+        capacity is by default about twice the number of its distinct values. The arms are sorted by name, which is the
+        order that a pretrained network's outputs must have. The other arguments are those of `Policy`.
 
         Args:
-            logs: a path, a data frame or a list of dicts, with a row for each round.
+            logs: a file, a folder or a glob of files, a data frame or a list of dicts, with a row for each round.
             action: the column of the arms' names. By default "action", "arm" or "item_id".
             reward: the column of the rewards. By default "reward", "click" or "label".
             propensity: the column of the logged probabilities, if there is one. By default "propensity",
@@ -107,18 +126,28 @@ class Policy:
             time: the column that says when each round was played. By default a column of dates, or the rows' order.
             discount: the agent's. By default it is whatever predicts the newest rows best, here and in each later log,
                 unless `agent` is an instance.
+            encoding: of text files, such as "cp1250". By default it is detected.
+            loss: "squared" or "logistic". By default logistic if all rewards are 0 or 1, unless `agent` is an instance.
+            minimize: whether less of the reward is better. A column named like a cost or a loss needs True or False.
+            default_reward: what an empty reward stands for. Without it, one is an error.
+            weight: the column that says how many rounds each row stands for. Its reward is their mean.
+            available: the column that lists the arms on offer. `select` then reads that key of a record too.
+            rewards: a table of rewards that were logged apart, given as `logs` is. A request's last one counts.
+            key: the column that names a request in both tables.
+            cost: the column of a second outcome, which `budget` limits.
         """
         from neuralucb_jax.policy.lessons import learned
-        from neuralucb_jax.policy.logs import first_log
+        from neuralucb_jax.policy.logs import first_log, untrained
+        from neuralucb_jax.tables.logs import LogOptions
 
         refuse_forked()
-        named = {"action": action, "reward": reward, "propensity": propensity, "time": time}
-        columns: Any = {"drop": drop, "categorical": categorical, "arm_features": arm_features, "missing": missing}
-        options: Any = {"capacity": capacity, "agent": agent, "epsilon": epsilon, "seed": _checked_seed(seed)}
-        with first_log(logs, named, **columns, **options, keep=keep, variables=variables) as (log, snapshot, notes):
+        options, design = LogOptions.among(locals()), Design.among(locals())._replace(seed=_checked_seed(seed))
+        with first_log(logs, options, design) as log:
+            snapshot, notes = untrained(log, design)
             if notes:
                 warnings.warn(f"Among the columns of the logs: {'; '.join(notes)}.", stacklevel=2)
-            return cls.__new__(cls)._start(learned(snapshot.with_discount(discount), log))  # noqa: SLF001
+            snapshot = learned(snapshot.with_discount(discount), log, budget=budget)
+        return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
 
     @classmethod
     def load(
@@ -129,6 +158,7 @@ class Policy:
         seed: int | None = None,
         variables: Any = None,
         epsilon: float | None = None,
+        budget: float | None = None,
     ) -> Self:
         """Reads what `save` wrote. The policy has learned all that the saved one had.
 
@@ -140,9 +170,11 @@ class Policy:
             variables: needed only if it started from variables in another dtype than its network's own, such as
                 bfloat16. Pass the same ones. The saved values replace them.
             epsilon: replaces the saved share of random choices.
+            budget: replaces the saved one.
         """
         refuse_forked()
         snapshot = storage.load(path, agent, _checked_seed(seed), variables, epsilon)
+        snapshot = snapshot if budget is None else with_budget(snapshot, budget)
         return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
 
     def select(
@@ -159,16 +191,29 @@ class Policy:
                 from any names to their features.
         """
         refuse_forked()
-        return choose(self._snapshot, self._count_choice, {} if record is None else record, arms)
+        return choose(self._snapshot, self._count_choice, record, arms)[0]
 
-    def update(self, choice: Choice | Sequence[Any] | Mapping[str, Any], reward: float) -> None:
-        """Learns from the reward of a choice. If its arm has been dropped since, it only adds to `num_discarded`."""
+    def select_top(self, record: Any, count: int, arms: Any = None) -> list[Choice]:
+        """Chooses `count` different arms in turn, as `select` does. Each propensity is conditional on the earlier."""
+        refuse_forked()
+        return choose(self._snapshot, self._count_choice, record, arms, count)
+
+    def explain(self, record: Any = None, arms: Any = None) -> dict[Name, dict[str, float]]:
+        """Returns the "mean", the "bonus" and the "probability" that `select` would give each arm, and any "cost"."""
+        refuse_forked()
+        return explained(self._snapshot, record, arms)
+
+    def update(
+        self, choice: Choice | Sequence[Any] | Mapping[str, Any], reward: float, cost: float | None = None
+    ) -> None:
+        """Learns from a choice's reward, and any cost. If its arm has been dropped, it only adds to `num_discarded`."""
         try:
             choice = Choice(**choice) if isinstance(choice, Mapping) else Choice(*as_list(choice))
         except TypeError:
             raise ValueError(f"choice must be what `select` returned, but it is {reprlib.repr(choice)}.") from None
         with self._learning:
-            self._snapshot = updated(self._snapshot, choice.arm, choice.record, choice.features, reward)
+            snapshot, played = updated(self._snapshot, choice.arm, choice.record, choice.features, reward)
+            self._snapshot = with_cost(snapshot, played, cost) if played else snapshot
 
     def learn(
         self,
@@ -177,32 +222,58 @@ class Policy:
         action: str | None = None,
         reward: str | None = None,
         propensity: str | None = None,
-        time: str | None = None,
         again: bool = False,
+        **options: Any,
     ) -> None:
         """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored.
 
-        The actions and the rewards are in the columns that had them before, unless those are named again.
-        If arms have features, each logged arm takes those of its newest row, in place of any that `add_arms` gave it.
-        Propensities are checked, and do not affect what is learned. A log that was learned before is refused, unless
-        it is wanted `again`.
+        The `options` are `time`, `weight`, `available`, `cost`, `rewards`, `key`, `default_reward`, `minimize` and
+        `encoding`. All but `rewards` and `encoding` are as they were for the first log, unless they are given again,
+        and so are the columns of the feedback. If arms have features, each logged arm takes those of its newest row,
+        in place of any that `add_arms` gave it. Propensities are checked, and do not affect what is learned. A log
+        that was learned before is refused, unless it is wanted `again`.
         """
         from neuralucb_jax.policy.lessons import learned
         from neuralucb_jax.policy.logs import later_log
+        from neuralucb_jax.tables.logs import LogOptions
 
-        named = {"action": action, "reward": reward, "propensity": propensity, "time": time}
-        with self._learning, later_log(logs, named, self._snapshot) as log:
+        self._snapshot.check_learns()
+        with self._learning, later_log(logs, LogOptions(action, reward, propensity, **options), self._snapshot) as log:
             self._snapshot = learned(self._snapshot, log, again)
+
+    def evaluate(
+        self, logs: Any, *, against: "Policy | str | os.PathLike[str] | None" = None, **options: Any
+    ) -> dict[str, Any]:
+        """Estimates what it would earn on logs that it has not learned from, and changes nothing.
+
+        Args:
+            logs: as for `learn`, with the same `options`.
+            against: another policy, or its file. By default the logging policy.
+
+        Returns:
+            A dict with the mean reward as "value", its 95% "interval", the paired "difference" from the other policy
+            and the "difference_interval". The "verdict" is "better", "worse" or "unknown". "against" has the other's
+            figures, "shares" each arm's share of the choices, and "warnings" what may be wrong with the estimate. A
+            policy with costs adds its mean "cost", and the "curve" of the reward against the budget.
+        """
+        from neuralucb_jax.policy.logs import later_log
+        from neuralucb_jax.policy.trials import evaluated
+        from neuralucb_jax.tables.logs import LogOptions
+
+        refuse_forked()
+        other = against._snapshot if isinstance(against, Policy) else storage.load(against) if against else None  # noqa: SLF001
+        with later_log(logs, LogOptions(**options), snapshot := self._snapshot, *filter(None, [other])) as log:
+            return evaluated(log, snapshot, other)
 
     def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
         """Adds arms by name, or with their features if arms have any. An existing arm takes the new features."""
         with self._learning:
-            self._snapshot = with_arms(self._snapshot, arms)
+            self._snapshot = repriced(with_arms(self._snapshot, arms))
 
     def drop_arms(self, arms: Sequence[Name]) -> None:
         """Takes arms away. They are never chosen again, unless `add_arms` brings them back."""
         with self._learning:
-            self._snapshot = without_arms(self._snapshot, arms)
+            self._snapshot = repriced(without_arms(self._snapshot, arms))
 
     def save(self, path: str | os.PathLike[str], *, serving_only: bool = False) -> None:
         """Writes the policy to one file, without pickle. If this is interrupted, the previous file stays intact.
@@ -234,6 +305,16 @@ class Policy:
         """What the agent has learned so far."""
         state = self._snapshot.state
         return state.params if isinstance(self._snapshot.agent, Guest) else state
+
+    @property
+    def budget(self) -> float | None:
+        """The most that a request may cost on average, or None. It may be assigned."""
+        return self._snapshot.costs.budget if self._snapshot.costs else None
+
+    @budget.setter
+    def budget(self, budget: float | None) -> None:
+        with self._learning:
+            self._snapshot = with_budget(self._snapshot, budget)
 
     @property
     def num_discarded(self) -> int:

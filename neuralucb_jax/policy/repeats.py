@@ -5,23 +5,29 @@ import numpy as np
 from neuralucb_jax._core import sizes
 from neuralucb_jax.policy.rounds import Rounds
 from neuralucb_jax.policy.snapshot import Snapshot
-from neuralucb_jax.policy.values import digest_of
+from neuralucb_jax.tables.values import digest_of
 
 FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
 
 
 def with_fingerprint(snapshot: Snapshot, rounds: Rounds, again: bool) -> Snapshot:
-    """Notes a log. Unless it is wanted `again`, it is refused if it starts or ends with an earlier one."""
-    hashes = _hashes(snapshot, rounds)
-    for count, known in {} if again else dict.fromkeys(snapshot.fingerprints):
-        if count <= len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
-            which = "it" if count == len(hashes) else f"the {count:,} rows at its start or its end"
-            raise ValueError(
-                f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
-                "or ask for that with `again` (`neuralucb fit --again`)."
-            )
-    noted = [(len(hashes), _fingerprint(hashes))] * (len(hashes) >= FEWEST_ROWS)
+    """Notes a log. Unless it is wanted `again`, it is refused if the policy has learned it before."""
+    if not again and (which := learned_before(snapshot, rounds)):
+        raise ValueError(
+            f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
+            "or ask for that with `again` (`neuralucb fit --again`)."
+        )
+    noted = [(len(rounds.arms), _fingerprint(_hashes(snapshot, rounds)))] * (len(rounds.arms) >= FEWEST_ROWS)
     return snapshot._replace(fingerprints=(*snapshot.fingerprints, *noted))
+
+
+def learned_before(snapshot: Snapshot, rounds: Rounds) -> str | None:
+    """Says which part of a log is an earlier one, if it starts or ends with such."""
+    hashes = _hashes(snapshot, rounds) if snapshot.fingerprints else np.zeros(0, np.uint64)
+    for count, known in dict.fromkeys(snapshot.fingerprints):
+        if count <= len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
+            return "it" if count == len(hashes) else f"the {count:,} rows at its start or its end"
+    return None
 
 
 def _fingerprint(hashes: np.ndarray) -> int:

@@ -8,27 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralucb_jax.policy.agents import needs_unit_rewards
-from neuralucb_jax.policy.arms import IDENTITY, Name, in_order, played
-from neuralucb_jax.policy.encoder import column_for
-from neuralucb_jax.policy.fields import Field, Number, Vocabulary
+from neuralucb_jax.policy.arms import Name, in_order, offers_in, played
 from neuralucb_jax.policy.snapshot import UNIT_REWARDS, Snapshot, with_arms
 from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.policy.values import key_of
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.logs import read_feedback
+from neuralucb_jax.tables.encoder import IDENTITY, column_for
+from neuralucb_jax.tables.fields import Field, Number, Vector
 from neuralucb_jax.tables.times import read_times
+from neuralucb_jax.tables.values import key_of
 
 
 class Rounds(NamedTuple):
-    """The rows of a log, in the file's order."""
+    """The rows of a log, in the file's order. What the log has no column for is None."""
 
     records: np.ndarray  # [rows, ...], packed
-    features: Any  # [rows, ...], the played arm's, or None
-    arms: np.ndarray  # the played arm's place among the policy's, or −1 for a dropped one
-    rewards: np.ndarray
-    propensities: Any
+    features: Any  # [rows, ...], the played arm's
+    arms: np.ndarray  # the played arm's place among the policy's, or −1 if it has no such arm
     times: Any
+    offers: Any  # each row's index into `offered`
+    rewards: np.ndarray  # or losses, as they were logged
+    propensities: Any
+    weights: Any
+    costs: Any
+    offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
 
     def feedback(self, snapshot: Snapshot, rows: Any, played_in: Any = None) -> tuple[Any, np.ndarray]:
         """Returns the contexts and the actions of some rows. The arms may be those `played_in` other rows."""
@@ -38,19 +41,34 @@ class Rounds(NamedTuple):
         context = snapshot.packings.context(self.records[rows], self.features[played_in][:, None])
         return context, 0 * self.arms[played_in]
 
+    def masks(self, snapshot: Snapshot, rows: Any) -> np.ndarray:
+        """Returns [rows, arms], True where an arm of the policy's was on offer."""
+        if self.offers is None:
+            return np.ones((len(self.arms[rows]), len(snapshot.arms.names)), bool)
+        distinct, codes = np.unique(self.offers[rows], return_inverse=True)
+        return snapshot.arms.masks([self.offered[code] for code in distinct])[codes]
 
-def encoded(snapshot: Snapshot, log: Log) -> tuple[Snapshot, Rounds]:
-    """Reads a whole log. The policy gains its arms and its categories, and has yet to learn from its rewards."""
+
+def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot, Rounds]:
+    """Reads a whole log. If it `learns`, the policy gains its arms and its categories, but not yet its rewards."""
     newest: dict[str, float] = {}
+    offered: dict[frozenset[str], int] = {}
 
-    def parts() -> Iterator[Rounds]:
+    def parts() -> Iterator[tuple[Any, ...]]:
         nonlocal snapshot
         for columns in log.rounds(snapshot.all_fields):
-            snapshot, part = _encoded_part(snapshot, columns, log, newest)
-            yield part
+            feedback, times = log.feedback(columns), log.time and read_times(columns, log.time)
+            names, codes = played(columns, log.roles.action)
+            log.seen.update(map(key_of, names))
+            offers = log.roles.available and _offers(columns, log.roles, names, codes, offered)
+            if learns:
+                _check_range(snapshot, columns, log.roles.reward, feedback.rewards)
+                snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest)
+            snapshot, *part = _encoded_part(snapshot, columns, names, codes, learns)
+            yield *part, times, offers, *feedback
 
-    rounds = Rounds(*_on_disk(parts()))
-    return snapshot._replace(num_discarded=snapshot.num_discarded + int(np.sum(rounds.arms < 0))), rounds
+    rounds = Rounds(*_on_disk(parts()))._replace(offered=list(offered))
+    return snapshot._replace(num_discarded=snapshot.num_discarded + learns * int(np.sum(rounds.arms < 0))), rounds
 
 
 def _on_disk(parts: Iterable[tuple[Any, ...]]) -> list[Any]:
@@ -69,23 +87,34 @@ def _on_disk(parts: Iterable[tuple[Any, ...]]) -> list[Any]:
     return joined
 
 
-def _encoded_part(snapshot: Snapshot, columns: Columns, log: Log, newest: dict[str, float]) -> tuple[Snapshot, Rounds]:
-    rewards, propensities = read_feedback(columns, log.roles)
+def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.ndarray) -> None:
     if needs_unit_rewards(snapshot.agent):
-        problem = "is not from 0 to 1, as this policy's logistic loss needs"
-        columns.refuse(log.roles.reward, (rewards < 0) | (rewards > 1), problem, UNIT_REWARDS)
-    times, (names, codes) = log.time and read_times(columns, log.time), played(columns, log.roles.action)
-    snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest)
-    arms, features = snapshot.arms, None
-    log.seen.update(map(key_of, names))
-    places = np.array([arms.actions.get(key_of(name), -1) for name in names], np.int32)[codes]
-    encoder, records = snapshot.encoder.encode_all(columns, learns=places >= 0)
-    if arms.encoder:
-        arm_encoder, features = arms.encoder.encode_all(columns, places >= 0, {IDENTITY: (names, codes)})
-        arms = dataclasses.replace(arms, encoder=arm_encoder)
-    return snapshot._replace(encoder=encoder, arms=arms), Rounds(
-        records, features, places, rewards, propensities, times
+        low, high = sorted(snapshot.turned(np.array([0, 1])))
+        problem = f"is not from {low:g} to {high:g}, as this policy's logistic loss needs"
+        columns.refuse(name, (rewards < low) | (rewards > high), problem, UNIT_REWARDS)
+
+
+def _offers(columns: Columns, roles: Any, names: list[Name], codes: np.ndarray, known: dict[Any, int]) -> np.ndarray:
+    """Numbers the sets of arms on offer, and refuses a row that played another arm."""
+    sets, own = offers_in(columns, roles.available, names)
+    pairs, places = np.unique(own * len(names) + codes, return_inverse=True)
+    lacks = np.array(
+        [bool(keys := sets[pair // len(names)]) and key_of(names[pair % len(names)]) not in keys for pair in pairs]
     )
+    columns.refuse(roles.available, lacks[places], "lacks the arm that was played", "Write both names alike.")
+    return np.array([known.setdefault(keys, len(known)) for keys in sets], np.int32)[own]
+
+
+def _encoded_part(
+    snapshot: Snapshot, columns: Columns, names: list[Name], codes: np.ndarray, learns: bool
+) -> tuple[Snapshot, Any, Any, Any]:
+    arms, features = snapshot.arms, None
+    places = np.array([arms.actions.get(key_of(name), -1) for name in names], np.int32)[codes]
+    encoder, records = snapshot.encoder.encode_all(columns, learns & (places >= 0))
+    if arms.encoder:
+        arm_encoder, features = arms.encoder.encode_all(columns, learns & (places >= 0), {IDENTITY: (names, codes)})
+        arms = dataclasses.replace(arms, encoder=arm_encoder)
+    return snapshot._replace(encoder=encoder, arms=arms), records, features, places
 
 
 def _with_logged_arms(
@@ -113,7 +142,9 @@ def _with_logged_arms(
 
 def _values(columns: Columns, field: Field) -> Callable[[int], Any]:
     name = column_for(field.name, columns.names)
-    if isinstance(field, Vocabulary):
-        cells, codes = columns.distinct(name)
-        return lambda row: cells[codes[row]]
-    return (columns.numbers(name) if isinstance(field, Number) else columns.vectors(name, len(field.fill))).__getitem__
+    if isinstance(field, Number | Vector):
+        return (
+            columns.numbers(name) if isinstance(field, Number) else columns.vectors(name, len(field.fill))
+        ).__getitem__
+    cells, codes = columns.lists(name)
+    return lambda row: cells[codes[row]]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,14 +17,21 @@ from neuralucb_jax.covariances import Covariance, Dual, Full, LastLayer
 from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
-from neuralucb_jax.policy.encoder import Encoder
-from neuralucb_jax.policy.fields import Number, Vector, Vocabulary
+from neuralucb_jax.policy.budget import Curve
+from neuralucb_jax.policy.costs import Costs, Recent
 from neuralucb_jax.policy.snapshot import Snapshot, started
-from neuralucb_jax.policy.values import salted
+from neuralucb_jax.policy.spending import repriced, with_budget
+from neuralucb_jax.tables.encoder import Encoder
+from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.tables.values import digest_of, key_of, salted
+from neuralucb_jax.tables.words import TRUTHS
 from neuralucb_jax.training.scaling import Scales
 
 VERSION = 2
-_KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "category": Vocabulary}
+_NOT_IN_VERSION_1 = {"discount": 1.0, "sets_discount": True, "fingerprints": ()} | dict.fromkeys(
+    ("ceiling", "default_reward", "costs")
+)
+_KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "bag": Bag, "category": Vocabulary}
 
 
 def check_can_serve(snapshot: Snapshot) -> None:
@@ -43,7 +50,10 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         agent = agents.spelled(snapshot.agent)
     if serving_only := bool(serving_only or snapshot.is_serving_only):
         check_can_serve(snapshot)
-        snapshot = snapshot._replace(state=_without_extremes(snapshot.state), fingerprints=())
+        costs = snapshot.costs and snapshot.costs._replace(
+            state=_without_extremes(snapshot.costs.state), recent=Recent(*(x[:0] for x in snapshot.costs.recent))
+        )
+        snapshot = snapshot._replace(state=_without_extremes(snapshot.state), fingerprints=(), costs=costs)
     described = {
         "version": VERSION,
         "agent": agent,
@@ -62,6 +72,9 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "num_discarded": snapshot.num_discarded,
         "fingerprints": snapshot.fingerprints,
         "serving_only": serving_only,
+        "ceiling": snapshot.ceiling,
+        "default_reward": snapshot.default_reward,
+        "costs": snapshot.costs and {name: getattr(snapshot.costs, name) for name in ("budget", "debt", "unpriced")},
     }
     archive.write(path, _arrays(snapshot), {"policy": described}, _left_out(described), is_private=not serving_only)
 
@@ -82,7 +95,7 @@ def load(
             f"{path} has the newer policy version {saved['version']}, and this release reads up to {VERSION}. "
             "Upgrade neuralucb_jax."
         )
-    saved = {"discount": 1.0, "sets_discount": True, "fingerprints": ()} | saved  # version 1 lacks these
+    saved = _NOT_IN_VERSION_1 | saved
     encoder, arm_encoder = (
         saved[part] and _built(saved[part], {n: e.array for n, e in arrays.items() if n.startswith(part)}, part)
         for part in ("record", "arm")
@@ -93,16 +106,23 @@ def load(
     agent = _agent_of(path, saved, agent, None if arm_encoder else len(names))
     agent = agent if epsilon is None else agents.exploring(agent, epsilon)
     blank = started(agent, encoder, arms, seed, saved["roles"], variables)
-    state = archive.restore(path, header, arrays, _arrays(blank), _left_out(saved))["state"]
+    if saved["costs"]:
+        blank = blank._replace(costs=_costs_in(arrays, blank.with_costs().costs)._replace(**saved["costs"]))
+    restored = archive.restore(path, header, arrays, _arrays(blank), _left_out(saved))
+    state, costs = restored["state"], blank.costs and blank.costs._replace(state=restored["cost_state"])
     is_as_saved = saved["version"] > 1 and agent.discount == saved["discount"]
-    return blank._replace(
+    loaded = blank._replace(
+        costs=costs,
         state=_with_settings_of(blank.state, state) if is_given and saved["version"] > 1 else state,
         seed=saved["seed"] if seed is None else seed,
         is_serving_only=saved["serving_only"],
         sets_discount=saved["sets_discount"] and (is_as_saved or not may_discount(agent)),
         fingerprints=tuple((count, fingerprint) for count, fingerprint in saved["fingerprints"]),
-        **{name: saved[name] for name in ("num_discarded", "num_choices")},
+        **{name: saved[name] for name in ("num_discarded", "num_choices", "ceiling", "default_reward")},
     )
+    if not loaded.has_budget or (not is_given and epsilon is None):
+        return loaded
+    return with_budget(repriced(loaded), saved["costs"]["budget"])  # other settings spend otherwise
 
 
 def _agent_of(path: str | os.PathLike[str], saved: dict[str, Any], given: Any, num_arms: int | None) -> Any:
@@ -140,7 +160,7 @@ def description_in(path: str | os.PathLike[str]) -> dict[str, Any] | None:
 def _left_out(saved: dict[str, Any]) -> Callable[[str], bool]:
     """Returns what marks the arrays that a file lacks. An optimiser's state holds the gradients of the last rows."""
     parts = ["/replay/", *["/trainer/"] * (saved["version"] > 1)] * saved["serving_only"]
-    return lambda name: name.startswith("state/") and any(part in name for part in parts)
+    return lambda name: name.startswith(("state/", "cost_state/")) and any(part in name for part in parts)
 
 
 def _without_extremes(state: State) -> State:
@@ -154,8 +174,20 @@ def _arrays(snapshot: Snapshot) -> dict[str, Any]:
     tree: dict[str, Any] = {"state": snapshot.state}
     for part, encoder in {"record": snapshot.encoder, "arm": snapshot.arms.encoder}.items():
         fields = enumerate(encoder.fields if encoder else ())
-        tree[part] = {str(i): np.fromiter(f.rows, np.uint64) for i, f in fields if isinstance(f, Vocabulary)}
+        tree[part] = {str(i): np.fromiter(f.digests, np.uint64) for i, f in fields if isinstance(f, Vocabulary)}
+    if costs := snapshot.costs:
+        tree["cost_state"] = costs.state
+        tree["costs"] = {"totals": costs.totals, "factors": costs.factors}
+        tree["costs"] |= {"recent": costs.recent._asdict(), "curve": costs.curve._asdict()}
     return tree
+
+
+def _costs_in(arrays: dict[str, Any], fresh: Any) -> Costs:
+    def read(prefix: str, names: Sequence[str]) -> dict[str, np.ndarray]:
+        return {name: arrays[f"costs/{prefix}{name}"].array for name in names}
+
+    parts = {"recent": Recent(**read("recent/", Recent._fields)), "curve": Curve(**read("curve/", Curve._fields))}
+    return fresh._replace(**read("", ("totals", "factors")), **parts)
 
 
 def _spelled(encoder: Encoder) -> dict[str, Any]:
@@ -180,7 +212,9 @@ def _built(saved: dict[str, Any], arrays: dict[str, np.ndarray], part: str) -> E
             digests = arrays[f"{part}/{index}"].tolist()
             if "salt" not in settings:  # version 1
                 settings["salt"] = secrets.token_hex(16)
-                digests = [salted(digest, settings["salt"]) for digest in digests]
-            settings["rows"] = {digest: row for row, digest in enumerate(digests, 1)}
+                truths = {digest_of(word): digest_of(key_of(digit)) for word, digit in TRUTHS.items()}
+                truths = {old: new for old, new in truths.items() if new not in digests}
+                digests = [salted(truths.get(digest, digest), settings["salt"]) for digest in digests]
+            settings |= {"rows": {digest: row for row, digest in enumerate(digests, 1)}, "size": len(digests)}
         fields.append(_KINDS[spelled["kind"]](**settings))
     return Encoder(tuple(fields), frozenset(saved["missing"]), saved["mark"], saved["intercept"])

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.policy.arms import IDENTITY, Name
-from neuralucb_jax.policy.encoder import column_for
-from neuralucb_jax.policy.fields import Field, Vector, Vocabulary
+from neuralucb_jax.policy.arms import Name
 from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.logs import Roles
+from neuralucb_jax.tables.encoder import IDENTITY, column_for
+from neuralucb_jax.tables.fields import Bag, Field, Vocabulary
+from neuralucb_jax.tables.logs import Feedback, LogOptions, Roles, read_feedback
 from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.times import Time, find_time, time_in
+from neuralucb_jax.tables.times import find_time, time_in
 from neuralucb_jax.tables.words import find, fold, is_named_like_an_id, spelling
 
 
@@ -28,43 +28,59 @@ class Stream:
         self,
         source: Source,
         missing: frozenset[str],
-        as_text: Iterable[str],
+        as_text: Iterable[str | None],
         spared: Mapping[str, frozenset[str]] | None = None,
     ) -> None:
-        self.source, self._missing, self._spared = source, missing, spared
-        self._as_text = [spelling([name], source.names) or name for name in as_text]
+        self.source, self.missing, self._spared = source, missing, spared
+        self._as_text = [spelling([name], source.names) or name for name in as_text if name]
         sample = table_of(source.sample(), [*self._as_text, *filter(is_named_like_an_id, source.names)], missing)
-        self.sample = Columns(sample, source.delimiter, missing, spared=spared)
+        self.sample = Columns(sample, source, missing, spared=spared)
 
-    def parts(self, fields: Sequence[Field], others: Sequence[str] = ()) -> Iterator[Columns]:
+    def parts(self, fields: Sequence[Field], others: Iterable[str | None] = ()) -> Iterator[Columns]:
         """Yields the columns of these fields and some `others`. The fields alone decide how many rows a part has."""
         fields = [field for field in fields if field.name != IDENTITY]
         names = [column_for(field.name, self.source.names) for field in fields]
-        as_text = [name for name, field in zip(names, fields, strict=True) if isinstance(field, Vocabulary)]
-        width = sum(len(field.fill) if isinstance(field, Vector) else 1 for field in fields)
+        as_text = [name for name, field in zip(names, fields, strict=True) if isinstance(field, Vocabulary | Bag)]
+        width = sum(1 if isinstance(field, Vocabulary) else field.width for field in fields)
         size = min(sizes.ROWS_IN_PART, sizes.VALUES_IN_PART // max(width, 1))
-        for batch in self.source.pieces(size, list(dict.fromkeys([*names, *others])) or self.source.names[:1]):
-            table = table_of(batch, [*as_text, *self._as_text], self._missing)
-            yield Columns(table, self.source.delimiter, self._missing, self.sample.mark, self._spared)
+        wanted = list(dict.fromkeys([*names, *filter(None, others)])) or self.source.names[:1]
+        for batch in self.source.pieces(size, wanted):
+            table = table_of(batch, [*as_text, *self._as_text], self.missing)
+            yield Columns(table, self.source, self.missing, self.sample.mark, self._spared)
 
 
 class Log(Stream):
-    """A stream of logged rounds. A known arm may have a name, such as "NA", that is a missing value elsewhere."""
+    """A stream of logged rounds. A known arm may have a name, such as "NA", that is a missing value elsewhere.
+
+    Its time is in the column that `options` names, or else in one of the `dated` ones.
+    """
 
     def __init__(
-        self, source: Source, missing: frozenset[str], as_text: Iterable[str], roles: Roles, arms: Iterable[Name] = ()
+        self,
+        source: Source,
+        missing: frozenset[str],
+        as_text: Iterable[str],
+        options: LogOptions,
+        roles: Roles,
+        dated: Sequence[str],
+        arms: Iterable[Name] = (),
     ) -> None:
         spared = {roles.action: frozenset(fold(str(name)) for name in arms)}
-        super().__init__(source, missing, [roles.action, *as_text], spared)
-        self.roles = roles
-        self.time: Time | None = None
+        super().__init__(source, missing, [roles.action, roles.available, *as_text], spared)
+        name = options.time and find([options.time], source.names, "time")
+        self.time = time_in(self.sample, name) if name else find_time(self.sample, [n for n in dated if n not in roles])
+        self.options, self.roles = options, roles
         self.seen: set[str] = set()  # the keys of the arms in the rows that have been encoded
-
-    def find_time(self, named: str | None, candidates: Sequence[str]) -> None:
-        """Takes the `named` column as the rounds' times, or else looks for them among the `candidates`."""
-        name = named and find([named], self.source.names, "time")
-        self.time = time_in(self.sample, name) if name else find_time(self.sample, candidates)
 
     def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
         """Yields the log in parts, each with the columns of these fields and those of the feedback and the time."""
-        return self.parts(fields, [name for name in (*self.roles, self.time and self.time.name) if name])
+        return self.parts(fields, [*self.roles, self.time and self.time.name])
+
+    def feedback(self, columns: Columns) -> Feedback:
+        """Reads the feedback in a part."""
+        return read_feedback(columns, self.roles, self.options.default_reward)
+
+    def __str__(self) -> str:
+        return "; ".join(
+            [str(self.roles), *([f"times in {self.time.name!r}"] if self.time else []), *self.source.notes]
+        )

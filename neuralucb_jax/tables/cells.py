@@ -12,9 +12,7 @@ import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import Batch, Source, as_arrow, as_numpy, check_size
-from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
-
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}(e[+-]?\d+)?$"  # where a point may also separate thousands
+from neuralucb_jax.tables.words import NO_ENTRY, THOUSANDS, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
 
 class Table(NamedTuple):
@@ -40,6 +38,8 @@ def table_of(batch: Batch, as_text: Collection[str], missing: Collection[str]) -
             numbers = as_numpy(column)
             is_rounded = pa.types.is_integer(column.type) and column.null_count and (np.abs(numbers) >= 2**53).any()
             table.columns[name] = column.cast(pa.string()) if is_rounded else numbers
+        elif pa.types.is_null(column.type):
+            table.columns[name] = column.cast(pa.string())
         elif name not in as_text and pa.types.is_string(column.type) and (read := _plain_numbers(column, missing)):
             table.columns[name] = read[0]
             table.pointed.update([name] * read[1])
@@ -85,7 +85,7 @@ def _plain_numbers(column: pa.ChunkedArray, missing: Collection[str]) -> tuple[n
         return None
     for cells in (probe, column):
         points = as_numpy(pc.match_substring(cells, "."))
-        if points.any() and not as_numpy(pc.match_substring_regex(cells, _THOUSANDS))[points].all():
+        if points.any() and not as_numpy(pc.match_substring_regex(cells, THOUSANDS))[points].all():
             return numbers, True
     return None if points.any() else (numbers, False)
 

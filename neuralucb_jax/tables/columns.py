@@ -1,4 +1,4 @@
-"""Decides what a table's cells mean: numbers, categories, vectors or missing values, which the code calls gaps."""
+"""Decides what a table's cells mean: numbers, categories, lists or missing values, which the code calls gaps."""
 
 import functools
 from collections.abc import Mapping
@@ -10,21 +10,16 @@ import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.cells import Table, Texts, as_vectors, renumbered
-from neuralucb_jax.tables.source import as_arrow
-from neuralucb_jax.tables.words import is_named_like_an_id
+from neuralucb_jax.tables.source import Source, as_arrow, as_numpy, is_list
+from neuralucb_jax.tables.words import DATE, count_words, is_named_like_an_id
 
-Kind = Literal["number", "category", "vector"]
+Kind = Literal["number", "category", "vector", "tags", "records"]
 
 _AMOUNT = r"[+-]?\d[\d., ']*"
 _CURRENCIES = "usd|eur|gbp|jpy|cny|inr|chf|cad|aud|nzd|brl|mxn|krw|sek|nok|dkk|pln|zar|sgd|hkd|us\\$|r\\$|rs\\.?|₹"
 _WITH_SIGN = r"[+-]?(?:[$€£¥] ?[+-]?[\d., ']+|[\d., ']+ ?[%$€£¥])"
 _WITH_UNIT = rf"\([$€£¥]?{_AMOUNT}\)|{_AMOUNT}[\pL°/]{{1,8}}\d?|(?:{_CURRENCIES}) ?{_AMOUNT}"
-_MONTH = r"(\d\d?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
-_MOMENTS = {
-    "dates": r"[ ,./-]+".join([rf"(\d{{4}}|{_MONTH})", _MONTH, r"\d{1,4}([ t]\d.*)?"]),
-    "times of day": r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)?",
-}
-_VERSION = r"\d\d?\.\d\d?\.\d"
+_MOMENTS = {"dates": DATE, "times of day": r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)?"}
 _FEATURE_REMEDY = "Write plain numbers in that column, or leave it out with `drop`. If it is text, use `categorical`."
 _TOO_LARGE = "is too large to compute with", "Rescale the column, or empty the cell."
 
@@ -34,7 +29,7 @@ class Columns:
 
     Args:
         table: the cells.
-        delimiter: of a text file, which hints at its decimal mark.
+        source: where they come from. A text file's delimiter hints at its decimal mark.
         missing: the folded cells that stand for a missing value.
         mark: the decimal mark that other rows of the file showed. It is used for columns that do not show their own.
         spared: for some columns, the folded cells that are values there although they are among `missing`.
@@ -43,13 +38,13 @@ class Columns:
     def __init__(
         self,
         table: Table,
-        delimiter: str,
+        source: Source,
         missing: frozenset[str],
         mark: str | None = None,
         spared: Mapping[str, frozenset[str]] | None = None,
     ) -> None:
         self.table, self.names = table, list(table.columns)
-        self._delimiter, self._missing, self._given_mark, self._spared = delimiter, missing, mark, spared or {}
+        self._source, self._missing, self._given_mark, self._spared = source, missing, mark, spared or {}
         self._texts: dict[str, Texts] = {}
         self._samples: dict[str, Texts] = {}
 
@@ -60,13 +55,21 @@ class Columns:
         """Says what a column looks like."""
         if self._is_plain(name):
             return "number"
-        if pa.types.is_nested(self.table.columns[name].type):
-            return "vector"
+        if pa.types.is_nested(kind := (column := self.table.columns[name]).type):
+            if not is_list(kind) or pa.types.is_nested(kind.value_type):
+                return "records"
+            is_whole = pa.types.is_integer(kind.value_type)
+            if not is_whole and not pa.types.is_floating(kind.value_type):
+                return "tags"
+            return "tags" if is_whole and _is_ragged(as_numpy(pc.list_value_length(column).fill_null(0))) else "vector"
         sample = self._sample(name)
-        is_listed = (sample.match(r"\[[^\]]*\S ?[, ][^\]]*\]") | sample.gaps).all() and not sample.gaps.all()
-        if is_listed and (read := as_vectors(self.table.columns[name], self._missing)):
-            is_even = len(np.unique(read[1][read[1] > 0])) == 1
-            return "vector" if is_even or sample.match(r".*\d\.\d.*").any() else "category"
+        if (sample.match(r"\[.*\]") | sample.gaps).all() and sample.match(
+            r"\[(.*\S ?,.*|[-\d\s.e+]* [-\d\s.e+]*)\]"
+        ).any():
+            if (read := as_vectors(column, self._missing)) is None or not _is_ragged(read[1]):
+                return "vector" if read else "tags"
+            has_fractions = sample.match(r".*\d\.\d.*").any()  # then a wrong length is a mistake, unless they are few
+            return "tags" if not has_fractions else "vector" if len(sample.written) > limits.MANY_VALUES else "category"
         return "number" if _is_numeric(sample) else "category"
 
     def numbers(self, name: str, remedy: str = _FEATURE_REMEDY, largest: float = limits.MAX_NUMBER) -> np.ndarray:
@@ -115,13 +118,14 @@ class Columns:
 
     def gaps(self, name: str) -> np.ndarray:
         """Marks the rows where a column's value is missing."""
-        return np.isnan(self._plain(name)) if self._is_plain(name) else self.texts(name).gaps[self.texts(name).codes]
+        if self._is_plain(name):
+            return np.isnan(self._plain(name))
+        if pa.types.is_nested((column := self.table.columns[name]).type):
+            return as_numpy(column.is_null())
+        return self.texts(name).gaps[self.texts(name).codes]
 
-    def categories(self, name: str, as_text: bool = False) -> tuple[np.ndarray, int]:
-        """Numbers the distinct values in sorted order, and counts them.
-
-        1.1 and 1.10 are one value, unless they are read `as_text`.
-        """
+    def categories(self, name: str) -> tuple[np.ndarray, int]:
+        """Numbers the distinct values in sorted order, and counts them. 1.1 and 1.10 are one value."""
         if self._is_plain(name):
             distinct, codes = np.unique(self._plain(name), return_inverse=True)
             return codes, len(distinct)
@@ -130,47 +134,44 @@ class Columns:
         if _is_numeric(self._sample(name)):
             numbers = max(texts.numbers.values(), key=lambda numbers: np.isfinite(numbers).sum())
             if ((np.abs(numbers) < 2**53) | texts.gaps).all():
-                by_number = np.unique(numbers, return_inverse=True)[1]
-                keys = np.unique(by_number * len(keys) + keys * as_text, return_inverse=True)[1]
+                keys = np.unique(numbers, return_inverse=True)[1]
         codes, used = renumbered(keys[texts.codes])
         return codes, len(used)
+
+    def lists(self, name: str) -> tuple[list[Any], np.ndarray]:
+        """Does as `distinct` does, but also for a column of lists, of which each row is its own."""
+        column = self.table.columns[name]
+        is_listed = not self._is_plain(name) and is_list(column.type)
+        return (column.to_pylist(), np.arange(len(self))) if is_listed else self.distinct(name)
 
     def cell(self, name: str, index: int) -> str:
         """Shows one cell."""
         value = self.table.columns[name][index]
-        return str(value) if self._is_plain(name) else "" if not value.is_valid else str(value.as_py())
+        value = value if self._is_plain(name) else value.as_py()
+        return "" if value is None or value != value else str(value)
 
     def refuse(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
         """Raises for the first `bad` row, if there is one."""
         if bad.any():
             first = int(np.argmax(bad))
             cell = self.cell(name, first)[:60]
-            raise ValueError(f"column {name!r}, row {self.table.rows[first]}: {cell!r} {problem}. {remedy}")
+            raise ValueError(
+                f"column {name!r}, {self._source.place(self.table.rows[first])}: {cell!r} {problem}. {remedy}"
+            )
 
-    def is_empty(self, name: str) -> bool:
-        """Says whether every value is missing."""
-        return bool(self.gaps(name).all() if self._is_plain(name) else self._sample(name).gaps.all())
-
-    def holds_few_lists(self, name: str) -> bool:
-        """Says whether a column of text has so few different lists that they may as well be categories."""
-        is_text = self.kind(name) == "vector" and not pa.types.is_nested(self.table.columns[name].type)
-        return is_text and len(self.texts(name).written) <= limits.MANY_VALUES
-
-    def holds_dates(self, name: str) -> bool:
-        """Says whether every value is a date, however few they are."""
-        if self.kind(name) != "category":
-            return False
+    def holds_free_text(self, name: str) -> bool:
+        """Says whether a column of text has several words in a cell, and many cells that come only once."""
         sample = self._sample(name)
-        return bool(((sample.match(_MOMENTS["dates"]) & ~sample.match(_VERSION)) | sample.gaps).all())
+        counts = np.bincount(sample.codes) * ~sample.gaps
+        if len(counts) <= limits.MANY_VALUES or np.sum(counts == 1) < limits.UNIQUE_SHARE * counts.sum():
+            return False
+        cells = sample.values.take(as_arrow(np.flatnonzero(counts)[: limits.SAMPLE_ROWS])).to_pylist()
+        return bool(np.mean(list(map(count_words, cells))) >= limits.FEWEST_WORDS)
 
     def no_use(self, name: str) -> str | None:
-        """Says why a column would only add noise, if it would."""
-        if (kind := self.kind(name)) == "vector":
-            return None
-        if self.is_empty(name):
-            return "empty"
+        """Says why a column of numbers or of text would only add noise, if it would."""
         is_named = is_named_like_an_id(name)
-        if kind == "number":
+        if self.kind(name) == "number":
             values = self.numbers(name)
             values = values[~gaps] if (gaps := np.isnan(values)).any() else values
             counts_rows = len(values) > limits.MANY_VALUES and values[1] - values[0] == 1
@@ -188,7 +189,7 @@ class Columns:
 
     def take(self, wanted: np.ndarray) -> "Columns":
         """Keeps the rows at these indices."""
-        return Columns(self.table.take(wanted), self._delimiter, self._missing, self._given_mark, self._spared)
+        return Columns(self.table.take(wanted), self._source, self._missing, self._given_mark, self._spared)
 
     @functools.cached_property
     def mark(self) -> str | None:
@@ -219,12 +220,16 @@ class Columns:
         if mark := _evident_mark([texts]) or self.mark:
             return texts.as_numbers(mark)
         # Between semicolons a comma is the decimal mark, and elsewhere a point is. The other one could be either.
-        usual, other = (",", ".") if self._delimiter == ";" else (".", ",")
+        usual, other = (",", ".") if self._source.delimiter == ";" else (".", ",")
         doubtful = (np.abs(texts.numbers["."] - texts.numbers[","]) > 0) & texts.match(f".*[{other}].*")
         problem = f"may have a decimal {'comma' if other == ',' else 'point'} or a thousands separator"
         remedy = f"Save the numbers with {usual!r} for decimals and no separators."
         self.refuse(name, doubtful[texts.codes], problem, remedy)
         return texts.as_numbers(usual)
+
+
+def _is_ragged(lengths: np.ndarray) -> bool:
+    return len(np.unique(lengths[lengths > 0])) != 1
 
 
 def _is_numeric(texts: Texts) -> bool:

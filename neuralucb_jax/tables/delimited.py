@@ -1,4 +1,4 @@
-"""Opens delimited text. chardet detects the encoding, a sample shows the delimiter and header, and Arrow parses."""
+"""Opens delimited text. A sample shows the delimiter and the header, and Arrow parses."""
 
 import collections
 import contextlib
@@ -8,10 +8,9 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,23 +19,14 @@ import pyarrow.csv
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.header import Header, Record, column_names, find_header, is_filled
 from neuralucb_jax.tables.source import Batch, Hints, Source, as_numpy, check_size, joined
+from neuralucb_jax.tables.text import NOT_TEXT, Text, check_length
 from neuralucb_jax.tables.words import counted
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NOT_TEXT = (
-    "it is not text in UTF-8, UTF-16 or Windows-1252, nor another known format. Save it as CSV, Parquet or xlsx."
-)
 
-
-def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bool, keeps_gaps: bool) -> Source:
-    """Detects the encoding, the delimiter and the header. Each call of `opened` returns a new binary stream."""
-    telling, lines, has_quotes = _survey(opened, is_limited)
-    encoding = chardet.detect(telling, include_encodings=_ENCODINGS, max_bytes=limits.BLOCK_BYTES)["encoding"]
-    if encoding is None:
-        raise ValueError(_NOT_TEXT)
-    with _decoded(opened, encoding) as file:
-        head = file.read(limits.HEAD_CHARACTERS) + file.readline(limits.MAX_ROW_CHARACTERS)
-    head_lines = io.StringIO(head, newline="").readlines()
+def open_delimited(text: Text, expected: Sequence[str], keeps_gaps: bool) -> Source:
+    """Detects the delimiter and the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARACTERS))
+    lines, head_lines = _count_lines(text), io.StringIO(text.head, newline="").readlines()
 
     def sample(delimiter: str) -> list[Record]:
         records = _records(head_lines, delimiter, strict=False)
@@ -51,43 +41,26 @@ def open_text(opened: Callable[[], Any], expected: Sequence[str], is_limited: bo
     records = sample(delimiter)
     header = find_header(records, expected)
     names, lengths = column_names(header.cells), [len(cells) for row, cells in records if row > header.row]
-    text = _Text(
-        opened,
-        encoding,
+    body = _Body(
+        text,
         delimiter,
         header,
         skipped=sum(map(len, head_lines[: _lines_through(head_lines, delimiter, header.row)])),
         width=max(collections.Counter(lengths or [0]).most_common(1)[0][0], len(names)),
-        has_quotes=has_quotes,
         keeps_gaps=keeps_gaps,
         notes=[f"skipped the lines above the header in row {header.row}"] * header.has_title,
     )
-    return Source(
-        names, functools.partial(text.batches, names), lines - header.row, len(names), delimiter, text.notes, text.hints
-    )
+    read = functools.partial(body.batches, names)
+    return Source(names, read, lines - header.row, len(names), delimiter, body.notes, body.hints)
 
 
-def _survey(opened: Callable[[], Any], is_limited: bool) -> tuple[bytes, int, bool]:
-    """Returns the first block that is not plain ASCII, the number of lines, and whether any quotation mark occurs."""
-    telling, size, lines, has_quotes = b"", 0, 0, False
-    with opened() as stream:
+def _count_lines(text: Text) -> int:
+    size, lines = 0, 0
+    with text.opened() as stream:
         while block := stream.read(limits.BLOCK_BYTES):
-            check_size((size := size + len(block)) * is_limited)
-            if not telling and (not block.isascii() or b"\0" in block):
-                telling = block.rstrip(b"\x1a")
-            ending = b"\n" if b"\n" in block else b"\r"
-            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(ending)))
-            has_quotes = has_quotes or b'"' in block
-    return telling, lines, has_quotes
-
-
-@contextlib.contextmanager
-def _decoded(opened: Callable[[], Any], encoding: str) -> Iterator[io.TextIOWrapper]:
-    try:
-        with io.TextIOWrapper(opened(), encoding, newline="") as file:
-            yield file
-    except UnicodeError as error:
-        raise ValueError(_NOT_TEXT) from error
+            check_size((size := size + len(block)) * text.is_limited)
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n" if b"\n" in block else "\r")))
+    return lines
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[Record]:
@@ -108,14 +81,12 @@ def _lines_through(lines: list[str], delimiter: str, row: int) -> int:
 
 
 @dataclasses.dataclass
-class _Text:
-    opened: Callable[[], Any]
-    encoding: str
+class _Body:
+    text: Text
     delimiter: str
     header: Header
     skipped: int  # the characters up to the end of the header
     width: int  # the cells in most rows, which may have more trailing empty ones than the header
-    has_quotes: bool
     keeps_gaps: bool
     notes: list[str]
     hints: Hints = dataclasses.field(default_factory=Hints)
@@ -125,7 +96,7 @@ class _Text:
         """Yields the rows under the header, less the blank ones and the header's repeats."""
         repeats = 0
         for batch, text, first_row in self._parsed():
-            if self.has_quotes and any(_has_line_break(column) for column in batch.data.columns):
+            if '"' in text and any(_has_line_break(column) for column in batch.data.columns):
                 self._check_quotes()
             # Arrow does not look for an opening quotation mark after spaces.
             if _has_spaced_quotes(text, self.delimiter):
@@ -148,14 +119,13 @@ class _Text:
     def _parsed(self) -> Iterator[tuple[Batch, str, int]]:
         """Has Arrow parse blocks of whole lines. A block that ends inside a quoted cell waits for the next one."""
         row = self.header.row + 1
-        with _decoded(self.opened, self.encoding) as file:
+        with self.text.decoded() as file:
             file.read(self.skipped)
             sizes = itertools.chain([limits.FIRST_BLOCK_BYTES], itertools.repeat(limits.BLOCK_BYTES))
             while text := file.read(next(sizes)) + file.readline(limits.MAX_ROW_CHARACTERS):
-                if not text.endswith(("\n", "\r")) and file.read(1):
-                    raise ValueError(f"a row is longer than the limit of {limits.MAX_ROW_CHARACTERS:,} characters.")
+                check_length(text, file)
                 if "\0" in text:
-                    raise ValueError(_NOT_TEXT)
+                    raise ValueError(NOT_TEXT)
                 if '"' in text and _ends_in_quotes(text, self.delimiter):
                     text += _rest_of_cell(file)
                 batch, count = self._parse(text.encode(), row)
@@ -167,7 +137,8 @@ class _Text:
         names, odd = list(map(str, range(self.width))), {}
         texts = dict.fromkeys(names, pa.string())
         with contextlib.suppress(pa.ArrowInvalid):  # a regular block is parsed on all cores, straight into numbers
-            types = texts | {str(index): kind for index, kind in self.hints.types.items()}
+            has_hex = pa.int64() in self.hints.types.values() and (b"0x" in data or b"0X" in data)  # Arrow reads it
+            types = texts | {str(index): kind for index, kind in self.hints.types.items() if not has_hex}
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=limits.BLOCK_BYTES // 8),
@@ -212,7 +183,7 @@ class _Text:
     def _check_quotes(self) -> None:
         """Makes sure that cells with line breaks are meant, since a quotation that is never closed swallows rows."""
         if not self.are_quotes_sound:
-            with _decoded(self.opened, self.encoding) as file:
+            with self.text.decoded() as file:
                 collections.deque(_records(file, self.delimiter, strict=True), maxlen=0)
         self.are_quotes_sound = True
 
@@ -233,7 +204,7 @@ def _ends_in_quotes(text: str, delimiter: str) -> bool:
 def _rest_of_cell(file: io.TextIOWrapper) -> str:
     """Reads on to the line that closes a quotation."""
     rest = io.StringIO(newline="")
-    while rest.tell() < limits.BLOCK_BYTES and (line := file.readline(limits.MAX_ROW_CHARACTERS)):
+    while rest.tell() < limits.MAX_ROW_CHARACTERS and (line := file.readline(limits.MAX_ROW_CHARACTERS)):
         rest.write(line)
         if line.count('"') % 2:
             break

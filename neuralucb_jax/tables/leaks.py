@@ -3,12 +3,12 @@
 A policy could copy the logged action or its reward from them, and would be credited with rewards that it cannot earn.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from neuralucb_jax.tables.columns import Columns
+from neuralucb_jax.tables.fields import Bag, Field, Number, Vocabulary
 from neuralucb_jax.tables.words import listed
 
 MOST_ROWS, MOST_ENTRIES = 50_000, 32  # that are tested, of the log and of a vector
@@ -25,29 +25,28 @@ _ANSWERS = "Leave {them} out with `drop` (`--drop`), or name what is known befor
 
 def refuse_leaks(
     columns: Columns,
-    features: Mapping[str, bool],
+    fields: Sequence[Field],
     actions: np.ndarray,
     rewards: np.ndarray,
     propensities: np.ndarray | None,
     keep: Collection[str],
 ) -> None:
-    """Refuses the `features` that depend on the arm beyond its propensity, or that pin the reward down.
-
-    `features` says of each column whether it is a category. Those under `keep` are not tested.
-    """
-    rows = np.random.default_rng(0).permutation(len(actions))[:MOST_ROWS]
+    """Refuses the `fields` that depend on the arm beyond its propensity or pin the reward down, unless under `keep`."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(actions))[:MOST_ROWS])
 
     def tells_the_arm(values: np.ndarray, is_category: bool) -> bool:
-        known = rows[~np.isnan(values[rows])] if propensities is None else rows
+        known = ~np.isnan(values) | (propensities is not None)
         values, arms = values[known], np.unique(actions[known], return_inverse=True)[1]
         if propensities is None:
             return _predicts(values, is_category, arms, None)
         return any(test(values, is_category, arms, propensities[known]) for test in (_predicts, _is_unbalanced))
 
     found: dict[str, list[str]] = {"pins": [], "describes": [], "depends": []}
-    for name, is_category in features.items():
-        entries: Any = () if name in keep else _entries(columns, name, is_category)
-        if any(_pins(values[rows], is_category, actions[rows], rewards[rows]) for values in entries):
+    columns, actions, rewards = columns.take(rows), actions[rows], rewards[rows]
+    propensities = None if propensities is None else propensities[rows]
+    for field in (field for field in fields if field.name not in keep):
+        name, is_category, entries = field.name, isinstance(field, Vocabulary), _entries(columns, field)
+        if any(_pins(values, is_category, actions, rewards) for values in entries):
             found["pins"].append(name)
         elif any(tells_the_arm(values, is_category) for values in entries):
             found["depends" if _varies(entries, actions) else "describes"].append(name)
@@ -65,10 +64,9 @@ def refuse_leaks(
         )
 
 
-def refuse_varying(columns: Columns, features: Mapping[str, bool], actions: np.ndarray, keep: Collection[str]) -> None:
-    """Refuses arms' `features` that vary from call to call, given rows from the oldest to the newest."""
-    tested = (name for name in features if name not in keep)
-    if names := [name for name in tested if _varies(_entries(columns, name, features[name]), actions)]:
+def refuse_varying(columns: Columns, fields: Sequence[Field], actions: np.ndarray, keep: Collection[str]) -> None:
+    """Refuses arms' `fields` that vary from call to call, given rows from the oldest to the newest."""
+    if names := [f.name for f in fields if f.name not in keep and _varies(_entries(columns, f), actions)]:
         problem = "{names} {is} different from call to call, and so no feature of an arm. Its last row would decide. "
         raise ValueError((problem + _ANSWERS).format_map(_words(names)))
 
@@ -78,13 +76,13 @@ def _words(names: list[str]) -> dict[str, str]:
     return {"names": f"the {noun} {listed(names)}", "s": s, "is": verb, "them": them}
 
 
-def _entries(columns: Columns, name: str, is_category: bool) -> np.ndarray:
+def _entries(columns: Columns, field: Field) -> np.ndarray:
     """Returns a column, or some entries of its vectors, with NaN for a gap: [entries, rows]."""
-    if is_category:
-        return np.where(columns.gaps(name), np.nan, columns.categories(name)[0])[None]
-    if columns.kind(name) != "vector":
-        return columns.numbers(name)[None]
-    vectors = columns.vectors(name).T
+    if isinstance(field, Vocabulary):
+        return np.where(columns.gaps(field.name), np.nan, columns.categories(field.name)[0])[None]
+    if isinstance(field, Number):
+        return columns.numbers(field.name)[None]
+    vectors = (field.encode_column(columns, field.name) if isinstance(field, Bag) else columns.vectors(field.name)).T
     return vectors[np.unique(np.linspace(0, len(vectors) - 1, MOST_ENTRIES).astype(int))]
 
 

@@ -1,6 +1,7 @@
 """An open file of any format: its columns' names, and its rows in batches that can be read again and again."""
 
 import dataclasses
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from neuralucb_jax.tables import limits
+
+ROWS_IN_FILE = 2**40  # the rows of the i-th of several files are numbered from i times this
 
 
 class Batch(NamedTuple):
@@ -41,6 +44,13 @@ class Source:
     delimiter: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)  # on what was skipped
     hints: Hints = dataclasses.field(default_factory=Hints)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of a log that its format implies
+    files: list[str] = dataclasses.field(default_factory=list)  # their names, if there are several
+
+    def place(self, row: int) -> str:
+        """Says where a row is."""
+        index, row = divmod(row, ROWS_IN_FILE)
+        return f"row {row}" + (f" of {self.files[index]}" if self.files else "")
 
     def pieces(self, size: int | None = None, names: list[str] | None = None) -> Iterator[Batch]:
         """Yields all the rows of some columns, or of all: `size` at a time, or as the format gives them."""
@@ -84,6 +94,17 @@ def as_arrow(numbers: np.ndarray) -> pa.Array:
     """Wraps a vector of numbers."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def mapped(file: Any) -> pa.Buffer:
+    """Returns what has been written to a file, without reading it into memory. It outlives the file's closing."""
+    file.flush()
+    return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"")
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Recognises Arrow's types of lists."""
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def compacted(column: Any) -> Any:

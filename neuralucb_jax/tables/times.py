@@ -1,23 +1,28 @@
-"""Finds the column that says when each round was played, and reads it."""
+"""Recognises dates in any usual spelling, and finds the column that says when each round was played."""
 
 import contextlib
 import datetime
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from dateutil import parser
 
-from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.words import fold
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.words import DATE, fold, is_named_like_an_id, words_in
 
-_TIME_NAME = re.compile(r".*(time|date|epoch).*|(.*[ _.-])?(ts|at)|created|updated")
-_UNIX_TIME = re.compile(r"1\d{9}(\d{3}){0,3}(\.\d*)?|1\.\d+e\+1[58]")
+if TYPE_CHECKING:
+    from neuralucb_jax.tables.columns import Columns
+
+_VERSION = r"\d\d?\.\d\d?\.\d"
+_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(t?\d{6}z?|\.0)?"
+_UNIX_TIME = r"[12]\d{9}(\d{3}){0,3}(\.\d*)?|[12]\.\d+e\+1[58]"  # in seconds, or any thousandth of them
+_SERIAL = r"[1-5]\d{4}([.,]\d*)?"  # a spreadsheet's days since 1899
+_DAY_WORDS = {"date", "datetime", "timestamp", "day", "at", "ts", "created", "updated"}
+_TIME_NAME = re.compile(r".*(time|date|epoch).*")
 _OTHER_EVENT = re.compile(
     r"birth|born|dob|sign|regist|join|member|account|user|customer|expir|last|first|since|due|end"
 )
-_NO_DAY = datetime.datetime(2000, 1, 1)
 
 
 class Time(NamedTuple):
@@ -27,45 +32,70 @@ class Time(NamedTuple):
     has_day_first: bool
 
 
-def holds_times(columns: Columns, name: str) -> bool:
-    """Recognises dates, and Unix times under a name that suggests them."""
-    first = columns.cell(name, int(np.argmin(columns.gaps(name)))).strip()
-    return columns.holds_dates(name) or bool(_TIME_NAME.fullmatch(fold(name)) and _UNIX_TIME.fullmatch(first))
+def are_dates(name: str, cells: Sequence[Any]) -> bool:
+    """Says whether all these values are dates. Most numbers count only under a name that suggests dates."""
+    is_day = bool(_DAY_WORDS & {*words_in(name)[-1:], *{"date", "timestamp"}.intersection(words_in(name))})
+    patterns = [f"(?!{_VERSION}$){DATE}", *[_COMPACT] * (not is_named_like_an_id(name))]
+    patterns += [_UNIX_TIME] * bool(is_day or _TIME_NAME.fullmatch(fold(name))) + [_SERIAL] * is_day
+    return bool(cells) and all(re.fullmatch("|".join(patterns), fold(str(cell))) for cell in cells)
 
 
-def find_time(sample: Columns, names: Sequence[str]) -> Time | None:
+def holds_times(columns: "Columns", name: str) -> bool:
+    """Says whether a column holds dates, however few they are."""
+    if columns.kind(name) not in ("number", "category"):
+        return False
+    filled = np.flatnonzero(~columns.gaps(name))
+    return are_dates(name, [columns.cell(name, row) for row in filled[:: len(filled) // limits.SAMPLE_ROWS + 1]])
+
+
+def find_time(sample: "Columns", names: Sequence[str]) -> Time | None:
     """Returns the column of dates with the latest ones, unless it is named after another event, such as a birth."""
-    dated = (name for name in names if sample.kind(name) != "vector" and not _OTHER_EVENT.search(fold(name)))
     medians = {}
-    for name in (name for name in dated if holds_times(sample, name)):
+    for name in (name for name in names if not _OTHER_EVENT.search(fold(name)) and holds_times(sample, name)):
         with contextlib.suppress(ValueError):  # they only look like dates
-            time = time_in(sample, name)
-            medians[time] = np.median(read_times(sample.take(np.arange(0, len(sample), len(sample) // 999 + 1)), time))
+            time, some = time_in(sample, name), sample.take(np.arange(0, len(sample), len(sample) // 999 + 1))
+            cells = (cell for cell in some.distinct(name)[0] if cell is not None)
+            read_times(some, time)
+            medians[time] = np.median([seconds_of(cell, time.has_day_first) for cell in cells])
     return max(medians, key=medians.__getitem__, default=None)
 
 
-def time_in(sample: Columns, name: str) -> Time:
-    """Describes a column. Its day comes first if any first number is no month, or if points separate them."""
-    starts = (re.match(r"\s*(\d\d?)([./-])\d", str(cell)) for cell in sample.distinct(name)[0])
-    return Time(name, any(int(start[1]) > 12 or start[2] == "." for start in starts if start))
+def time_in(sample: "Columns", name: str) -> Time:
+    """Describes a column."""
+    return Time(name, sample.kind(name) != "number" and has_day_first(sample.distinct(name)[0]))
 
 
-def read_times(columns: Columns, time: Time) -> np.ndarray:
+def has_day_first(cells: Sequence[Any]) -> bool:
+    """Says whether any first number is no month, or points separate the numbers."""
+    starts = (re.match(r"\s*(\d\d?)([./-])\d", str(cell)) for cell in cells)
+    return any(int(start[1]) > 12 or start[2] == "." for start in starts if start)
+
+
+def read_times(columns: "Columns", time: Time) -> np.ndarray:
     """Returns numbers that rise with the time. A row without one counts as the oldest."""
     if columns.kind(time.name) == "number":
         return np.nan_to_num(columns.numbers(time.name, largest=np.inf), nan=-np.inf)
     cells, codes = columns.distinct(time.name)
-    seconds = np.array([-np.inf if cell is None else _seconds(cell, time.has_day_first) for cell in cells])[codes]
+    seconds = np.array([-np.inf if cell is None else seconds_of(cell, time.has_day_first) for cell in cells])[codes]
     columns.refuse(time.name, np.isnan(seconds), "is not a time", "Mend it, or name another column under `time`.")
     return seconds
 
 
-def _seconds(cell: str, has_day_first: bool) -> float:
+def seconds_of(value: Any, is_day_first: bool) -> float:
+    """Returns a date as a Unix time, or NaN if it is none."""
+    text = str(value).strip().removesuffix(".0")
+    if re.fullmatch(_SERIAL, text):
+        return round((float(text.replace(",", ".")) - 25_569) * 86_400)
+    if re.fullmatch(_UNIX_TIME, text):
+        return float(text) / 1000 ** ((len(str(int(float(text)))) - 10) // 3)
     try:
-        moment = datetime.datetime.fromisoformat(cell)  # a hundred times as fast
+        moment = datetime.datetime.fromisoformat(text)  # a hundred times as fast
     except ValueError:
+        from dateutil import parser
+
         try:
-            moment = parser.parse(cell, default=_NO_DAY, dayfirst=has_day_first)
+            is_day_first = is_day_first and not text[:4].isdigit()
+            moment = parser.parse(text, default=datetime.datetime(2000, 1, 1), dayfirst=is_day_first)
         except (ValueError, OverflowError):
             return np.nan
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()

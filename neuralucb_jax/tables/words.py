@@ -3,7 +3,10 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from neuralucb_jax.tables import limits
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
 LOG_COLUMNS = {
@@ -12,7 +15,8 @@ LOG_COLUMNS = {
     "propensity": ("propensity", "propensity_score", "pscore"),
 }
 NO_ENTRY = "None|null"  # within a list, as Python and JSON write it
-TRUTHS = {"false": "0", "true": "1"}
+TRUTHS = {"false": "0", "true": "1", "no": "0", "yes": "1"}
+THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}(e[+-]?\d+)?$"  # where a point may also separate thousands
 
 # These patterns match folded text, and mean the same to Python and to Arrow.
 _NUMBER = r"[+\-−]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:e[+\-−]?\d+)?"
@@ -20,15 +24,18 @@ WRITTEN_WITH = {
     ".": _NUMBER.format(point=".", group=",") + "|[+-]?inf(?:inity)?",
     ",": _NUMBER.format(point=",", group="."),
 }
+_MONTH = r"(\d\d?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
+DATE = r"[ ,./-]+".join([rf"(\d{{4}}|{_MONTH})", _MONTH, r"\d{1,4}([ t]\d.*)?"])
 # The replacements, in this order, that turn a number with each decimal mark into one that `float` and Arrow parse.
 TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark, other in (".,", ",.")}
 
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
 _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|uuid|index)|id[ _.-].*|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__"
     r"|(user|item|customer|client|account|session|product|movie)(id|[ _.-]no)"
 )
-_QUANTITY_IN_CAPITALS = re.compile(r".*PAID|(.*[ _.-])?BID")  # these end in "ID" only by chance
 # A spreadsheet runs a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
@@ -36,6 +43,16 @@ _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 def fold(text: str) -> str:
     """Normalises text for comparison, so that case, spacing and the encoding of an accent do not matter."""
     return " ".join(unicodedata.normalize("NFKC", text).translate(_INVISIBLE).casefold().split())
+
+
+def split_words(text: str) -> list[str]:
+    """Returns the folded words of a text, with "0" for any number. Without spaces, each character is one."""
+    return re.findall(_WORD, re.sub(r"\d+", "0", fold(text)))
+
+
+def count_words(text: str) -> int:
+    """Counts what stands between spaces, and the characters of scripts that have none."""
+    return len(re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+", text))
 
 
 def counted(count: int, noun: str) -> str:
@@ -66,8 +83,23 @@ def missing_words(missing: str | Iterable[str] | None) -> frozenset[str]:
 
 def is_named_like_an_id(name: str) -> bool:
     """Recognises "id", "user_id", "userId", "row" and the like."""
-    is_joined = name.endswith(("Id", "ID")) and not _QUANTITY_IN_CAPITALS.fullmatch(name)
-    return is_joined or bool(_ID_NAME.fullmatch(fold(name)))
+    return words_in(name)[-1:] == ["id"] or bool(_ID_NAME.fullmatch(fold(name)))
+
+
+def words_in(name: str) -> list[str]:
+    """Splits "created_at", "createdAt" or "Created At" into its words."""
+    return re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name)))
+
+
+def flattened(record: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Gives the fields of nested dicts dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < limits.MAX_DEPTH:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def spelling(names: Sequence[str], present: Iterable[str]) -> str | None:

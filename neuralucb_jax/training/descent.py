@@ -57,7 +57,7 @@ class Descent(NamedTuple):
         loss: Callable[[Any, Array], Array],
         penalty: Any,
         num_steps: Any,
-        averaged_steps: Array,
+        averaged_steps: Any,
     ) -> tuple[Any, DescentState, Array]:
         """Returns θ and the state after `num_steps`, and whether they diverged.
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import json
 import math
 import numbers
 import re
@@ -16,6 +17,8 @@ from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH,
 
 _DECIMAL = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d{1,3}))?", re.ASCII)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:[\d:.]+(z|[+-][\d:]+)?)?|\d\d:\d\d:\d\d(\.\d+)?", re.ASCII)
+_BOOLEANS = {"false": "0", "true": "1"}
+_ENTRY = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,;|]+))""")
 _PATTERNS = {mark: re.compile(pattern) for mark, pattern in WRITTEN_WITH.items()}
 
 
@@ -47,7 +50,7 @@ def key_of(value: str | int | float | None, missing: Collection[str] = ()) -> st
     """Returns a key that equal values share, such as 17, 17.0 and "17", or "DE" and " de". A missing one gets ""."""
     if value is None or (text := fold(str(value))) in missing:
         return ""
-    if not (match := _DECIMAL.fullmatch(text := TRUTHS.get(text, text))):
+    if not (match := _DECIMAL.fullmatch(text := _BOOLEANS.get(text, text))):
         return _moment(text) if _MOMENT.fullmatch(text) else text
     sign, whole, fraction, exponent = match.groups("")
     digits = (whole + fraction).lstrip("0")
@@ -127,3 +130,21 @@ def as_vector(value: Any, missing: Collection[str] = ()) -> np.ndarray | None:
     if (np.abs(vector) > limits.MAX_NUMBER).any():
         raise ValueError("is too large to compute with")
     return vector.astype(np.float32) if vector.size else None
+
+
+def as_entries(value: Any, missing: Collection[str] = ()) -> list[str | int | float] | None:
+    """Reads a list of single values, which may be given as text such as "['a', 'b']" or "a|b"."""
+    if is_absent(value) or (isinstance(value, str) and fold(value) in missing):
+        return None
+    if isinstance(value, str):
+        text = value.strip()
+        inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}", "()") else text
+        value = [_unquoted(*groups) for groups in _ENTRY.findall(inner) if "".join(groups).strip()]
+    elif isinstance(value, dict):
+        raise ValueError("is not a list")
+    entries = map(as_scalar, value if isinstance(value, list | tuple | set) or np.ndim(value) else [value])
+    return [entry for entry in entries if entry is not None]
+
+
+def _unquoted(double: str, single: str, bare: str) -> str:
+    return json.loads(f'"{double}"', strict=False) if "\\" in double else double or single or bare.strip()

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from neuralucb_jax.contexts.nodes import Category
-from neuralucb_jax.policy.fields import Field, Number, Vocabulary
-from neuralucb_jax.policy.values import key_of
-from neuralucb_jax.tables.words import find, listed, spelling
+from neuralucb_jax.tables.fields import Field, Vocabulary
+from neuralucb_jax.tables.words import find, flattened, listed, spelling
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
+
+IDENTITY = "(arm)"  # the categorical field by which two arms with the same features may still differ
 
 
 class Packing(NamedTuple):
@@ -59,11 +60,18 @@ class Encoder:
         width = sum(field.width for field in self._quantities) + len(self._intercept)
         return Packing(width, tuple((field.name, field.capacity) for field in self.vocabularies))
 
+    @property
+    def places(self) -> dict[str, slice]:
+        """Where each field lies in a packed record."""
+        ends = np.cumsum([0, *(field.width for field in self._quantities)]).tolist()
+        places = {field.name: slice(*ends[index : index + 2]) for index, field in enumerate(self._quantities)}
+        return places | {f.name: slice(at, at + 1) for at, f in enumerate(self.vocabularies, self.packing.width)}
+
     def clean(self, record: Any, what: str = "The record") -> dict[str, Any]:
         """Checks a record, and returns its own fields as JSON can hold them."""
         record, cleaned = as_mapping(record, what), {}
         for field in self.fields:
-            value = record[field.name if field.name in record else self._key_for(field.name, record, what)]
+            value = record[field.name] if field.name in record else _value_for(field.name, record, what)
             try:
                 cleaned[field.name] = field.clean(value, self.missing, self.mark)
             except ValueError as error:
@@ -75,12 +83,12 @@ class Encoder:
     def encode(self, cleaned: Mapping[str, Any]) -> np.ndarray:
         """Packs a clean record."""
         numbers = [number for field in self._quantities for number in field.encode(cleaned[field.name])]
-        rows = [field.row_of(key_of(cleaned[field.name], self.missing)) for field in self.vocabularies]
+        rows = [field.row_of(field.key(cleaned[field.name], self.missing)) for field in self.vocabularies]
         return np.array(numbers + self._intercept + rows, np.float32)
 
     def with_record(self, cleaned: Mapping[str, Any]) -> Self:
         """Returns the encoder after it has learned a clean record's categories."""
-        return self._with({f.name: f.with_keys([key_of(cleaned[f.name], self.missing)]) for f in self.vocabularies})
+        return self._with({f.name: f.with_keys([f.key(cleaned[f.name], self.missing)]) for f in self.vocabularies})
 
     def encode_all(
         self, columns: "Columns", learns: Any, given: Mapping[str, tuple[list[Any], np.ndarray]] | None = None
@@ -91,12 +99,8 @@ class Encoder:
         """
         packed, start = np.ones((len(columns), self.packing.width + len(self.vocabularies)), np.float32), 0
         for field in self._quantities:
-            name = column_for(field.name, columns.names)
-            remedy = "Write a plain number there, or empty the cell."
-            values = (
-                columns.numbers(name, remedy) if isinstance(field, Number) else columns.vectors(name, len(field.fill))
-            )
-            packed[:, start : (start := start + field.width)] = field.encode_all(values)
+            numbers = field.encode_column(columns, column_for(field.name, columns.names))
+            packed[:, start : (start := start + field.width)] = numbers
         learned = {}
         for index, vocabulary in enumerate(self.vocabularies, self.packing.width):
             name = vocabulary.name
@@ -117,13 +121,15 @@ class Encoder:
             return self
         return dataclasses.replace(self, fields=tuple(learned.get(field.name, field) for field in self.fields))
 
-    def _key_for(self, name: str, record: Mapping[Any, Any], what: str) -> Any:
-        keys = {str(key): key for key in record}
-        if (found := spelling([name], keys)) is None:
-            raise ValueError(
-                f"{what} has no key {name!r}, only {listed(keys) or 'none'}. Pass None if its value is missing."
-            )
-        return keys[found]
+
+def _value_for(name: str, record: Mapping[Any, Any], what: str) -> Any:
+    """Finds a value under another spelling of its name, or within nested dicts, any of which may be None."""
+    flat = flattened(record)
+    if (found := name if name in flat else spelling([name], flat)) is not None:
+        return flat[found]
+    if not any(value is None and name.startswith(f"{key}.") for key, value in flat.items()):
+        raise ValueError(f"{what} has no key {name!r}, only {listed(flat) or 'none'}. Pass None if it is missing.")
+    return None
 
 
 def column_for(name: str, present: list[str]) -> str:

@@ -1,0 +1,114 @@
+"""What a policy knows of its costs, which are a second outcome.
+
+Arms' costs may differ a thousandfold. So an `Auto` of its own learns each cost over its arm's average, and a factor for
+each arm follows a changed price sooner than that could.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from neuralucb_jax.agents.auto import Auto
+from neuralucb_jax.agents.state import State
+from neuralucb_jax.policy.budget import Curve
+
+RECENT_ROWS, RECENT_VALUES = 2_048, 2**18  # the most rows on which prices are tried, and the most arms over all of them
+MEMORY = 500  # the requests over which a price is followed, and over which what was overspent is saved again
+FACTOR_STDERRS = 1.5  # a smaller departure of the recent costs from the model's is taken for chance
+LEAST_DEBT, MOST_DEBT = -0.2, 0.5  # as shares of the budget for `MEMORY` requests
+
+
+class Recent(NamedTuple):
+    """The newest rounds, from the oldest."""
+
+    records: np.ndarray  # [rows, ...], packed
+    masks: np.ndarray  # [rows, arms]
+    arms: np.ndarray  # the played arm's place, or −1
+    costs: np.ndarray  # NaN where it is not known
+
+
+class Costs(NamedTuple):
+    """It is immutable. What is [arms] is in the order of the policy's arms."""
+
+    agent: Any
+    state: State
+    totals: np.ndarray  # [2, arms], the number and the sum of the costs. Arms with features share one column
+    factors: np.ndarray  # [arms]
+    recent: Recent
+    curve: Curve
+    budget: float | None = None
+    debt: float = 0.0  # what `update` has reported beyond the budget
+    unpriced: int = 0  # the rounds since the curve was drawn
+
+    @classmethod
+    def create(cls, context: Any, width: int, num_arms: int, has_features: bool) -> Self:
+        """Returns what is known before any cost, for contexts like this one and packed records of this width."""
+        agent = Auto(None if has_features else num_arms)
+        recent = Recent(np.zeros((0, width), np.float32), np.zeros((0, num_arms), bool), np.zeros(0, int), np.zeros(0))
+        totals, curve = np.zeros((2, agent.num_arms or 1)), Curve(np.zeros(1), np.zeros(1))
+        return cls(agent, agent.init(jax.random.key(0), context), totals, np.ones(num_arms), recent, curve)
+
+    @property
+    def units(self) -> np.ndarray:
+        """Each arm's average cost. One that has none yet is taken to be as dear as the dearest."""
+        averages = self.totals[1] / np.maximum(self.totals[0], 1)
+        return np.where(self.totals[0] > 0, averages, averages.max())
+
+    @property
+    def allowed(self) -> float:
+        """What a request may cost on average, now."""
+        return np.inf if self.budget is None else self.budget - max(self.debt, 0) / MEMORY
+
+    def counting(self, actions: np.ndarray, costs: np.ndarray) -> Self:
+        """Adds costs to their arms' averages."""
+        sums = [np.bincount(actions, weights, self.totals.shape[1]) for weights in (None, costs)]
+        return self._replace(totals=self.totals + np.array(sums))
+
+    def relative(self, actions: Any, costs: Any) -> Any:
+        """Returns what the model is to learn."""
+        return np.where((units := self.units[actions]) > 0, costs / np.where(units > 0, units, 1), 1)
+
+    def remembering(self, new: Recent) -> Self:
+        """Adds rounds, and forgets the oldest."""
+        most = min(RECENT_ROWS, max(RECENT_VALUES // len(self.factors), 64))
+        recent = Recent(*(np.concatenate(pair)[-most:] for pair in zip(self.recent, new, strict=True)))
+        return self._replace(recent=recent, unpriced=self.unpriced + len(new.arms))
+
+    def owing(self, cost: float) -> Self:
+        """Books a cost against the budget."""
+        if self.budget is None:
+            return self
+        least, most = (share * MEMORY * self.budget for share in (LEAST_DEBT, MOST_DEBT))
+        return self._replace(debt=min(max(self.debt + cost - self.budget, least), most))
+
+    def with_factors(self, predicted: np.ndarray) -> Self:
+        """Compares the recent costs with those that are `predicted` without factors: [rows, arms]."""
+        rows = np.flatnonzero((self.recent.arms >= 0) & ~np.isnan(self.recent.costs))
+        arms, weights = self.recent.arms[rows], np.exp((rows - len(self.recent.arms)) / MEMORY)
+        errors = weights * (self.recent.costs[rows] - predicted[rows, arms])
+        expected, excess, variance = (
+            np.bincount(arms, terms, len(self.factors))
+            for terms in (weights * predicted[rows, arms], errors, errors**2)
+        )
+        trust = np.maximum(1 - FACTOR_STDERRS**2 * variance / np.maximum(excess**2, 1e-300), 0)
+        return self._replace(factors=1 + trust * excess / np.where(expected > 0, expected, np.inf))
+
+    def with_arms(self, before: list[str], after: list[str]) -> Self:
+        """Follows the policy's arms, given their keys. Arms are either dropped or added at the end."""
+        if before == after:
+            return self
+        places = {key: place for place, key in enumerate(after)}
+        moved = np.array([places.get(key, -1) for key in before] + [-1])
+        stays, added = moved[:-1] >= 0, max(len(after) - len(before), 0)
+
+        def resized(x: np.ndarray, fill: Any) -> np.ndarray:
+            return np.concatenate([x[..., stays], np.full((*x.shape[:-1], added), fill, x.dtype)], axis=-1)
+
+        recent = self.recent._replace(masks=resized(self.recent.masks, True), arms=moved[self.recent.arms])
+        new = self._replace(factors=resized(self.factors, 1), recent=recent)
+        if not self.agent.num_arms:
+            return new
+        gone = np.flatnonzero(~stays).tolist()
+        agent, state = self.agent.add_arms(self.state, added) if added else self.agent.drop_arms(self.state, gone)
+        return new._replace(agent=agent, state=state, totals=resized(self.totals, 0))

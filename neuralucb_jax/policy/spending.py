@@ -1,0 +1,91 @@
+"""Teaches a policy its costs, and keeps the prices of its budget up to date."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from neuralucb_jax.offline.warm import learn_rows
+from neuralucb_jax.policy import budget
+from neuralucb_jax.policy.agents import epsilon_of
+from neuralucb_jax.policy.costs import RECENT_ROWS, Costs, Recent
+from neuralucb_jax.policy.scoring import offer_of, unpriced
+from neuralucb_jax.policy.snapshot import Played, Snapshot, learn_one
+from neuralucb_jax.tables.values import as_number
+
+REPRICING = 50  # the most rounds between two curves. The first ones come sooner, as the rounds grow by a tenth
+
+
+def with_budget(snapshot: Snapshot, allowed: Any, is_checked: bool = True) -> Snapshot:
+    """Sets the most that a request may cost on average, or None. If it `is_checked`, the known costs must allow it."""
+    if allowed is None:
+        return snapshot._replace(costs=snapshot.costs and snapshot.costs._replace(budget=None))
+    if epsilon_of(snapshot.agent) is None:
+        raise ValueError(f"A budget needs the rule UCB, but this policy's is {type(snapshot.agent.rule).__name__}.")
+    if snapshot.costs is None:
+        raise ValueError(
+            "A budget needs costs. Learn from a log with `cost` (`--cost`), or start from `Policy(budget=)`."
+        )
+    if (amount := _amount("budget", allowed)) < (least := snapshot.costs.curve.costs[-1]) and is_checked:
+        step = 10 ** (np.floor(np.log10(least)) - 2)
+        raise ValueError(
+            f"Not even the cheapest arm can meet a budget of {amount:g}. With its random choices, this policy needs "
+            f"at least {np.ceil(least / step) * step:.3g}."
+        )
+    return snapshot._replace(costs=snapshot.costs._replace(budget=amount, debt=0.0))
+
+
+def with_logged_costs(snapshot: Snapshot, rounds: Any, order: np.ndarray, newest: np.ndarray) -> Snapshot:
+    """Learns the costs of the rows in `order`, and draws the curve on the `newest`, which end with the latest."""
+    if (costs := snapshot.costs) is None:
+        return snapshot
+    logged = np.full(len(rounds.arms), np.nan) if rounds.costs is None else rounds.costs
+    if len(known := order[~np.isnan(logged[order])]):
+        counted = costs.counting(rounds.arms[known] * bool(costs.agent.num_arms), logged[known])
+
+        def fetch(rows: np.ndarray) -> tuple[Any, ...]:
+            contexts, actions = rounds.feedback(snapshot, rows)
+            return contexts, actions, counted.relative(actions, logged[rows])
+
+        costs = counted._replace(state=learn_rows(costs.agent, costs.state, fetch, known))
+    rows = newest[-RECENT_ROWS:]
+    recent = Recent(rounds.records[rows], rounds.masks(snapshot, rows), rounds.arms[rows], logged[rows])
+    return repriced(snapshot._replace(costs=costs.remembering(recent)._replace(debt=0.0)))
+
+
+def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
+    """Takes note of a round, whose reward the policy has learned. Its cost may be None."""
+    if (costs := snapshot.costs) is None:
+        if cost is not None:
+            raise ValueError("This policy keeps no costs. Build it with `budget`, or from logs with `cost`.")
+        return snapshot
+    if cost is not None:
+        cost = _amount("cost", cost)
+        costs = costs.counting(np.array([played.action]), np.array([cost])).owing(cost)
+        relative = float(costs.relative(played.action, cost))
+        costs = costs._replace(state=learn_one(costs.agent, costs.state, snapshot.packings, played, relative))
+    row = played.record[None], snapshot.arms.masks([played.offered]), np.array([played.place]), np.array([cost], float)
+    snapshot = snapshot._replace(costs=(costs := costs.remembering(Recent(*row))))
+    return repriced(snapshot) if costs.unpriced >= min(REPRICING, len(costs.recent.arms) / 10) else snapshot
+
+
+def repriced(snapshot: Snapshot) -> Snapshot:
+    """Draws the curve anew, if there are recent rounds to draw it on."""
+    costs: Costs | Any = snapshot.costs
+    if costs is None or not len(rows := np.flatnonzero(costs.recent.masks.any(axis=1))):
+        return snapshot
+    scores = unpriced(snapshot, costs.recent.records, costs.recent.masks, offer_of(snapshot.arms))
+    costs = costs.with_factors(scores.cost)
+    scores = budget.Scores(*(x[rows] for x in scores._replace(cost=scores.cost * costs.factors)))
+    return snapshot._replace(
+        costs=costs._replace(curve=budget.curve_of(scores, epsilon_of(snapshot.agent) or 0), unpriced=0)
+    )
+
+
+def _amount(name: str, value: Any) -> float:
+    try:
+        if (number := as_number(value)) is not None and number >= 0:
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be one finite number, and not negative, but it is {reprlib.repr(value)}.")
