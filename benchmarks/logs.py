@@ -2,6 +2,7 @@
 
 import json
 import resource
+import runpy
 import sys
 import tempfile
 import time
@@ -17,6 +18,9 @@ import neuralucb_jax as nj
 from benchmarks import common, coverage
 from benchmarks.speed import environment, result_of, start
 from neuralucb_jax._core.text import table
+from neuralucb_jax.policy.scoring import scores_of
+
+ARMS = 5  # of the long logs
 
 # obp pins old versions of Python and of its dependencies, which its estimators do not need.
 OBP_PACKAGES = [
@@ -112,6 +116,60 @@ def streaming(options, scratch):
     return f"`fit` on {options.rows:,} rows took {found['first']:,.0f} s and {found['peak'] / 1e9:.2f} GB."
 
 
+def long_logs(options, scratch):
+    """Returns the share of the possible gain that each learner misses, from a uniform log of a suite's task."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from vowpalwabbit import Workspace
+
+    def ours(x, arms, rewards, tests):
+        snapshot = nj.Policy.from_logs({"x": x, "action": arms, "reward": rewards}, epsilon=0)._snapshot  # noqa: SLF001
+        return scores_of(snapshot, np.float32(tests), np.ones((len(tests), ARMS), bool)).probability.argmax(axis=1)
+
+    def trees(x, arms, rewards, tests):
+        models = (
+            HistGradientBoostingClassifier(max_iter=500).fit(x[arms == arm], rewards[arms == arm])
+            for arm in range(ARMS)
+        )
+        return np.argmax([model.predict_proba(tests)[:, 1] for model in models], axis=0)
+
+    def wabbit(x, arms, rewards, tests):
+        def lines(rows):
+            return (
+                " ".join(f"{i}:{v:.4g}" for i, v in enumerate(row)) for row in ((rows - x.mean(0)) / x.std(0)).tolist()
+            )
+
+        learner = Workspace(f"--cb {ARMS} --cb_type dm -q ff --quiet")
+        for arm, reward, line in zip(arms, rewards, lines(x), strict=True):
+            learner.learn(f"{arm + 1}:{-reward}:{1 / ARMS} |f {line}")
+        return np.array([learner.predict(f"|f {line}") - 1 for line in lines(tests)])
+
+    draws, rows = runpy.run_path(str(options.suite)), []
+    for task, arguments in {"curved_clicks": (ARMS, 12, 0.02), "thresholds": (ARMS, 12)}.items():
+        x, means, rewards = draws[task](options.seed, (count := 1_000_000) + 20_000, *arguments)
+        arms, means = np.random.default_rng(0).integers(ARMS, size=count), means[count:]
+        for name, learner in {"`from_logs`": ours, "boosted trees": trees, "Vowpal Wabbit": wabbit}.items():
+            began = time.perf_counter()
+            chosen = means[np.arange(len(means)), learner(x[:count], arms, rewards[np.arange(count), arms], x[count:])]
+            missed = (means.max(axis=1) - chosen).mean() / (means.max(axis=1).mean() - means.mean())
+            rows.append([task, name, f"{missed:.1%}", f"{time.perf_counter() - began:.0f}"])
+    return table(["task", "learner", "of the gain missed", "seconds"], rows, labels=2)
+
+
+def rounds(options, scratch):
+    logs, seconds = pa.table(requests(np.random.default_rng(0), 20_000)), []
+    policies, rows = (
+        [nj.Policy.from_logs(logs, drop=drop) for drop in ((), ["user_id"])],
+        logs.slice(0, 200).to_pylist(),
+    )
+    for policy in policies * 4:
+        began = time.perf_counter()
+        for row in rows:
+            policy.update(policy.select(row), row["reward"])
+        seconds.append((time.perf_counter() - began) / len(rows))
+    own, plain = np.min(np.reshape(seconds, (-1, 2)), axis=0)
+    return f"A round with a user's id takes {1e3 * own:.2f} ms, which is {own / plain:.1f} times one without."
+
+
 def selecting(options, scratch):
     logs = pa.table(requests(np.random.default_rng(0), 20_000))
     policy, rows = nj.Policy.from_logs(logs), logs.slice(0, 200).to_pylist()
@@ -133,13 +191,18 @@ def selecting(options, scratch):
 
 
 def main():
-    parts, flags = {part.__name__: part for part in (agreement, reading, selecting, streaming)}, common.parser(__doc__)
+    parts, flags = (
+        {part.__name__: part for part in (agreement, reading, selecting, rounds, streaming, long_logs)},
+        common.parser(__doc__),
+    )
     flags.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     flags.add_argument("--rows", type=int, default=10_000_000, help="of the long log")
+    flags.add_argument("--suite", type=Path, help="for long_logs, a file that defines curved_clicks and thresholds")
+    flags.add_argument("--seed", type=int, default=5, help="of those tasks")
     options = flags.parse_args()
     print(common.machine())
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.parts:
+        for name in (name for name in options.parts if options.suite or name != "long_logs"):
             print(f"\n{parts[name](options, Path(scratch))}", flush=True)
 
 

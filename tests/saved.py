@@ -72,7 +72,9 @@ def nest(lin, neural):
 
 
 def policy_choices(policy):
-    return [policy.select(record)[:2] for record in logs(12, seed=5).to_dict("records")]
+    return [
+        policy.select(record | {"note": ["x", record["country"]]})[:2] for record in logs(12, seed=5).to_dict("records")
+    ]
 
 
 def write_policies(folder):
@@ -84,7 +86,14 @@ def write_policies(folder):
     described = frame.assign(size=frame.action.str.len(), family=frame.action.str[0])
     offered = nj.Policy.from_logs(described, arm_features=["size", "family"], agent=nj.LinUCB, epsilon=0, capacity=8)
     neural = nj.Policy.from_logs(frame, agent=nj.NeuralUCB, epsilon=0, capacity=8)
-    for name, policy in {"default": default, "arm-features": offered, "serving": default, "neural": neural}.items():
+    rich = frame.assign(usd=frame.action.str.len(), loss=1 - frame.reward, note=[["x", c] for c in frame.country]).drop(
+        columns="reward"
+    )
+    priced = nj.Policy.from_logs(
+        rich, reward="loss", minimize=True, cost="usd", budget=4.8, agent=nj.LinUCB, capacity=8, seed=0
+    )
+    policies = {"default": default, "arm-features": offered, "serving": default, "neural": neural, "budget": priced}
+    for name, policy in policies.items():
         if f"{name}.npz.gz" in expected:
             continue
         is_light = name in ("arm-features", "serving")

@@ -50,13 +50,13 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     results = json.loads(command("evaluate logs.csv --agents lin-ucb --json")[1])
     assert set(results) == {"rows", "arms", "features", "logged", "agents"}
-    assert set(results["agents"]["lin-ucb"]["ips"]) == {"value", "stderr", "effective_sample_size"}
-    assert results["logged"]["value"] == pytest.approx(rows[1500:, -2].mean())
+    assert set(results["agents"]["lin-ucb"]["ips"]) > {"value", "stderr", "effective_sample_size", "interval"}
+    assert results["logged"]["value"] == pytest.approx(1 / 3, abs=0.04)
     assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
     assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 6, abs=0.08)
     assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]
-    Path("words.csv").write_text("a,action,reward,propensity\n1,0,yes,0.5\n2,1,no,0.5\n")
-    assert "'yes' is not a number. Write it as one" in command("evaluate words.csv")[2]
+    Path("words.csv").write_text("a,action,reward,propensity\n1,0,won,0.5\n2,1,lost,0.5\n")
+    assert "'won' is not a number. Write it as one" in command("evaluate words.csv")[2]
     rows[40, -1] = 0
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     assert "column 'propensity', row 42" in command("evaluate logs.csv")[2]

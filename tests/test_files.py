@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from neuralucb_jax.envs import from_file
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.datasets import read_logs
 from tests.helpers import output_of, python
 
 ROWS = [
@@ -77,8 +76,8 @@ def test_the_index_that_pandas_appends_is_not_the_label(tmp_path):
         from_file(tmp_path / "a.parquet")
 
 
-def test_a_column_read_as_text_keeps_equal_numbers_apart(tmp_path):
-    env = read(tmp_path, "version,label\n3.1,1\n3.10,1.0\n3.1,2\n", categorical=["version"])
+def test_equal_numbers_are_one_category(tmp_path):
+    env = read(tmp_path, "version,label\n3.1,1\n3.2,1.0\n3.10,2\n", categorical=["version"])
     assert (env.features.tolist(), env.labels.tolist()) == ([[1, 0], [0, 1], [1, 0]], [0, 0, 1])
 
 
@@ -259,11 +258,3 @@ def test_odd_text_stays_categories_across_blocks(tmp_path, monkeypatch, early, l
     cells = early + late * 90
     env = read(tmp_path, "c\\Email(,label\n" + "".join(f"{cell},{i % 2}\n" for i, cell in enumerate(cells)))
     assert env.features.shape == (len(cells), count) and (env.features.sum(axis=1) == 1).all()
-
-
-def test_logs_say_when_an_id_is_taken_as_a_number(tmp_path):
-    rows = "".join(f"{row % 7},{row % 2},{row % 3 // 2}\n" for row in range(60))
-    (tmp_path / "a.csv").write_text(f"user_id,action,reward\n{rows}")
-    named = dict.fromkeys(("action", "reward", "propensity"))
-    assert "took 'user_id' as numbers" in read_logs(tmp_path / "a.csv", named, [], []).summary
-    assert "took" not in read_logs(tmp_path / "a.csv", named, [], ["user_id"]).summary

@@ -178,6 +178,6 @@ def test_a_number_alone_is_not_taken_for_the_name_of_a_new_arm():
 
 
 def test_a_quantity_is_not_taken_for_an_id_by_the_end_of_its_name():
-    example = {"BID": 3, "AMOUNT_PAID": 20, "price_index": 100.0, "JOBID": 4, "item_index": 5, "userId": 6.0}
+    example = {"BID": 3, "AMOUNT_PAID": 20, "price_index": 100.0, "jobID": 4, "item_index": 5, "userId": 6.0}
     cleaned = nj.Policy(NAMES, example, agent=nj.LinUCB, capacity=4).select(dict.fromkeys(example, "7")).record
     assert list(cleaned.values()) == [7, 7, 7, "7", "7", "7"]

@@ -158,7 +158,7 @@ def test_every_saved_policy_opens_and_chooses_as_it_did(path, tmp_path):
 
 
 def test_the_present_version_has_fixtures():
-    assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 4
+    assert len(list((FIXTURES / str(storage.VERSION)).glob("*.npz.gz"))) == 5
 
 
 def test_arms_that_are_equal_only_as_numbers_are_refused_and_numbers_stay_numbers():
@@ -231,8 +231,8 @@ def test_a_category_of_any_type_in_a_frame_is_the_same_in_its_records(kind):
 
 
 def test_a_warning_names_the_columns_that_are_left_out_or_may_hold_propensities():
-    frame = LOGS.rename(columns={"propensity": "prob"}).assign(prob=1 / 3, JOBID=np.arange(600) * 7)
-    with pytest.warns(UserWarning, match="dropped 'JOBID' .*if 'prob' holds the propensities"):
+    frame = LOGS.rename(columns={"propensity": "prob"}).assign(prob=1 / 3, jobID=np.arange(600) * 7)
+    with pytest.warns(UserWarning, match="dropped 'jobID' .*if 'prob' holds the propensities"):
         policy = fitted(frame.assign(AMOUNT_PAID=np.arange(600) * 7, MAX_BID=np.arange(600) * 3))
     assert policy.fields == (*RECORD, "prob", "AMOUNT_PAID", "MAX_BID")
 
