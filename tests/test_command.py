@@ -128,7 +128,8 @@ def test_choose_gives_a_row_for_every_line_of_a_single_column(command):
 def test_choose_gives_a_row_for_an_empty_row_of_a_sheet(command):
     pd.DataFrame({"c": ["DE", None, "FR"], "n": [1, None, 2]}).to_excel("r.xlsx", index=False)
     nj.Policy(["a", "b"], {"c": "DE", "n": 1.0}, agent=nj.LinUCB).save("p.npz")
-    assert len(command("choose p.npz r.xlsx")[1].splitlines()) == 4
+    _, out, error = command("choose p.npz r.xlsx")
+    assert len(out.splitlines()) == 4 and "empty in 1 record, from row 3" in error
     with pytest.raises(ValueError, match="one by one"):
         nj.Policy.load("p.npz").select(pd.read_excel("r.xlsx"))
 

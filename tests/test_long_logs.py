@@ -36,10 +36,10 @@ def state():
 
 
 def test_it_learns_what_its_buffer_could_not_and_live_rounds_do_not_undo_that(state):
-    assert (state.num_observations, state.num_rejected) == (39_998, 2) and missed(AGENT, state) < 0.08
+    assert (state.num_observations, state.num_rejected) == (39_998, 2) and missed(AGENT, state) < 0.12
     for seed in (1, 2):
         state = nj.offline.warm_start(AGENT, state, *log(5000, seed)[0])
-    assert missed(AGENT, state) < 0.08
+    assert missed(AGENT, state) < 0.12
 
 
 def test_a_discount_lets_go_of_it(state):

@@ -21,6 +21,7 @@ from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.policy.spending import with_budget
 from neuralucb_jax.policy.stream import Stream
 from neuralucb_jax.tables.columns import Columns
+from neuralucb_jax.tables.encoder import column_for
 from neuralucb_jax.tables.fields import Bag, Vocabulary
 from neuralucb_jax.tables.formats import Reading, open_table
 from neuralucb_jax.tables.words import counted, escaped, find, spelling
@@ -46,6 +47,7 @@ def choose(
     snapshot = snapshot if budget is None else with_budget(snapshot, budget)
     check_slate(snapshot, top, len(snapshot.arms.names))
     encoder, count = snapshot.encoder, snapshot.num_choices
+    blanks: list[int] = []
     as_text = [field.name for field in encoder.fields if isinstance(field, Vocabulary | Bag)]
     reading = Reading([field.name for field in encoder.fields], keeps_gaps=True, encoding=encoding)
     # The rows wait in a file, so that a bad record leaves stdout empty.
@@ -63,10 +65,16 @@ def choose(
             say(f"The records have no column {usual!r}, so every arm is on offer.")
         for columns in Stream(source, encoder.missing, [*as_text, offers]).parts(encoder.fields, [offers]):
             packed, masks = encoder.encode_all(columns, learns=False)[1], _masks(snapshot, columns, offers, top)
+            gaps = [columns.gaps(column_for(field.name, columns.names)) for field in encoder.fields]
+            blanks += columns.table.rows[2 * np.sum(gaps, axis=0) > len(gaps)].tolist() if gaps else []
             shown = dict(_choices(snapshot, count, packed, masks, top))
             shown |= _explanations(snapshot, packed, masks) if explain else {}
             writer.writerows([list(shown)] * (count == snapshot.num_choices) + list(zip(*shown.values(), strict=True)))
             count += top * len(columns)
+        if blanks:  # such as a row of totals. Leaving it out would shift the later choices against their records
+            say(
+                f"Most fields are empty in {counted(len(blanks), 'record')}, from {source.place(blanks[0])} on. Each has a choice too."
+            )
         rows.seek(0)
         sys.stdout.flush()
         shutil.copyfileobj(rows.buffer, sys.stdout.buffer)  # type: ignore[type-var, misc]

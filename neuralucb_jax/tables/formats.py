@@ -133,7 +133,7 @@ def _from_file(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Sou
 def _from_text(text: Text, reading: Reading) -> Source:
     _refuse(_UNREAD_TEXTS, text.head)
     lines = list(itertools.islice(filter(str.strip, text.head.splitlines()), limits.SAMPLE_ROWS))
-    if re.match(r'\s*\{\s*["}]', text.head):
+    if re.match(r'\s*\{\s*["}]', text.head) or any(line.startswith('{"') for line in lines[1:2]):
         return vowpal.open_json(text) if vowpal.is_json(lines) else json_lines.open_json_lines(text)
     if vowpal.is_text(lines):
         return vowpal.open_text(text)

@@ -12,7 +12,7 @@ import chardet
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import check_size
 
-NOT_TEXT = "it is neither text nor another known format. Save it as CSV, JSON Lines, Parquet or xlsx."
+NOT_TEXT = "it has bytes that no text has, such as NUL, and is no other known format. Save it as CSV, JSON Lines, Parquet or xlsx."
 
 
 class Text(NamedTuple):
