@@ -27,7 +27,7 @@ OPENML = {
     "magic": ("MagicTelescope", 1, None),
     "mushroom": ("mushroom", 1, None),
     "adult": ("adult", 2, None),
-    "covertype": ("covertype", 3, 20_000),
+    "covertype": ("covertype", 3, 20_000),  # this version appears to be normalised
     "mnist": ("mnist_784", 1, 10_000),
     "letter": ("letter", 1, None),
 }

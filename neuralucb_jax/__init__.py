@@ -20,7 +20,7 @@ from neuralucb_jax.simulation.comparison import Comparison
 from neuralucb_jax.simulation.rollout import Predictions, Trace, rollout
 from neuralucb_jax.simulation.simulate import simulate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "NTKUCB",

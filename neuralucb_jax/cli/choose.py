@@ -72,9 +72,8 @@ def choose(
             writer.writerows([list(shown)] * (count == snapshot.num_choices) + list(zip(*shown.values(), strict=True)))
             count += top * len(columns)
         if blanks:  # such as a row of totals. Leaving it out would shift the later choices against their records
-            say(
-                f"Most fields are empty in {counted(len(blanks), 'record')}, from {source.place(blanks[0])} on. Each has a choice too."
-            )
+            count_of = counted(len(blanks), "record")
+            say(f"Most fields are empty in {count_of}, from {source.place(blanks[0])} on. Each has a choice too.")
         rows.seek(0)
         sys.stdout.flush()
         shutil.copyfileobj(rows.buffer, sys.stdout.buffer)  # type: ignore[type-var, misc]

@@ -22,10 +22,9 @@ from neuralucb_jax.tables.delimited import open_delimited
 from neuralucb_jax.tables.several import end_to_end
 from neuralucb_jax.tables.sheets import open_workbook
 from neuralucb_jax.tables.source import Source, check_size, mapped
-from neuralucb_jax.tables.text import Text
+from neuralucb_jax.tables.text import ADVICE, Text
 from neuralucb_jax.tables.typed import open_frame, open_npz, open_parquet
 
-_ADVICE = "Save it as CSV, JSON Lines, Parquet or xlsx."
 _UNREAD_FILES = {
     "an Arrow or Feather file": rb"ARROW1|FEA1",
     "an Avro file": rb"Obj\x01",
@@ -147,14 +146,14 @@ def _from_zip(file: Any, reading: Reading) -> Source:
     if all(member.filename.endswith(".npy") for member in members):
         return open_npz(file)
     if not any(member.filename == "xl/workbook.xml" for member in members):
-        raise ValueError(f"it is a zip archive, but neither xlsx nor npz. {_ADVICE}")
+        raise ValueError(f"it is a zip archive, but neither xlsx nor npz. {ADVICE}")
     return open_workbook(file, reading.expected, reading.keeps_gaps)
 
 
 def _refuse(formats: dict[str, Any], start: Any) -> None:
     for name, pattern in formats.items():
         if re.match(pattern, start):
-            raise ValueError(f"it is {name}, which is not read. {_ADVICE}")
+            raise ValueError(f"it is {name}, which is not read. {ADVICE}")
 
 
 def _copied(opened: Callable[[], Any]) -> tuple[Any, int]:

@@ -12,7 +12,8 @@ import chardet
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import check_size
 
-NOT_TEXT = "it has bytes that no text has, such as NUL, and is no other known format. Save it as CSV, JSON Lines, Parquet or xlsx."
+ADVICE = "Save it as CSV, JSON Lines, Parquet or xlsx."
+NOT_TEXT = f"it has bytes that no text has, such as NUL, and is no other known format. {ADVICE}"
 
 
 class Text(NamedTuple):
