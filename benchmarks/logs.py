@@ -1,5 +1,6 @@
 """Logs: agreement with the Open Bandit Pipeline, reading beside pyarrow, a long log, and a policy's `select`."""
 
+import functools
 import json
 import resource
 import runpy
@@ -132,22 +133,23 @@ def long_logs(options, scratch):
         )
         return np.argmax([model.predict_proba(tests)[:, 1] for model in models], axis=0)
 
-    def wabbit(x, arms, rewards, tests):
+    def wabbit(x, arms, rewards, tests, rate):
         def lines(rows):
-            return (
-                " ".join(f"{i}:{v:.4g}" for i, v in enumerate(row)) for row in ((rows - x.mean(0)) / x.std(0)).tolist()
-            )
+            standard = ((rows - x.mean(axis=0)) / x.std(axis=0)).tolist()
+            return (" ".join(f"{i}:{value:.4g}" for i, value in enumerate(row)) for row in standard)
 
-        learner = Workspace(f"--cb {ARMS} --cb_type dm -q ff --quiet")
+        learner = Workspace(f"--cb {ARMS} --cb_type dm -q ff --learning_rate {rate} --quiet")
         for arm, reward, line in zip(arms, rewards, lines(x), strict=True):
             learner.learn(f"{arm + 1}:{-reward}:{1 / ARMS} |f {line}")
         return np.array([learner.predict(f"|f {line}") - 1 for line in lines(tests)])
 
+    learners = {"ours": ours, "boosted trees": trees}
+    learners |= {f"Vowpal Wabbit, -l {rate}": functools.partial(wabbit, rate=rate) for rate in (0.5, 0.05, 0.005)}
     draws, rows = runpy.run_path(str(options.suite)), []
     for task, arguments in {"curved_clicks": (ARMS, 12, 0.02), "thresholds": (ARMS, 12)}.items():
         x, means, rewards = draws[task](options.seed, (count := 1_000_000) + 20_000, *arguments)
         arms, means = np.random.default_rng(0).integers(ARMS, size=count), means[count:]
-        for name, learner in {"`from_logs`": ours, "boosted trees": trees, "Vowpal Wabbit": wabbit}.items():
+        for name, learner in learners.items():
             began = time.perf_counter()
             chosen = means[np.arange(len(means)), learner(x[:count], arms, rewards[np.arange(count), arms], x[count:])]
             missed = (means.max(axis=1) - chosen).mean() / (means.max(axis=1).mean() - means.mean())

@@ -64,6 +64,13 @@ def test_a_saved_policy_is_judged_against_the_log_or_another_and_gates(command):
         good.evaluate(FIRST)
 
 
+@pytest.mark.slow
+def test_the_rows_of_an_arm_that_the_policy_lacks_still_count_for_the_logging_policy():
+    policy, logs = fitted(FIRST[FIRST.action != "c"]), SECOND.drop(columns="propensity")
+    found = policy.evaluate(logs.assign(reward=logs.reward.where(logs.action != "c", 1)))
+    assert (found["rows"], found["verdict"]) == (3000, "worse") and found["value"] == pytest.approx(0.29, abs=0.04)
+
+
 @pytest.mark.parametrize("rate", [0.01, 0.3])
 def test_the_interval_of_a_difference_covers_the_truth(rate):
     rng, covered = np.random.default_rng(0), []
@@ -95,7 +102,7 @@ def test_the_prices_find_the_best_that_a_linear_programme_can(monkeypatch):
     monkeypatch.setattr(budget, "STDERRS", 0)
     rng = np.random.default_rng(0)
     means, costs = rng.random((100, 3)) + np.array([0, 0.3, 0.6]), rng.random((100, 3)) * [1, 10, 100]
-    scores = budget.Scores(means, 0, None, means, means > -1, means < -1, costs)
+    scores = budget.Scores(means, 0, None, means, means, means > -1, means < -1, costs)
     for allowed in (3, 10, 25):
         chances = budget.within(scores, budget.curve_of(scores, 0.06), allowed, 0.06)
         best = linprog(
@@ -133,6 +140,14 @@ def test_a_budget_is_kept_changed_and_follows_a_doubled_price(command):
     assert policy.fields == ("age",) and 0.0018 < spent(policy) < 0.0021
     assert policy.explain({"age": 60})["a"]["cost"] == pytest.approx(0.015, rel=0.05)
     assert 0.0009 < spent(nj.Policy.load("s.npz", budget=0.001)) < 0.00105
+    assert 0.0018 < spent(nj.Policy.load("p.npz", epsilon=0.3)) < 0.0021
+    with pytest.raises(ValueError, match="Change the whole policy"):
+        nj.Policy.load("s.npz").drop_arms(["c"])
+    with pytest.raises(ValueError, match="Not even the cheapest"):
+        policy.drop_arms(["b", "c"])
+    priced(SECOND).eval("usd = 3 * usd").to_csv("dear.csv", index=False)
+    status, out, _ = command("evaluate dear.csv --policy p.npz --gate not-worse")
+    assert status == 1 and "and exceeds it" in out
     rng, costs = np.random.default_rng(0), []
     for age in rng.uniform(18, 62, 2000):
         choice = policy.select({"age": age})
@@ -153,13 +168,16 @@ def test_a_budget_is_kept_changed_and_follows_a_doubled_price(command):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: nj.Policy(["a"], agent=nj.LinUCB, budget=1).update(nj.Choice("a", 1, {}), 1), "knows no cost"),
+        (lambda: fitted().evaluate(SECOND, against=fitted(minimize=True)), "cannot be compared"),
         (lambda: fitted(budget=1), "A budget needs costs"),
         (lambda: fitted().update(nj.Choice("a", 1, {"age": 1}), 1, cost=1), "keeps no costs"),
         (lambda: fitted(priced(FIRST).eval("usd = -usd"), cost="usd"), "is negative"),
         (lambda: nj.Policy(["a", "b"], agent=nj.LinTS, budget=1), "needs the rule UCB"),
         (lambda: nj.Policy(["a", "b"], agent=nj.LinUCB, budget=1).select_top(None, 2), "slate"),
+        (lambda: nj.Policy({"a": {"x": 1}}, agent=nj.LinUCB, budget=1).select(None, {"b": {"x": 2}}), "add_arms first"),
     ],
 )
-def test_a_budget_that_could_not_be_kept_is_refused(call, message):
+def test_what_could_not_be_kept_or_compared_is_refused(call, message):
     with pytest.raises(ValueError, match=message), warnings.catch_warnings(action="ignore"):
         call()

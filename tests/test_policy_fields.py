@@ -80,3 +80,13 @@ def test_a_vocabulary_grows_in_place_and_an_older_one_stays_as_it_was():
     second, other = first.with_keys(["b", "c"]), first.with_keys(["c"])
     assert second.rows is first.rows
     assert [[each.row_of(key) for key in "abc"] for each in (first, second, other)] == [[1, 2, 2], [1, 2, 3], [1, 3, 2]]
+
+
+def test_json_lines_may_lack_an_optional_key_altogether(tmp_path):
+    policy = nj.Policy(["a", "b"], {"age": 3.0, "coupon": "x", "seen": ["y"]}, agent=nj.LinUCB)
+    (tmp_path / "day").write_text('{"age": 4, "action": "a", "reward": 1}')
+    with pytest.warns(UserWarning, match="no record has 'coupon', 'seen'"):
+        policy.learn(tmp_path / "day")
+    twin = nj.Policy(["a", "b"], {"age": 3.0, "coupon": "x", "seen": ["y"]}, agent=nj.LinUCB)
+    twin.update(nj.Choice("a", 1, {"age": 4, "coupon": None, "seen": None}), 1)
+    assert_close(policy.state.params, twin.state.params)

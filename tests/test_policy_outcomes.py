@@ -118,7 +118,9 @@ def test_the_arms_on_offer_restrict_evaluation_and_choices(command):
     assert policy.evaluate(expiring(2, list))["value"] == pytest.approx(0.2 * 0.9 + 0.8 * 0.4, abs=0.02)
     Path("requests.csv").write_text('id,ads\n1,b|c\n2,"[""best ad"", ""c""]"\n3,b\n4,b c\n')
     assert command("choose p.npz requests.csv")[1] == "arm,propensity\nc,1.0\nbest ad,1.0\nb,1.0\nc,1.0\n"
-    assert [policy.select(record).arm for record in ({"ads": ["b", "c"]}, {})] == ["c", "best ad"]
+    assert [policy.select(record).arm for record in ({"Ads": ["b", "c", "new"]}, {})] == ["c", "best ad"]
+    (later := nj.Policy(policy.arms, agent=nj.LinUCB)).learn(expiring(0), available="ads")
+    assert later.select({"ads": "b"}).arm == "b"
     with pytest.raises(ValueError, match="'b' lacks the arm that was played"):
         policy.learn(expiring(3).assign(ads="b"))
 

@@ -54,6 +54,7 @@ def test_a_log_is_learned_twice_only_if_that_is_asked_for(command):
     for name in ("monday.csv", "copy.parquet", "grown.csv"):
         status, _, error = command(f"fit {name} --resume p.npz")
         assert status == 2 and "already learned" in error and "--again" in error
+    assert "already learned" in command("fit monday.csv --resume p.npz --drop-arm a")[2]
     assert num_learned() == 60 and command("fit monday.csv --resume p.npz --again")[0] == 0 and num_learned() == 120
 
 
@@ -139,3 +140,11 @@ def test_piped_input_has_no_copy_with_a_name(pack, tmp_path, monkeypatch):
 
     threading.Thread(target=feed).start()
     assert nj.Policy.from_logs(pipe, agent=nj.LinUCB).state.num_observations == 30_000 and seen == []
+
+
+def test_each_file_of_a_folder_is_recognised_later(tmp_path):
+    policy = nj.Policy.from_logs(tmp_path / "*sday.csv", agent=nj.LinUCB)
+    with pytest.raises(ValueError, match="already learned it"):
+        policy.evaluate(tmp_path / "wednesday.csv")
+    with pytest.raises(ValueError, match=r"already learned tuesday\.csv"):
+        policy.learn(tmp_path)

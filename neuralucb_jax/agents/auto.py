@@ -133,7 +133,8 @@ class Auto(TrainedAgent, kw_only=True):
     def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
         inner = self._network._with_arms(_inner(state), _inner(like), change)
         if like._own.ridge.shape != state._own.ridge.shape:  # the regression takes another number of columns now
-            own = state._own.replace(ridge=like._own.ridge)
+            share = jnp.where(inner._own.replay.stored > 0, state._own.levels[2], 1)  # without rows it predicts nothing
+            own = state._own.replace(ridge=like._own.ridge, levels=state._own.levels.at[2].set(share))
             return self._with_regression(_outer(inner, like.params[0], like.covariance[0], own))
         z = state.covariance[0].with_arms(change, like.covariance[0])
         return _outer(inner, change.resized(state.params[0], like.params[0]), z, state._own)

@@ -203,9 +203,7 @@ class Agent(Settings):
     @compiled
     def observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
-        self, contexts = self._prepare(state, context, batched=False, learns=True)
-        actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
-        return rounds.observe(self, state, contexts, actions[0], rewards[0], jnp.bool(True))
+        return self._observe(state, context, action, reward)
 
     @compiled
     def observe_batch(
@@ -345,6 +343,11 @@ class Agent(Settings):
         self, contexts = self._prepare(state, context, batched=False)
         mask = inputs.as_mask("mask", mask, (self._layout.num_arms(contexts),))
         return self, rounds.estimates(state, rounds.predict(self, state, contexts), mask)
+
+    def _observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
+        self, contexts = self._prepare(state, context, batched=False, learns=True)
+        actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
+        return rounds.observe(self, state, contexts, actions[0], rewards[0], jnp.bool(True))
 
     def _train_if_due(self, before: State, state: State, most: int) -> State:
         if not (every := self._train_every):

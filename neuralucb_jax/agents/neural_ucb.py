@@ -4,7 +4,9 @@
     `_learn`     Z ← Z + g gᵀ, by a Sherman–Morrison step whose gain also moves the last layer
     `_descend`   θ ← a few gradient steps on Σ loss(f, r) + c‖θ − anchor‖²/2, every `train_every` rewards
 
-As the rows grow, `refit` computes the scales, the penalty c and Z anew from the replay buffer.
+A reward takes this way: `Agent.update`, `rounds.observe`, `_learn`, and then `_train` if that is due. Until `_descend`
+folds it into θ, what the gain has moved waits in `correction`. As the rows grow, `refit` computes the scales,
+the penalty c and Z anew from the replay buffer.
 """
 
 from typing import Any
@@ -121,7 +123,7 @@ class NeuralUCB(NetworkAgent):
         if own.ids is not None:
             uncertainty += ids.width(self, state, contexts, heads, mean)
         width = self.exploration * scale.unit * self.bonus.width(own.bonus, g, state.gamma / scale.unit * uncertainty)
-        return Prediction(jnp.maximum(mean, scale.floor), width, uncertainty, g, mean)
+        return Prediction(jnp.maximum(mean, scale.floor), width, uncertainty, g, parts=mean)  # it learns unfloored
 
     def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
         own, z, scale, mean = state._own, state.covariance, state._own.scales.rewards, played.parts[0, 0]
@@ -148,6 +150,7 @@ class NeuralUCB(NetworkAgent):
         return tree_where(valid, self._with_gamma(state), state) if self.radius else state
 
     def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
+        """Counts a pick of a batch or a slate, which has no reward yet."""
         z = state.covariance.add_if(self._weighted(played), valid)
         counts = state._own.ids and state._own.ids.add(row, valid)
         return state.replace(covariance=z, _own=state._own.replace(ids=counts))

@@ -31,9 +31,7 @@ def has_own_methods(agent: Any) -> bool:
 
 def observed(agent: Any, state: State, context: Any, action: Array, reward: Array) -> tuple[State, Any]:
     """Does `observe` within the caller's trace, where an unchanged array stays itself. Says if a training is due."""
-    agent, contexts = agent._prepare(state, context, batched=False, learns=True)
-    actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
-    new = rounds.observe(agent, state, contexts, actions[0], rewards[0], jnp.bool(True))
+    new = agent._observe(state, context, action, reward)
     return new, bool(agent._train_every) and agent._clock(new) % agent._train_every == 0
 
 

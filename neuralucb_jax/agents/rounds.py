@@ -61,7 +61,7 @@ def observe(
     row, is_sound = _played(agent, contexts, action, reward)
     faded = agent._fade(state, (valid & is_sound).astype(jnp.int32))
     played = _of_arm(known, row.arms[0]) if known is not None and faded is state else None
-    return _learn(agent, faded, row, valid, is_sound, 0, played)
+    return _record(agent, faded, row, valid, is_sound, 0, played)
 
 
 def observe_batch(agent: Any, state: State, contexts: Any, actions: Array, rewards: Array, valid: Array) -> State:
@@ -69,7 +69,7 @@ def observe_batch(agent: Any, state: State, contexts: Any, actions: Array, rewar
     rows, are_sound = each_played(agent, contexts, actions, rewards)
     counts = jnp.cumsum(valid & are_sound, dtype=jnp.int32)
     each = rows, valid, are_sound, counts[-1] - counts
-    return scan(lambda state, row: (_learn(agent, state, *row), None), agent._fade(state, counts[-1]), each)[0]
+    return scan(lambda state, row: (_record(agent, state, *row), None), agent._fade(state, counts[-1]), each)[0]
 
 
 def each_played(agent: Any, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
@@ -90,7 +90,7 @@ def _played(agent: Any, contexts: Any, action: Array, reward: Array) -> tuple[Ro
     return row, in_range & are_sound(row.contexts, 1)[0] & agent._accepts(reward)
 
 
-def _learn(
+def _record(
     agent: Any, state: State, row: Rows, valid: Array, is_sound: Array, later: Any, played: Prediction | None = None
 ) -> State:
     if played is None:

@@ -19,7 +19,7 @@ from neuralucb_jax.policy.choosing import check_slate, choose_all, figures_of
 from neuralucb_jax.policy.scoring import scores_of
 from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.policy.spending import with_budget
-from neuralucb_jax.policy.stream import Stream
+from neuralucb_jax.policy.stream import Stream, with_fields
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.encoder import column_for
 from neuralucb_jax.tables.fields import Bag, Vocabulary
@@ -52,14 +52,12 @@ def choose(
     reading = Reading([field.name for field in encoder.fields], keeps_gaps=True, encoding=encoding)
     # The rows wait in a file, so that a bad record leaves stdout empty.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as rows, open_table(records, reading) as source:
-        writer, usual = (
-            csv.writer(rows, lineterminator="\n"),
-            source.options.get("available") or snapshot.roles.get("available"),
-        )
+        source, writer = with_fields(source, encoder.fields), csv.writer(rows, lineterminator="\n")
+        usual = available or source.options.get("available") or snapshot.roles.get("available")
         offers = (
             find([available], source.names, "option `available`")
             if available
-            else usual and spelling([usual], source.names)
+            else spelling([usual or ""], source.names)
         )
         if usual and not offers:
             say(f"The records have no column {usual!r}, so every arm is on offer.")
@@ -71,6 +69,8 @@ def choose(
             shown |= _explanations(snapshot, packed, masks) if explain else {}
             writer.writerows([list(shown)] * (count == snapshot.num_choices) + list(zip(*shown.values(), strict=True)))
             count += top * len(columns)
+        if source.notes:
+            say(f"In the records: {'; '.join(source.notes)}.")
         if blanks:  # such as a row of totals. Leaving it out would shift the later choices against their records
             count_of = counted(len(blanks), "record")
             say(f"Most fields are empty in {count_of}, from {source.place(blanks[0])} on. Each has a choice too.")

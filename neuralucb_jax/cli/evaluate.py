@@ -39,7 +39,9 @@ def evaluate(
     logs: flags.Logs,
     policy: Annotated[Path | None, typer.Option(help="A saved policy to judge. It is not changed.")] = None,
     against: Annotated[Path | None, typer.Option(help="Another one. By default the logging policy.")] = None,
-    gate: Annotated[Gate | None, typer.Option(help="Exit with the status 1 unless the policy is this.")] = None,
+    gate: Annotated[
+        Gate | None, typer.Option(help="Exit with the status 1 unless the policy is this, and within any budget.")
+    ] = None,
     budget: flags.Budget = None,
     html: flags.Html = None,
     agents: Annotated[str | None, typer.Option(help=f"Without --policy, the agents to compare. {flags.AGENTS}")] = None,
@@ -93,7 +95,8 @@ def evaluate(
     print(json.dumps(results, indent=2) if as_json else summaries.as_text(summary))
     if html:
         page.write(html, f"{policy.name if policy else 'Agents'} on {Path(logs).name}", summary)
-    if gate and results["verdict"] not in ("better", "unknown" if gate is Gate.NOT_WORSE else None):
+    passing = ("better", "unknown") if gate is Gate.NOT_WORSE else ("better",)
+    if gate and (results["verdict"] not in passing or results.get("over_budget")):
         raise typer.Exit(1)
 
 

@@ -120,6 +120,7 @@ def _curve(found: dict[str, Any], results: dict[str, Any]) -> Summary:
     ]
     limit = "no budget. Set one with --budget" if results["budget"] is None else f"a budget of {results['budget']:g}"
     header = ["budget", "mean cost", f"mean {_outcome(results)}", "95% interval"]
+    limit += ", and exceeds it on these rows" * found["over_budget"]
     return [f"The policy has {limit}. Other budgets would give this.", Table(header, rows, "curve", found["curve"])]
 
 

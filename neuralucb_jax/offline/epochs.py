@@ -38,6 +38,17 @@ def is_long(agent: Any, state: State, num_rows: int) -> bool:
     )
 
 
+def split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Holds out the last rows. A row that is repeated goes wholly with its first copy."""
+    count, firsts = (
+        min(int(tuning.EPOCH_HELD_SHARE * len(rows)), tuning.EPOCH_MOST_HELD),
+        np.zeros(rows.max() + 1, np.int32),
+    )
+    firsts[rows[::-1]] = np.arange(len(rows), dtype=np.int32)[::-1]
+    is_held = (places := firsts[rows]) >= max(np.partition(places, -count)[-count], 1)
+    return rows[~is_held], rows[is_held]
+
+
 def train(
     agent: Any,
     before: State,

@@ -86,8 +86,7 @@ class Scored(NamedTuple):
 class Evaluation:
     """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods.
 
-    Rows that are not `playable` logged an arm that the agent no longer has. For a fixed agent their weight is 0,
-    and `counts` may say how many rounds each row stands for.
+    `counts` may say how many rounds each row stands for.
     """
 
     def __init__(
@@ -100,14 +99,13 @@ class Evaluation:
         propensities: ArrayLike | None,
         mask: ArrayLike | None = None,
         key: Array | None = None,
-        playable: np.ndarray | bool = True,
         counts: np.ndarray | None = None,
     ) -> None:
         columns = {"contexts": contexts, "actions": actions, "rewards": rewards}
         columns |= {name: x for name, x in {"propensities": propensities, "mask": mask}.items() if x is not None}
         columns = dict(zip(columns, as_columns(**columns), strict=True))
         self._agent, self._state, self._contexts = agent, state, columns["contexts"]
-        self._key, self._playable = jax.random.key(0) if key is None else key, playable
+        self._key = jax.random.key(0) if key is None else key
         first = jax.tree.map(lambda x: x[0], next(chunks(self._contexts))[0])
         known = agent if isinstance(agent, Scored) else jax.eval_shape(agent.select, self._key, state, first)
         num_arms, count = known.mean.shape[-1], len(columns["actions"])
@@ -130,7 +128,7 @@ class Evaluation:
     def rounds(self, method: str) -> Rounds:
         """Returns what one of the estimators needs."""
         chosen, predicted, expected = self._fitted[:3] if self._logged is None or method == "direct" else self._own
-        return Rounds(self._playable * chosen / self.propensities, self._rewards, predicted, expected, self._sizes)
+        return Rounds(chosen / self.propensities, self._rewards, predicted, expected, self._sizes)
 
     def estimate(self, method: str) -> Estimate:
         """Applies one of `METHODS`."""

@@ -29,8 +29,7 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
 
     A network trains after each piece. Unless it has a discount or is a published baseline, the rows are shuffled, so
     that late ones count no more than early. If they are far more than its buffer holds, it then trains on them by
-    epochs, and keeps the result as a prior for all that it learns later.
-    A Z over all of θ is then built at the trained θ, in a second pass.
+    epochs, and keeps the result as a prior. `NeuralUCB` builds a Z over all of θ at the trained θ, in a second pass.
     Bad rows are counted in `num_rejected`. A subclass that overrides `observe`, `update` or `update_batch` gets the
     rows once, through its own version.
 
@@ -72,7 +71,7 @@ def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progres
     rows = np.random.default_rng(0).permutation(rows) if is_mixed else rows
     share = min(tuning.WARM_START_ROUNDS / len(rows), 1.0)
     if epochs.is_long(agent, state, len(rows)):
-        early, late = np.split(rows, [-min(int(tuning.EPOCH_HELD_SHARE * len(rows)), tuning.EPOCH_MOST_HELD)])
+        early, late = epochs.split(rows)
         seen = over(early, rehearse_and_count, state, share)
         trained = epochs.train(agent, state, seen, fetch, early, np.concatenate(ticks), late, progress)
         trained = over(late, _rehearse, trained, share)

@@ -26,9 +26,10 @@ class Appraisal:
     def __init__(self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy") -> None:
         self._snapshot, self._rounds, self._rows, self._subject = snapshot, rounds, rows, subject
         self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot, rows))
+        self._rewards = rounds.rewards[rows]
         self._sizes = None if rounds.weights is None else rounds.weights[rows]
         logged = None if rounds.propensities is None else rounds.propensities[rows]
-        self.evaluation = self._evaluation(self.scores.probability, self.scores.mean, rounds.rewards, logged)
+        self.evaluation = self._evaluation(self.scores.probability, self.scores.mean, self._rewards, logged)
         self.warnings: list[str] = []
 
     @functools.cached_property
@@ -42,17 +43,15 @@ class Appraisal:
 
     def logged(self, outcomes: np.ndarray | None = None) -> dict[str, Any]:
         """Returns the logging policy's mean reward, or its mean of other outcomes."""
-        outcomes = (self._rounds.rewards if outcomes is None else outcomes)[self._rows]
-        known = ~np.isnan(outcomes)
-        mean = mean_of(outcomes[known], None if self._sizes is None else self._sizes[known])
-        return figures(Estimate(*mean, int(known.sum())))
+        mean = mean_of(self._rewards if outcomes is None else outcomes, self._sizes)
+        return figures(Estimate(*mean, len(self._rows)))
 
     def best_arm(self, ranks: np.ndarray) -> dict[str, Any]:
         """Returns the value of always playing the highest of `ranks` [arms] that is on offer."""
         best = np.argmax(np.where(self.scores.offered, ranks, -np.inf), axis=1)
         chances = self.scores.offered & (np.arange(len(ranks)) == best[:, None])
         logged = None if self._rounds.propensities is None else self.evaluation.propensities
-        evaluation = self._evaluation(chances, self.scores.mean, self._rounds.rewards, logged)
+        evaluation = self._evaluation(chances, self.scores.mean, self._rewards, logged)
         return self._figures("the best single arm", evaluation, self._method_for("the best single arm", evaluation))
 
     def difference(self, other: "Appraisal | None") -> dict[str, Any]:
@@ -81,31 +80,39 @@ class Appraisal:
 
         def point(budget: float) -> dict[str, Any]:
             scores = under(self._snapshot, self.scores, budget)
-            evaluation = self._evaluation(
-                scores.probability, scores.mean, self._rounds.rewards, self.evaluation.propensities
-            )
-            return {"budget": budget, "reward": self._quietly(evaluation), "cost": self._cost(scores)}
+            evaluation = self._evaluation(scores.probability, scores.mean, self._rewards, self.evaluation.propensities)
+            return {"budget": budget, "reward": self._quietly(evaluation), "cost": self.cost(scores)}
 
         least, most = costs.curve.costs[[-1, 0]]
         budgets = np.unique((np.geomspace if least > 0 else np.linspace)(least, most, NUM_BUDGETS)).tolist()
-        logged = None if self._rounds.costs is None else self.logged(self._rounds.costs)
-        return {"cost": self._cost(self.scores), "logged_cost": logged, "curve": list(map(point, budgets))}
+        cost, logged = self.cost(), None if self._rounds.costs is None else self.logged(self._spent())
+        is_over = costs.budget is not None and ((cost or {})["interval"][0] or 0) > costs.budget
+        return {"cost": cost, "logged_cost": logged, "over_budget": is_over, "curve": list(map(point, budgets))}
 
-    def _cost(self, scores: Scores) -> dict[str, Any]:
-        """Where a cost was not logged, the policy's own prediction stands in."""
-        outcomes = np.full(len(self._rounds.arms), np.nan) if self._rounds.costs is None else self._rounds.costs.copy()
-        predicted = scores.cost[np.arange(len(self._rows)), self._rounds.arms[self._rows]]
-        outcomes[self._rows] = np.where(np.isnan(outcomes[self._rows]), predicted, outcomes[self._rows])
-        return self._quietly(self._evaluation(scores.probability, scores.cost, outcomes, self.evaluation.propensities))
+    def cost(self, scores: Scores | None = None) -> dict[str, Any] | None:
+        """Returns the mean cost, if the policy keeps costs."""
+        if (scores := scores or self.scores).cost is None:
+            return None
+        return self._quietly(
+            self._evaluation(scores.probability, scores.cost, self._spent(), self.evaluation.propensities)
+        )
+
+    def _spent(self) -> np.ndarray:
+        """Returns each row's cost. Where none was logged, the policy's own prediction stands in."""
+        predicted = self.scores.cost[np.arange(len(self._rows)), self._rounds.arms[self._rows]]
+        logged = predicted if self._rounds.costs is None else self._rounds.costs[self._rows]
+        return np.where(np.isnan(logged), predicted, logged)
 
     def _evaluation(
         self, chances: np.ndarray, means: np.ndarray, outcomes: np.ndarray, propensities: Any
     ) -> Evaluation:
-        rows, arms = self._rows, self._rounds.arms[self._rows]
-        contexts = self._snapshot.packings.record.context(self._rounds.records[rows])
-        columns = contexts, arms.clip(0), outcomes[rows], propensities, self.scores.offered
-        key = jax.random.key(self._snapshot.seed)
-        return Evaluation(Scored(chances.astype(np.float32), means), None, *columns, key, arms >= 0, self._sizes)
+        """The logged arms that the policy lacks count as one more arm, which it never plays."""
+        arms, more = self._rounds.arms[self._rows], ((0, 0), (0, int((self._rounds.arms[self._rows] < 0).any())))
+        contexts = self._snapshot.packings.record.context(self._rounds.records[self._rows])
+        scored = Scored(np.pad(chances.astype(np.float32), more), np.pad(means, more, "mean"))
+        masks = np.pad(self.scores.offered, more, constant_values=True)
+        columns = contexts, np.where(arms < 0, chances.shape[1], arms), outcomes, propensities, masks
+        return Evaluation(scored, None, *columns, jax.random.key(self._snapshot.seed), self._sizes)
 
     def _method_for(self, subject: str, evaluation: Evaluation) -> str:
         if (missed := evaluation.missed) <= tuning.MOST_MISSED:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.policy.caution import MOST_SHARE
+from neuralucb_jax.policy.caution import limited
 
 PRICES = np.array([0, *np.geomspace(1e-3, 1e4, 62), 1e12])  # in a typical gap of reward for a typical gap of cost
 STDERRS = 2.0  # are added to an average cost, since the next requests will differ from the recent ones
@@ -22,6 +22,7 @@ class Scores(NamedTuple):
     bonus: np.ndarray
     probability: np.ndarray
     bound: np.ndarray  # what the policy maximises: the mean with its bonus, in the direction in which more is better
+    careful: np.ndarray  # the same without the arms on trial, or without any bonus if arms have features
     offered: np.ndarray
     on_trial: np.ndarray
     cost: Any = None
@@ -52,15 +53,11 @@ def within(scores: Scores, curve: Curve, budget: float, epsilon: float) -> np.nd
 
 
 def _at_price(scores: Scores, price: float, epsilon: float) -> np.ndarray:
-    """Limits the arms on trial as `Cautious` does."""
-
-    def among(allowed: np.ndarray) -> np.ndarray:
-        best = np.argmax(np.where(allowed, scores.bound - price * scores.cost, -np.inf), axis=1)
+    def by(values: np.ndarray) -> np.ndarray:
+        allowed = scores.offered & (values > -np.inf)
+        best = np.argmax(np.where(allowed, values - price * scores.cost, -np.inf), axis=1)
         is_best = np.arange(allowed.shape[1]) == best[:, None]
         return allowed * ((1 - epsilon) * is_best + epsilon / np.maximum(allowed.sum(axis=1, keepdims=True), 1))
 
-    bold = among(scores.offered)
-    if not scores.on_trial.any():
-        return bold
-    share = MOST_SHARE / np.maximum(np.sum(bold * scores.on_trial, axis=1, keepdims=True), MOST_SHARE)
-    return share * bold + (1 - share) * among(scores.offered & ~scores.on_trial)
+    bold = by(scores.bound)
+    return limited(bold, by(scores.careful), scores.on_trial) if scores.on_trial.any() else bold

@@ -21,6 +21,12 @@ def on_trial(plays: Any) -> Any:
     return (plays < ENOUGH_REWARDS) & (plays < plays.max() // LAG)
 
 
+def limited(bold: Any, safe: Any, is_new: Any) -> Any:
+    """Mixes two sets of probabilities [..., arms], so that the new arms gain at most `MOST_SHARE` from the bold."""
+    share = MOST_SHARE / ((bold - safe) * is_new).sum(axis=-1, keepdims=True).clip(MOST_SHARE)
+    return share * bold + (1 - share) * safe
+
+
 class Cautious(Settings):
     """An agent whose arms on trial share at most `MOST_SHARE` of each choice.
 
@@ -33,13 +39,13 @@ class Cautious(Settings):
     def select(self, key: Array, state: State, context: Any, mask: Array) -> Decision:
         own = Decision(*map(jnp.asarray, self.agent.select(key, state, context, mask)))
 
-        def limited() -> Decision:
+        def redrawn() -> Decision:
             chances = self.probabilities(state, context, mask, jax.random.fold_in(key, 1))
             action = jax.random.categorical(jax.random.fold_in(key, 2), jnp.log(chances))
             return own._replace(action=action.astype(jnp.int32), propensity=chances[action].astype(jnp.float32))
 
         own = own._replace(action=own.action.astype(jnp.int32), propensity=own.propensity.astype(jnp.float32))
-        return lax.cond(jnp.any(self.on_trial(state, context, mask)), limited, lambda: own)
+        return lax.cond(jnp.any(self.on_trial(state, context, mask)), redrawn, lambda: own)
 
     def probabilities(self, state: State, context: Any, mask: Array, key: Any = None) -> Array:
         key, is_new = jax.random.key(0) if key is None else key, self.on_trial(state, context, mask)
@@ -48,8 +54,7 @@ class Cautious(Settings):
             probabilities_of(agent, key, state, context, allowed, sizes.POLICY_DRAWS_AT_ONCE)
             for agent, allowed in ((self.agent, mask), careful)
         )
-        share = MOST_SHARE / jnp.maximum(jnp.sum(bold - safe, where=is_new), MOST_SHARE)
-        return share * bold + (1 - share) * safe
+        return limited(bold, safe, is_new)
 
     def on_trial(self, state: State, context: Any, mask: Array) -> Array:
         """Marks the offered arms that are on trial, unless all of them are."""

@@ -20,6 +20,8 @@ from neuralucb_jax.policy.caution import Cautious
 from neuralucb_jax.policy.scoring import Offer, offer_of, scores_of
 from neuralucb_jax.policy.snapshot import Packings, Snapshot
 from neuralucb_jax.tables.encoder import as_mapping
+from neuralucb_jax.tables.values import key_of
+from neuralucb_jax.tables.words import flattened, spelling
 
 
 class Choice(NamedTuple):
@@ -97,10 +99,14 @@ def figures_of(scores: Scores) -> dict[str, np.ndarray]:
 def _request(snapshot: Snapshot, record: Any, offered: Any) -> tuple[dict[str, Any], np.ndarray, Offer]:
     """Checks a request. Unless they are given, the arms on offer are under the key that had them in the logs."""
     record = {} if record is None else as_mapping(record, "The record")
-    if offered is None and (name := snapshot.roles.get("available")) in record:
-        offered = entries_of(record[name], snapshot.arms.names) or None
-    cleaned = snapshot.encoder.clean(record)
-    return cleaned, snapshot.encoder.encode(cleaned), offer_of(snapshot.arms, offered)
+    if offered is None and (name := snapshot.roles.get("available")):
+        flat = flattened(record)
+        listed = entries_of(flat.get(spelling([name], flat) or ""), snapshot.arms.names)
+        offered = [arm for arm in listed if key_of(arm) in snapshot.arms.names] if listed else None
+    cleaned, offer = snapshot.encoder.clean(record), offer_of(snapshot.arms, offered)
+    if snapshot.has_budget and (new := [offer.names[key] for key in offer.keys if key not in snapshot.arms.names]):
+        raise ValueError(f"A budget is spread over the policy's own arms. Add {new[0]!r} with add_arms first.")
+    return cleaned, snapshot.encoder.encode(cleaned), offer
 
 
 def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...]:

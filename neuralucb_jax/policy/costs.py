@@ -92,7 +92,14 @@ class Costs(NamedTuple):
             for terms in (weights * predicted[rows, arms], errors, errors**2)
         )
         trust = np.maximum(1 - FACTOR_STDERRS**2 * variance / np.maximum(excess**2, 1e-300), 0)
-        return self._replace(factors=1 + trust * excess / np.where(expected > 0, expected, np.inf))
+        factors = 1 + trust * excess / np.where(expected > 0, expected, 1)
+        return self._replace(factors=np.where(expected > 0, factors, self.factors))
+
+    def forgetting(self, places: list[int]) -> Self:
+        """Lets go of the recent costs of arms whose features have changed."""
+        factors, costs = self.factors.copy(), np.where(np.isin(self.recent.arms, places), np.nan, self.recent.costs)
+        factors[places] = 1
+        return self._replace(factors=factors, recent=self.recent._replace(costs=costs))
 
     def with_arms(self, before: list[str], after: list[str]) -> Self:
         """Follows the policy's arms, given their keys. Arms are either dropped or added at the end."""

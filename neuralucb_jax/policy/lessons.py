@@ -49,7 +49,7 @@ def prepared(
     before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = (), budget: Any = None
 ) -> Lesson:
     """Reads a log. Its rows are to be learned from the oldest if the policy forgets, and otherwise at random."""
-    before = before.with_costs() if log.roles.cost else before
+    before = _with_options(before.with_costs() if log.roles.cost else before, log)
     before = before if budget is None else with_budget(before, budget, is_checked=False)
     present = [name for name in dropped if key_of(name) in before.arms.names]
     before = without_arms(before, present) if present else before
@@ -72,9 +72,18 @@ def prepared(
         if memory < memory_of(snapshot.agent):
             notes.append(f"The rewards drift, so the policy now remembers about {memory:,.0f} rows.")
         snapshot = snapshot._replace(agent=snapshot.agent.replace(discount=1 - (memory < LONGEST_MEMORY) / memory))
+    if snapshot.costs and (count := len(by_age) if rounds.costs is None else int(np.isnan(rounds.costs).sum())):
+        notes.append(f"{count:,} rows have no cost, so the policy goes by the others' and its former ones.")
     if len(sound) < len(live):
         notes.append(f"{len(live) - len(sound):,} rows lie in an outage, in which no arm paid, and were left out.")
     return Lesson(snapshot, rounds, by_age, order if may_discount(snapshot.agent) else rng.permutation(order), notes)
+
+
+def _with_options(snapshot: Snapshot, log: Log) -> Snapshot:
+    """Remembers for later logs whatever this one is the first to name, and its default reward."""
+    named = log.roles._asdict() | {"time": log.time and log.time.name, "key": log.options.key}
+    roles = named | {role: name for role, name in snapshot.roles.items() if name}
+    return snapshot._replace(roles=roles, default_reward=log.options.default_reward)
 
 
 def _absences(snapshot: Snapshot, rounds: Rounds, order: np.ndarray) -> list[str]:
@@ -145,7 +154,7 @@ def learned(snapshot: Snapshot, log: Log, again: bool = False, budget: Any = Non
     """Learns a whole log, and warns of what was forgotten or left out."""
     lesson = prepared(snapshot, log, again, budget=budget)
     for note in lesson.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(
-        log.options.rewards is not None and log.source.notes
+        (log.options.rewards is not None or log.source.is_sparse) and log.source.notes
     ):
         warnings.warn(note, stacklevel=3)
     return taught(lesson) if budget is None else with_budget(taught(lesson), budget)

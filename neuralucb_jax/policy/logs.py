@@ -11,7 +11,7 @@ from neuralucb_jax._core.settings import check_choice
 from neuralucb_jax.policy.agents import agent_for, default_for, is_factory, needs_unit_rewards, with_loss
 from neuralucb_jax.policy.arms import Arms, Name, in_order, played
 from neuralucb_jax.policy.snapshot import Design, Snapshot, field_options, started
-from neuralucb_jax.policy.stream import Log
+from neuralucb_jax.policy.stream import Log, with_fields
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.encoder import Encoder
 from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
@@ -47,11 +47,14 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
     options = options.or_else({"key": first.roles.get("key"), "default_reward": first.default_reward})
     if options.rewards is not None:
         options = options.or_else({"reward": first.roles.get("reward")})
-    hoped = first.roles.get("cost")
-    with _opened(logs, options, first.encoder.missing, list(filter(None, first.roles.values())), hoped) as (
-        source,
-        options,
-    ):
+    names, reward = list(filter(None, first.roles.values())), options.reward or first.roles.get("reward") or "reward"
+    with _opened(logs, options, first.encoder.missing, names, first.roles.get("cost")) as (source, options):
+        lacks_rewards = not spelling([options.reward or reward, *LOG_COLUMNS["reward"]], source.names)
+        if lacks_rewards and options.key and options.rewards is None:
+            raise ValueError(
+                f"it has no column {reward!r}. If its rewards lie apart, name them under `rewards` (`--rewards`)."
+            )
+        source = with_fields(source, fields, [reward] * (lacks_rewards and options.default_reward is not None))
         if options.minimize not in (None, first.ceiling is not None):
             aim = "maximises its rewards" if options.minimize else "minimises its losses"
             raise ValueError(f"this policy {aim}, and cannot turn to the opposite. Fit a new one.")
@@ -107,11 +110,9 @@ def untrained(log: Log, design: Design) -> tuple[Snapshot, list[str]]:
     chosen = default_for(count) if design.agent is None else design.agent
     agent = agent_for(chosen, None if arms else len(found), design.epsilon, is_binary and design.loss is None)
     agent = with_loss(agent, design.loss) if design.loss else agent
-    roles = log.roles._asdict() | {"time": log.time and log.time.name, "key": log.options.key}
-    snapshot = started(agent, encoder, Arms({} if arms else found, encoder=arms), design.seed, roles, design.variables)
+    snapshot = started(agent, encoder, Arms({} if arms else found, encoder=arms), design.seed, {}, design.variables)
     ceiling = float(needs_unit_rewards(agent) and min(values) >= 0) if log.options.minimize else None
-    snapshot = snapshot._replace(ceiling=ceiling, default_reward=log.options.default_reward)
-    return snapshot.choosing_its_discount(is_factory(design.agent)), notes
+    return snapshot._replace(ceiling=ceiling).choosing_its_discount(is_factory(design.agent)), notes
 
 
 def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder, Any, list[str]]:

@@ -14,8 +14,9 @@ from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, n
 from neuralucb_jax.policy.arms import Name, as_list, new_arms
 from neuralucb_jax.policy.choosing import Choice, choose, explained
 from neuralucb_jax.policy.forks import refuse_forked
-from neuralucb_jax.policy.snapshot import Design, Snapshot, from_example, updated, with_arms, without_arms
+from neuralucb_jax.policy.snapshot import Design, Snapshot, from_example, with_arms, without_arms
 from neuralucb_jax.policy.spending import repriced, with_budget, with_cost
+from neuralucb_jax.policy.updating import updated
 from neuralucb_jax.tables.words import listed
 
 
@@ -271,15 +272,18 @@ class Policy:
             self._snapshot = repriced(with_arms(self._snapshot, arms))
 
     def drop_arms(self, arms: Sequence[Name]) -> None:
-        """Takes arms away. They are never chosen again, unless `add_arms` brings them back."""
+        """Takes arms away. They are never chosen again, unless `add_arms` brings them back.
+
+        It is an error if the arms that are left could not meet the budget.
+        """
         with self._learning:
-            self._snapshot = repriced(without_arms(self._snapshot, arms))
+            self._snapshot = with_budget(repriced(without_arms(self._snapshot, arms)), self.budget)
 
     def save(self, path: str | os.PathLike[str], *, serving_only: bool = False) -> None:
         """Writes the policy to one file, without pickle. If this is interrupted, the previous file stays intact.
 
         A new file is readable by its owner alone, since it holds users' rows. With `serving_only`, it holds no row and
-        no single user's value. That file chooses alike, but cannot learn.
+        no extreme value. That file chooses alike, but cannot learn.
         """
         refuse_forked()
         storage.save(path, self._snapshot._replace(num_choices=self._num_choices), serving_only)

@@ -5,7 +5,6 @@ import numpy as np
 from neuralucb_jax._core import sizes
 from neuralucb_jax.policy.rounds import Rounds
 from neuralucb_jax.policy.snapshot import Snapshot
-from neuralucb_jax.tables.values import digest_of
 
 FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
 
@@ -17,17 +16,27 @@ def with_fingerprint(snapshot: Snapshot, rounds: Rounds, again: bool) -> Snapsho
             f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
             "or ask for that with `again` (`neuralucb fit --again`)."
         )
-    noted = [(len(rounds.arms), _fingerprint(_hashes(snapshot, rounds)))] * (len(rounds.arms) >= FEWEST_ROWS)
+    noted = dict.fromkeys(_parts(_hashes(rounds), rounds).values())
     return snapshot._replace(fingerprints=(*snapshot.fingerprints, *noted))
 
 
 def learned_before(snapshot: Snapshot, rounds: Rounds) -> str | None:
-    """Says which part of a log is an earlier one, if it starts or ends with such."""
-    hashes = _hashes(snapshot, rounds) if snapshot.fingerprints else np.zeros(0, np.uint64)
+    """Says which part of a log it has learned: the whole, one of its files, or its start or its end."""
+    if not snapshot.fingerprints:
+        return None
+    for name, fingerprint in _parts(hashes := _hashes(rounds), rounds).items():
+        if fingerprint in snapshot.fingerprints:
+            return name
     for count, known in dict.fromkeys(snapshot.fingerprints):
-        if count <= len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
-            return "it" if count == len(hashes) else f"the {count:,} rows at its start or its end"
+        if count < len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
+            return f"the {count:,} rows at its start or its end"
     return None
+
+
+def _parts(hashes: np.ndarray, rounds: Rounds) -> dict[str, tuple[int, int]]:
+    """Returns the number of rows and the fingerprint of a log, and of each of its files."""
+    files = zip(rounds.files, np.split(hashes, np.cumsum(list(rounds.files.values()), dtype=int)), strict=False)
+    return {name: (len(x), _fingerprint(x)) for name, x in [("it", hashes), *files] if len(x) >= FEWEST_ROWS}
 
 
 def _fingerprint(hashes: np.ndarray) -> int:
@@ -35,9 +44,9 @@ def _fingerprint(hashes: np.ndarray) -> int:
     return int(np.sum(hashes if is_varied else _mixed(hashes + np.arange(len(hashes), dtype=np.uint64))))
 
 
-def _hashes(snapshot: Snapshot, rounds: Rounds) -> np.ndarray:
+def _hashes(rounds: Rounds) -> np.ndarray:
     """Hashes each row's record, arm, reward and time."""
-    hashes = np.array([*map(digest_of, snapshot.arms.keys), 0], np.uint64)[rounds.arms]
+    hashes = rounds.names.copy()
     for start in range(0, len(hashes), sizes.ROWS_IN_PART):
         rows = slice(start, start + sizes.ROWS_IN_PART)
         times = [] if rounds.times is None else [rounds.times[rows]]

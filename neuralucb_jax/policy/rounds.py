@@ -9,14 +9,16 @@ import numpy as np
 
 from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.policy.arms import Name, in_order, offers_in, played
-from neuralucb_jax.policy.snapshot import UNIT_REWARDS, Snapshot, with_arms
+from neuralucb_jax.policy.snapshot import Snapshot, with_arms
 from neuralucb_jax.policy.stream import Log
+from neuralucb_jax.policy.updating import UNIT_REWARDS
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.encoder import IDENTITY, column_for
 from neuralucb_jax.tables.fields import Field, Number, Vector
+from neuralucb_jax.tables.source import ROWS_IN_FILE
 from neuralucb_jax.tables.times import read_times
-from neuralucb_jax.tables.values import key_of
+from neuralucb_jax.tables.values import digest_of, key_of
 
 
 class Rounds(NamedTuple):
@@ -25,6 +27,7 @@ class Rounds(NamedTuple):
     records: np.ndarray  # [rows, ...], packed
     features: Any  # [rows, ...], the played arm's
     arms: np.ndarray  # the played arm's place among the policy's, or −1 if it has no such arm
+    names: np.ndarray  # the digest of its name
     times: Any
     offers: Any  # each row's index into `offered`
     rewards: np.ndarray  # or losses, as they were logged
@@ -32,6 +35,7 @@ class Rounds(NamedTuple):
     weights: Any
     costs: Any
     offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
+    files: Any = None  # the number of rows in each file, by its name, if there are several
 
     def feedback(self, snapshot: Snapshot, rows: Any, played_in: Any = None) -> tuple[Any, np.ndarray]:
         """Returns the contexts and the actions of some rows. The arms may be those `played_in` other rows."""
@@ -53,21 +57,30 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
     """Reads a whole log. If it `learns`, the policy gains its arms and its categories, but not yet its rewards."""
     newest: dict[str, float] = {}
     offered: dict[frozenset[str], int] = {}
+    counts = np.zeros(len(log.source.files) or 1, int)
 
     def parts() -> Iterator[tuple[Any, ...]]:
         nonlocal snapshot
         for columns in log.rounds(snapshot.all_fields):
             feedback, times = log.feedback(columns), log.time and read_times(columns, log.time)
             names, codes = played(columns, log.roles.action)
+            counts[:] += np.bincount(columns.table.rows // ROWS_IN_FILE, minlength=len(counts))
             log.seen.update(map(key_of, names))
             offers = log.roles.available and _offers(columns, log.roles, names, codes, offered)
             if learns:
                 _check_range(snapshot, columns, log.roles.reward, feedback.rewards)
                 snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest)
             snapshot, *part = _encoded_part(snapshot, columns, names, codes, learns)
-            yield *part, times, offers, *feedback
+            yield (
+                *part,
+                np.array([digest_of(key_of(name)) for name in names], np.uint64)[codes],
+                times,
+                offers,
+                *feedback,
+            )
 
-    rounds = Rounds(*_on_disk(parts()))._replace(offered=list(offered))
+    rounds = Rounds(*_on_disk(parts()))
+    rounds = rounds._replace(offered=list(offered), files=dict(zip(log.source.files, counts.tolist(), strict=False)))
     return snapshot._replace(num_discarded=snapshot.num_discarded + learns * int(np.sum(rounds.arms < 0))), rounds
 
 

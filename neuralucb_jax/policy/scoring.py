@@ -89,7 +89,8 @@ def unpriced(snapshot: Snapshot, records: np.ndarray, masks: np.ndarray, offer: 
         return np.nan_to_num(np.concatenate(parts)[: len(records), ..., : len(offer.keys)])
 
     mean, bonus, probability, on_trial = np.moveaxis(over_rows(_scored, snapshot.agent, snapshot.state), 1, 0)
-    scores = Scores(snapshot.turned(mean), bonus, probability * masks, mean + bonus, masks, on_trial > 0)
+    careful = mean if snapshot.arms.encoder else np.where(on_trial > 0, -np.inf, mean + bonus)
+    scores = Scores(snapshot.turned(mean), bonus, probability * masks, mean + bonus, careful, masks, on_trial > 0)
     if (costs := snapshot.costs) is None:
         return scores
     relative = np.where(costs.totals[0] > 0, over_rows(_means, costs.agent, costs.state), 1)

@@ -1,7 +1,5 @@
 """A policy's immutable contents, and the pure functions that return changed copies of them."""
 
-import functools
-import reprlib
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -11,21 +9,16 @@ import jax
 import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
-from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.guest import Guest
-from neuralucb_jax.agents.playing import has_own_methods, observed
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.contexts.nodes import Candidates
-from neuralucb_jax.policy.agents import embeds, is_linear, needs_unit_rewards, takes_raw_inputs
-from neuralucb_jax.policy.arms import OFFERED, Arms, as_name, keyed, new_arms
+from neuralucb_jax.policy.agents import embeds, is_linear, takes_raw_inputs
+from neuralucb_jax.policy.arms import Arms, keyed, new_arms
 from neuralucb_jax.policy.costs import Costs
 from neuralucb_jax.tables.encoder import Encoder, Packing, as_mapping
 from neuralucb_jax.tables.fields import Field
 from neuralucb_jax.tables.schema import FieldOptions, field_of_example, useful
-from neuralucb_jax.tables.values import as_number, key_of
 from neuralucb_jax.tables.words import as_names, flattened, listed, missing_words, spelling
-
-UNIT_REWARDS = 'For other rewards, build the policy with `loss="squared"` (`--loss squared`).'
 
 
 class Design(NamedTuple):
@@ -173,7 +166,9 @@ def with_arms(snapshot: Snapshot, added: Any) -> Snapshot:
     agent, state, count = snapshot.agent, snapshot.state, len(arms.names) - len(snapshot.arms.names)
     if count and not arms.encoder:
         agent, state = agent.add_arms(state, count)
-    costs = snapshot.costs and snapshot.costs.with_arms(snapshot.arms.keys, arms.keys)
+    if costs := snapshot.costs:
+        changed = [arms.actions[key] for key, old in snapshot.arms.features.items() if arms.features[key] != old]
+        costs = costs.with_arms(snapshot.arms.keys, arms.keys).forgetting(changed)
     return snapshot._replace(agent=agent, state=state, arms=arms, costs=costs)
 
 
@@ -185,74 +180,3 @@ def without_arms(snapshot: Snapshot, names: Any) -> Snapshot:
         agent, state = agent.drop_arms(state, [i for key, i in snapshot.arms.actions.items() if key in keys])
     costs = snapshot.costs and snapshot.costs.with_arms(snapshot.arms.keys, arms.keys)
     return snapshot._replace(agent=agent, state=state, arms=arms, costs=costs)
-
-
-class Played(NamedTuple):
-    """A choice, encoded."""
-
-    record: np.ndarray
-    features: Any  # [1, ...], or None
-    action: int
-    place: int  # among the policy's arms, or −1 for one that was only offered
-    offered: Any  # the keys of the arms on offer, or None for all
-
-
-def updated(snapshot: Snapshot, name: Any, record: Any, features: Any, reward: Any) -> tuple[Snapshot, Played | None]:
-    """Learns from one reward, unless its arm has been dropped."""
-    snapshot.check_learns()
-    arms, name, reward = snapshot.arms, as_name(name), _checked_reward(snapshot, reward)
-    key = key_of(name) if arms.encoder and features is not None else arms.find(name)
-    offered = as_mapping(record, "The choice's record").get(OFFERED)
-    record = snapshot.encoder.clean(record, "The choice's record")
-    if key in arms.dropped:
-        return snapshot._replace(num_discarded=snapshot.num_discarded + 1), None
-    encoder, place = snapshot.encoder.with_record(record), arms.actions.get(key, -1)
-    played = Played(encoder.encode(record), None, place, place, offered)
-    if arms.encoder:
-        features = arms.features[key] if features is None else arms.clean(name, features)
-        arms = arms.with_played(name, features)
-        played = played._replace(features=arms.encode(name, features)[None], action=0)
-    state = learn_one(snapshot.agent, snapshot.state, snapshot.packings, played, reward)
-    return snapshot._replace(state=state, encoder=encoder, arms=arms), played
-
-
-def _checked_reward(snapshot: Snapshot, reward: Any) -> float:
-    try:
-        number = as_number(reward)
-    except ValueError:
-        number = None
-    if number is None:
-        raise ValueError(f"reward must be one finite number, but it is {reprlib.repr(reward)}.")
-    if not 0 <= snapshot.turned(number) <= 1 and needs_unit_rewards(snapshot.agent):
-        low, high = sorted(map(snapshot.turned, (0, 1)))
-        raise ValueError(
-            f"reward is {number:g}, but this policy's logistic loss takes from {low:g} to {high:g}. {UNIT_REWARDS}"
-        )
-    return snapshot.turned(number)
-
-
-def learn_one(agent: Any, state: State, packings: Packings, played: Played, reward: float) -> State:
-    """Does the agent's `update`. Between two trainings, what has not changed is not copied, such as tables of ids."""
-    row = agent, state, packings, played.record, played.features, played.action, reward
-    if has_own_methods(agent):
-        new = _update(*row)
-    else:
-        changed, is_due = _observe(*row)
-        leaves, structure = jax.tree.flatten(state)
-        new = jax.tree.unflatten(structure, [changed.get(index, leaf) for index, leaf in enumerate(leaves)])
-        new = agent.train(new) if np.asarray(is_due) else new
-    if np.asarray(new.num_rejected) != np.asarray(state.num_rejected):
-        raise ValueError("The reward or a number in the record is too large to learn from. Rescale it.")
-    return new
-
-
-@functools.partial(compiled, static_argnums=2)
-def _update(agent: Any, state: State, packings: Packings, record: Any, arm: Any, action: Any, reward: Any) -> State:
-    return agent.update(state, packings.context(record, arm), action, reward)
-
-
-@functools.partial(compiled, static_argnums=2)
-def _observe(agent: Any, state: State, packings: Packings, record: Any, arm: Any, action: Any, reward: Any) -> Any:
-    new, is_due = observed(agent, state, packings.context(record, arm), action, reward)
-    pairs = enumerate(zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True))
-    return {index: leaf for index, (old, leaf) in pairs if leaf is not old}, is_due

@@ -10,7 +10,8 @@ from neuralucb_jax.policy import budget
 from neuralucb_jax.policy.agents import epsilon_of
 from neuralucb_jax.policy.costs import RECENT_ROWS, Costs, Recent
 from neuralucb_jax.policy.scoring import offer_of, unpriced
-from neuralucb_jax.policy.snapshot import Played, Snapshot, learn_one
+from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.policy.updating import Played, learn_one
 from neuralucb_jax.tables.values import as_number
 
 REPRICING = 50  # the most rounds between two curves. The first ones come sooner, as the rounds grow by a tenth
@@ -32,7 +33,9 @@ def with_budget(snapshot: Snapshot, allowed: Any, is_checked: bool = True) -> Sn
             f"Not even the cheapest arm can meet a budget of {amount:g}. With its random choices, this policy needs "
             f"at least {np.ceil(least / step) * step:.3g}."
         )
-    return snapshot._replace(costs=snapshot.costs._replace(budget=amount, debt=0.0))
+    return snapshot._replace(
+        costs=snapshot.costs._replace(budget=amount, debt=snapshot.costs.debt * (amount == snapshot.costs.budget))
+    )
 
 
 def with_logged_costs(snapshot: Snapshot, rounds: Any, order: np.ndarray, newest: np.ndarray) -> Snapshot:
@@ -50,7 +53,7 @@ def with_logged_costs(snapshot: Snapshot, rounds: Any, order: np.ndarray, newest
         costs = counted._replace(state=learn_rows(costs.agent, costs.state, fetch, known))
     rows = newest[-RECENT_ROWS:]
     recent = Recent(rounds.records[rows], rounds.masks(snapshot, rows), rounds.arms[rows], logged[rows])
-    return repriced(snapshot._replace(costs=costs.remembering(recent)._replace(debt=0.0)))
+    return repriced(snapshot._replace(costs=costs.remembering(recent)._replace(debt=0.0 if len(known) else costs.debt)))
 
 
 def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
@@ -59,6 +62,8 @@ def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
         if cost is not None:
             raise ValueError("This policy keeps no costs. Build it with `budget`, or from logs with `cost`.")
         return snapshot
+    if cost is None and costs.budget is not None and not costs.totals.any():
+        raise ValueError("This policy has a budget, and knows no cost yet. Pass what the choice cost, as `cost`.")
     if cost is not None:
         cost = _amount("cost", cost)
         costs = costs.counting(np.array([played.action]), np.array([cost])).owing(cost)
@@ -72,6 +77,10 @@ def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
 def repriced(snapshot: Snapshot) -> Snapshot:
     """Draws the curve anew, if there are recent rounds to draw it on."""
     costs: Costs | Any = snapshot.costs
+    if snapshot.has_budget and snapshot.is_serving_only:
+        raise ValueError(
+            "A file for servers has no rows on which to meet its budget after that. Change the whole policy."
+        )
     if costs is None or not len(rows := np.flatnonzero(costs.recent.masks.any(axis=1))):
         return snapshot
     scores = unpriced(snapshot, costs.recent.records, costs.recent.masks, offer_of(snapshot.arms))

@@ -120,9 +120,11 @@ def load(
         fingerprints=tuple((count, fingerprint) for count, fingerprint in saved["fingerprints"]),
         **{name: saved[name] for name in ("num_discarded", "num_choices", "ceiling", "default_reward")},
     )
-    if not loaded.has_budget or (not is_given and epsilon is None):
+    if not loaded.has_budget or agents.epsilon_of(agent) == saved["epsilon"]:
         return loaded
-    return with_budget(repriced(loaded), saved["costs"]["budget"])  # other settings spend otherwise
+    return repriced(
+        with_budget(loaded, saved["costs"]["budget"], is_checked=False)
+    )  # its random choices cost otherwise
 
 
 def _agent_of(path: str | os.PathLike[str], saved: dict[str, Any], given: Any, num_arms: int | None) -> Any:

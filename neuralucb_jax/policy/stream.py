@@ -7,11 +7,18 @@ from neuralucb_jax.policy.arms import Name
 from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.encoder import IDENTITY, column_for
-from neuralucb_jax.tables.fields import Bag, Field, Vocabulary
+from neuralucb_jax.tables.fields import Bag, Field, Number, Vocabulary
 from neuralucb_jax.tables.logs import Feedback, LogOptions, Roles, read_feedback
 from neuralucb_jax.tables.source import Source
 from neuralucb_jax.tables.times import find_time, time_in
 from neuralucb_jax.tables.words import find, fold, is_named_like_an_id, spelling
+
+
+def with_fields(source: Source, fields: Sequence[Field], others: Iterable[str] = ()) -> Source:
+    """Lets a sparse table lack some of a policy's fields altogether."""
+    number = source.options.get("absent_number")
+    wanted = {field.name: number if isinstance(field, Number) else None for field in fields if field.name != IDENTITY}
+    return source.with_columns(wanted | dict.fromkeys(others))
 
 
 class Stream:

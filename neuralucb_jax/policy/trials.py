@@ -20,8 +20,8 @@ from neuralucb_jax.policy.stream import Log
 def tried(lesson: Lesson) -> tuple[Snapshot, np.ndarray, np.ndarray] | None:
     """Holds out half of the newest rows. Returns the trial policy, its rows and those, or None if they are too few."""
     (snapshot, rounds, by_age, order, _), num_arms = lesson, len(lesson.snapshot.arms.names)
-    is_judge = rounds.arms < 0 if rounds.propensities is not None else np.zeros(len(by_age), bool)
-    is_judge[order] = True  # without propensities, those among the arms that are left are estimated
+    is_judge = rounds.arms < 0
+    is_judge[order] = True
     newest = min(tuning.HELD_OUT_SHARE * is_judge.sum(), tuning.MOST_HELD_OUT, sizes.ARMS_APPRAISED // num_arms)
     count = int(min(newest, max(tuning.HELD_OUT_MEMORY * memory_of(snapshot.agent), tuning.FEWEST_HELD_OUT)))
     if count < tuning.FEWEST_HELD_OUT:
@@ -58,14 +58,16 @@ def held_out(lesson: Lesson, trial: Snapshot, rows: np.ndarray, held: np.ndarray
 
 def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None) -> dict[str, Any]:
     """Judges a policy on a log, against another or against the logging policy. Neither learns anything."""
+    if other and (other.ceiling is None) != (snapshot.ceiling is None):
+        raise ValueError(
+            "one policy minimises these outcomes and the other maximises them, so they cannot be compared."
+        )
     each = [(policy, encoded(policy, log, learns=False)[1]) for policy in (snapshot, other) if policy]
     for (policy, rounds), whose in zip(each, ("the policy", "the other policy"), strict=False):
         if which := learned_before(policy, rounds):
             raise ValueError(f"{whose} has already learned {which}, which would inflate its value. Pass only new rows.")
     rounds, rng = each[0][1], np.random.default_rng(0)
     rows = rng.permutation(len(rounds.arms)) if (by_age := chronology(rounds, rng)) is None else by_age
-    if rounds.propensities is None:  # those among the arms that the policies have are estimated
-        rows = rows[np.all([own.arms[rows] >= 0 for _, own in each], axis=0)]
     if len(rows) < tuning.FEWEST_HELD_OUT or not (rounds.arms >= 0).any():
         raise ValueError(
             f"it has too few rows that played the policy's arms. At least {tuning.FEWEST_HELD_OUT} are needed."
@@ -76,7 +78,7 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None) -> dict[str,
         "rows": len(rows),
         "minimize": snapshot.ceiling is not None,
         **appraisal.value(),
-        "against": rival.value() | {"cost": rival.costs().get("cost")} if rival else appraisal.logged(),
+        "against": rival.value() | {"cost": rival.cost()} if rival else appraisal.logged(),
         **appraisal.difference(rival),
         **({"propensities": "estimated"} if rounds.propensities is None else {}),
         **appraisal.costs(),

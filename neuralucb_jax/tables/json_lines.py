@@ -71,7 +71,9 @@ def spooled(records: Iterable[Numbered], is_limited: bool) -> Source:
                 data = conformed(table.slice(start, size), schema).rename_columns(column_names(schema.names))
                 yield Batch(data, numbers[start : start + size])
 
-    return Source(column_names(schema.names), read, num_rows, max(math.ceil(count / num_rows), len(schema)))
+    return Source(
+        column_names(schema.names), read, num_rows, max(math.ceil(count / num_rows), len(schema)), is_sparse=True
+    )
 
 
 def _parts(records: Iterable[Numbered], names: set[str]) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:

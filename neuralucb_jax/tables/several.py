@@ -1,13 +1,14 @@
 """Makes one table of parts whose columns may differ in their order and their types, such as daily files."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import pyarrow as pa
 
-from neuralucb_jax.tables.source import ROWS_IN_FILE, Batch, Source, is_list
+from neuralucb_jax.tables.source import ROWS_IN_FILE, Batch, Hints, Source, is_list
 from neuralucb_jax.tables.typed import as_text
 from neuralucb_jax.tables.words import counted, fold, listed
 
@@ -34,8 +35,10 @@ def end_to_end(names: list[str], parts: Sequence[Part]) -> Source:
     notes = [f"read {counted(len(names), 'file')}", *dict.fromkeys(note for s in sources for note in s.notes)]
     if lacking := [name for name in schema.names if counts[fold(name)] < len(schemas)]:
         notes.append(f"some files lack {listed(lacking, 5)}")
-    sizes = sum(source.num_rows for source in sources), max(source.width for source in sources)
-    return Source(schema.names, read, *sizes, sources[0].delimiter, notes, options=sources[0].options, files=names)
+    sizes: Any = {"num_rows": sum(s.num_rows for s in sources), "width": max(s.width for s in sources)}
+    return dataclasses.replace(
+        sources[0], names=schema.names, read=read, **sizes, notes=notes, hints=Hints(), files=names
+    )
 
 
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:

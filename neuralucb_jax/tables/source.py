@@ -2,13 +2,14 @@
 
 import dataclasses
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.words import listed, spelling
 
 ROWS_IN_FILE = 2**40  # the rows of the i-th of several files are numbered from i times this
 
@@ -46,6 +47,21 @@ class Source:
     hints: Hints = dataclasses.field(default_factory=Hints)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of a log that its format implies
     files: list[str] = dataclasses.field(default_factory=list)  # their names, if there are several
+    is_sparse: bool = False  # each record has only the keys that it needs
+
+    def with_columns(self, wanted: Mapping[str, Any]) -> "Source":
+        """Adds the columns that no record of a sparse table has, each with the given value in every row, and a note."""
+        absent = {name: value for name, value in wanted.items() if self.is_sparse and not spelling([name], self.names)}
+        if not absent or len(absent) == len(wanted) > 1:  # then it is more likely the wrong file
+            return self
+
+        def read() -> Iterator[Batch]:
+            for data, rows in self.read():
+                added = (pa.repeat(pa.scalar(value, pa.float64()), len(rows)) for value in absent.values())
+                yield Batch(pa.table([*data.columns, *added], [*self.names, *absent]), rows)
+
+        self.notes.append(f"no record has {listed(absent, 5)}")
+        return dataclasses.replace(self, names=[*self.names, *absent], read=read)
 
     def place(self, row: int) -> str:
         """Says where a row is."""

@@ -85,7 +85,11 @@ def _source(records: Iterable[Numbered], text: Text) -> Source:
 
     roles = {"action": ACTION, "reward": COST, "propensity": PROBABILITY, "available": OFFERED}
     options: dict[str, Any] = {role: name for role, name in roles.items() if name in source.names}
-    options |= {"minimize": True, "arm_features": [name for name in source.names if name.startswith(_OWN)]}
+    options |= {
+        "minimize": True,
+        "absent_number": 0,
+        "arm_features": [name for name in source.names if name.startswith(_OWN)],
+    }
     options["categorical"] = [field.name for field in features if field.type == pa.string()]
     return dataclasses.replace(source, read=read, options=options)
 
