@@ -67,7 +67,7 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     line = "--agent lin-ucb --categorical user_id --json"
     status, out, error = command(f"fit logs.csv --out policy.npz {line}")
     found, policy = json.loads(out)["held_out"], nj.Policy.load("policy.npz", seed=1)
-    assert status == 0 and "3,000 rows, 100%" in error and policy.state.num_observations == 3000
+    assert status == 0 and "Wrote policy.npz" in error and policy.state.num_observations == 3000
 
     (records := logs(400, seed=1)).iloc[:, 3::-1].to_csv("records.csv", index=False)
     header, *rows = csv.reader(command("choose policy.npz records.csv --seed 1")[1].splitlines())

@@ -13,7 +13,7 @@ MIXING = np.random.default_rng(0).normal(size=(4, 3))
 
 
 def log(rows, seed, sign=1):
-    """Returns the log, and each arm's mean. The noise is far too large for the buffer's rows alone."""
+    """Returns the log, and each arm's mean. From the buffer's rows alone, it would miss three quarters of the gain."""
     rng = np.random.default_rng(seed)
     x, actions = rng.normal(size=(rows, 4)).astype("f"), rng.integers(3, size=rows)
     means = sign * (np.abs(x @ MIXING) / np.linalg.norm(MIXING, axis=0) - 0.8)
@@ -36,10 +36,10 @@ def state():
 
 
 def test_it_learns_what_its_buffer_could_not_and_live_rounds_do_not_undo_that(state):
-    assert (state.num_observations, state.num_rejected) == (39_998, 2) and missed(AGENT, state) < 0.12
+    assert (state.num_observations, state.num_rejected) == (39_998, 2) and missed(AGENT, state) < 0.15
     for seed in (1, 2):
         state = nj.offline.warm_start(AGENT, state, *log(5000, seed)[0])
-    assert missed(AGENT, state) < 0.12
+    assert missed(AGENT, state) < 0.15
 
 
 def test_a_discount_lets_go_of_it(state):

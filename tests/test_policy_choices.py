@@ -145,7 +145,7 @@ def test_an_estimate_that_misses_most_choices_is_not_the_headline(command):
     reward = 0.1 + 0.4 * (action == "b") + rng.normal(0, 0.1, 4000)
     pd.DataFrame({"age": age, "action": action, "reward": reward, "propensity": 1}).to_csv("logs.csv", index=False)
     found = json.loads(command("fit logs.csv --agent lin-ucb --out p.npz --json")[1])["held_out"]
-    assert found["methods"]["policy"] == "direct" and "misses about" in found["warnings"][0]
+    assert found["policy"]["method"] == "direct" and "misses about" in found["warnings"][0]
 
 
 def test_linucb_learns_a_year_from_one_example():

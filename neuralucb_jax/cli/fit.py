@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 import typer
 
 from neuralucb_jax._core import sizes
@@ -104,6 +105,8 @@ def fit(
             if serving_out:
                 storage.check_can_serve(before)
             lesson = prepared(before.with_discount(discount), log, again, drop_arm or [], budget)
+        del log  # its sample is large
+        pa.default_memory_pool().release_unused()
         snapshot, results = _learn(lesson, before, budget)
         storage.save(out, snapshot)
         if serving_out:

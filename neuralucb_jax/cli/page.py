@@ -65,8 +65,8 @@ def _curve(axes: Any, shown: Table) -> None:
     budgets, (values, errors) = [p["budget"] for p in shown.points], _with_errors([p["reward"] for p in shown.points])
     axes.errorbar(budgets, values, errors, fmt="o-", capsize=3)
     axes.set(xlabel="budget", ylabel=shown.header[2], xscale="log" if budgets[-1] > 10 * budgets[0] > 0 else "linear")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    axes.set_xticks(budgets, [row[0] for row in shown.rows])
+    axes.minorticks_off()
 
 
 def _with_errors(estimates: list[Any]) -> tuple[np.ndarray, np.ndarray]:

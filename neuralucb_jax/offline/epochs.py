@@ -68,20 +68,29 @@ def train(
         batch = min(tuning.EPOCH_BATCH, most)
         size = most // batch * batch
 
-        def blocks(rows: np.ndarray, ticks: np.ndarray) -> Iterator[Block]:
-            for part in np.split(np.arange(len(rows) // size * size), len(rows) // size):
+        def blocks(rows: np.ndarray, ticks: np.ndarray, order: np.ndarray) -> Iterator[Block]:
+            for start in range(0, len(order) - size + 1, size):
+                part = order[start : start + size]
                 played = _played(agent, seen, *next(chunks(*fetch(rows[part]), size=size))[:-1])
                 yield _prepared(network, state, batch, *played, ticks[part])
 
         def epoch() -> Iterator[Block]:
-            order = len(rows) - 1 - rng.permutation(count)
-            return blocks(rows[order], ticks[order])
+            return blocks(rows, ticks, rng.permutation(np.arange(len(rows) - count, len(rows), dtype=np.int32)))
 
         stream = (block for _ in itertools.count() for block in epoch())
         stage = max(min(count, tuning.EPOCH_STAGE_ROWS) // size, 1)
         prior = next(priors).replace(steps=state._own.trainer.tree.steps)
-        judges = list(blocks(held, np.zeros(len(held), np.int32)))
-        theta = _descended(network, state, prior, count, lambda: itertools.islice(stream, stage), judges, progress)
+        judges = list(blocks(held, np.zeros(len(held), np.int32), np.arange(len(held))))
+        theta = _descended(
+            network,
+            state,
+            prior,
+            count,
+            stage * size / count,
+            lambda: itertools.islice(stream, stage),
+            judges,
+            progress,
+        )
         return _anchored(network, state, prior, count, theta, _fisher(network, state, theta, next(stream)))
 
     return agent._map_networks(seen, trained)
@@ -102,6 +111,7 @@ def _descended(
     state: State,
     prior: DescentState,
     count: int,
+    share_of_epoch: float,
     stage: Callable[[], Iterator[Block]],
     judges: list[Block],
     progress: Progress,
@@ -120,7 +130,7 @@ def _descended(
         loss = judged(theta)
         best, least, waited = (theta, loss, 0) if loss < least else (best, least, waited + 1)
         if waited == tuning.EPOCH_PATIENCE or tuning.EPOCH_MOST_STAGES - index <= 5 * (tuning.EPOCH_DECAYS - decays):
-            progress(f"Trained for {index + 1} stages")
+            progress(f"Trained for {(index + 1) * share_of_epoch:.1f} epochs")
             if (decays := decays + 1) > tuning.EPOCH_DECAYS:
                 break
             waited = 0

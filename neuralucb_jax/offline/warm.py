@@ -73,7 +73,8 @@ def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progres
     if epochs.is_long(agent, state, len(rows)):
         early, late = epochs.split(rows)
         seen = over(early, rehearse_and_count, state, share)
-        trained = epochs.train(agent, state, seen, fetch, early, np.concatenate(ticks), late, progress)
+        ticks[:] = [np.concatenate(ticks)]
+        trained = epochs.train(agent, state, seen, fetch, early, ticks[0], late, progress)
         trained = over(late, _rehearse, trained, share)
     else:
         trained = over(rows, _rehearse, state, share, eased=is_mixed)

@@ -67,7 +67,7 @@ def shorter_memory(blocks: list[Block], packing: Packing, present: float, num_ne
         guess, truth = (x - x.sum() / max(len(x), 1) for x in (guess, truth))
         return (truth - max(guess @ truth, 0) / (guess @ guess + 1e-30) * guess) ** 2
 
-    longest = min(present / MEMORY_STEP, old[-1] / (2 * JUDGED), 2 * num_new)
+    longest = min(present / MEMORY_STEP, sum(block.weights.sum() for block in blocks) / (2 * JUDGED), 2 * num_new)
     bounds = {0.0: 0.0}
     kept: dict[int, np.ndarray] = {}
     for step in range(int(np.floor(np.log(longest / SHORTEST_MEMORY) / np.log(MEMORY_STEP))) + 1):

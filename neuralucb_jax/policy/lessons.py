@@ -59,7 +59,7 @@ def prepared(
         raise ValueError(f"there is no arm {unknown[0]!r} to drop, only {listed(snapshot.arms.names.values())}.")
     snapshot, rng = with_fingerprint(snapshot, rounds, again), np.random.default_rng(snapshot.seed)
     known, notes = chronology(rounds, rng), []
-    by_age = rng.permutation(len(rounds.arms)) if known is None else known
+    by_age = rng.permutation(np.arange(len(rounds.arms), dtype=np.int32)) if known is None else known
     live = sound = by_age[rounds.arms[by_age] >= 0]
     if known is not None and len(live):
         weight, mean, variance = map(float, moments_of(before.state))
@@ -118,7 +118,10 @@ def _best_memory(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np
 
 
 def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray, count: int) -> drift.Block:
-    """Stands in for the rows that the policy has learned before, by its predictions for the new ones."""
+    """Stands in for the rows that the policy has learned before, by its predictions for the new ones.
+
+    They all count as just older than those, since a discount that begins now has not faded them.
+    """
     size = min(2 * len(order), drift.MOST_SAMPLED, sizes.VALUES_IN_PART // rounds.records.shape[1])
     rows, others = np.random.default_rng(0).choice(order, (2, max(size, drift.FEWEST_SAMPLED)))
     arms, num_arms = rounds.arms[others], len(snapshot.arms.names)
@@ -127,8 +130,9 @@ def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: 
     is_old = np.arange(num_arms) < len(before.arms.names)
     plays = is_old * count / is_old.sum() if snapshot.arms.encoder else np.asarray(plays_of(snapshot.state))
     weights = (plays / np.maximum(np.bincount(arms, minlength=num_arms), 1))[arms]
+    weights *= min(memory_of(snapshot.agent) / count, 1)
     return drift.Block(
-        len(order), len(order) + count, rounds.records[rows], arms, snapshot.turned(np.nan_to_num(means)), weights
+        len(order), len(order) + 1, rounds.records[rows], arms, snapshot.turned(np.nan_to_num(means)), weights
     )
 
 

@@ -13,15 +13,15 @@ ROWS_COMPARED, COLUMNS_COMPARED = 100_000, 64
 
 def chronology(rounds: Rounds, rng: np.random.Generator) -> np.ndarray | None:
     """Returns the rows from the oldest to the newest, or None if the log was sorted by something other than time."""
-    count = len(rounds.rewards)
+    in_turn = np.arange(count := len(rounds.rewards), dtype=np.int32)
     if rounds.times is not None and rounds.times.min() < rounds.times.max():
-        shuffled = rng.permutation(count)  # the rows of one day may be sorted by anything
+        shuffled = rng.permutation(in_turn)  # the rows of one day may be sorted by anything
         return shuffled[np.argsort(rounds.times[shuffled], kind="stable")]
     rows = slice(None, None, count // ROWS_COMPARED + 1)
     feedback = (_is_sorted(column, SORTED_SHARE) for column in (rounds.rewards, rounds.arms))
     # A feature such as the hour comes in runs in any log, so only a whole sort by it counts.
     features = (_is_sorted(column, 0) for column in rounds.records[rows].T[:COLUMNS_COMPARED])
-    return None if any(feedback) or any(features) else np.arange(count)
+    return None if any(feedback) or any(features) else in_turn
 
 
 def _is_sorted(column: np.ndarray, share: float) -> bool:

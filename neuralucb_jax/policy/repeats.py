@@ -46,7 +46,7 @@ def _fingerprint(hashes: np.ndarray) -> int:
 
 def _hashes(rounds: Rounds) -> np.ndarray:
     """Hashes each row's record, arm, reward and time."""
-    hashes = rounds.names.copy()
+    hashes = rounds.names.astype(np.uint64)
     for start in range(0, len(hashes), sizes.ROWS_IN_PART):
         rows = slice(start, start + sizes.ROWS_IN_PART)
         times = [] if rounds.times is None else [rounds.times[rows]]

@@ -73,7 +73,7 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
             snapshot, *part = _encoded_part(snapshot, columns, names, codes, learns)
             yield (
                 *part,
-                np.array([digest_of(key_of(name)) for name in names], np.uint64)[codes],
+                np.array([digest_of(key_of(name)) for name in names], np.uint64).astype(np.uint32)[codes],
                 times,
                 offers,
                 *feedback,
