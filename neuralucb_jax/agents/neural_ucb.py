@@ -19,7 +19,7 @@ from jax import Array
 from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import tree_where
+from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.agents import ids, refit
 from neuralucb_jax.agents.network import NetworkAgent
 from neuralucb_jax.agents.state import Prediction, State
@@ -190,7 +190,8 @@ class NeuralUCB(NetworkAgent):
         theta = model.theta(state.params)
         moved = theta if own.correction is None else model.with_heads_moved(theta, own.correction)
         trained, trainer, diverged = self._minimise(state, model, own.trainer.tree, theta, moved, num_steps)
-        theta, trainer = tree_where(is_due & ~diverged, (trained, own.trainer.holding(trainer)), (theta, own.trainer))
+        diverged |= ~all_finite(trainer := own.trainer.holding(trainer))
+        theta, trainer = tree_where(is_due & ~diverged, (trained, trainer), (theta, own.trainer))
         own = own.replace(trainer=trainer, correction=jax.tree.map(lambda x: jnp.where(is_due, 0, x), own.correction))
         counted = saturating_add(state.num_diverged, is_due & diverged)
         new = state.replace(params=model.with_theta(state.params, theta), num_diverged=counted, _own=own)
@@ -215,8 +216,10 @@ class NeuralUCB(NetworkAgent):
 
         n = replay.num_rows(self.discount)
         averaged = self._tuning.averaged_share * jnp.minimum(trainer.steps, n * self.train_steps / self.train_every)
-        penalties = trainer.penalties(self._penalty(state), self._tuning.stiffness, n)
-        return self._descent.run(trainer, theta, moved, loss, penalties, num_steps, averaged)
+        penalties = trainer.penalties(penalty := self._penalty(state), self._tuning.stiffness, n)
+        theta, trainer, diverged = self._descent.run(trainer, theta, moved, loss, penalties, num_steps, averaged)
+        new_rows = num_steps * self.train_every / max(self.train_steps, 1)
+        return theta, trainer.with_rows(theta, new_rows, replay, self.discount, penalty), diverged
 
 
 class NTKUCB(NeuralUCB):

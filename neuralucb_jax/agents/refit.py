@@ -5,18 +5,15 @@ Nothing has to track them in between, Z agrees with today's features, and a disc
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
-from neuralucb_jax._core import discount, sizes
-from neuralucb_jax._core.trees import tree_where
+from neuralucb_jax._core import sizes
 from neuralucb_jax.agents import ids
 from neuralucb_jax.agents.state import State
 from neuralucb_jax.covariances.full import normal_equations
-from neuralucb_jax.training.descent import DescentState
 from neuralucb_jax.training.replay import Rows
 
 
@@ -34,12 +31,10 @@ def refit(agent: Any, state: State) -> State:
     own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, agent.discount))
     spread_out = np.arange(sizes.ROWS_JUDGED, dtype=np.float32) / sizes.ROWS_JUDGED
     inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, agent.discount)).contexts)
-    if agent._trains_by_epochs:
-        own = own.replace(trainer=own.trainer.holding(_with_evidence(agent, state)))
     if agent.normalize or agent._calibrates:
         scales = agent._in_use(tuning.scaling.fit(own.replay, agent.discount, agent._loss))
         if agent._trains_by_epochs:  # θ cannot follow new scales while it is held
-            scales = tree_where(own.trainer.tree.evidence > 0, scales.in_units_of(own.scales), scales)
+            scales = scales.in_units_of(own.scales, only_if=own.trainer.tree.evidence > 0)
         own = own.replace(scales=scales)
     if agent._calibrates:
         old = state._own.scales.rewards
@@ -50,24 +45,6 @@ def refit(agent: Any, state: State) -> State:
     own = own.replace(ids=own.ids and ids.refit(agent, state, inputs), unfitted=jnp.zeros_like(own.unfitted))
     state = state.replace(_own=own)
     return _with_last_layer(agent, state) if own.unfaded is None else state
-
-
-def _with_evidence(agent: Any, state: State) -> DescentState:
-    """Adds the new rows to a long log's evidence, and moves the anchor by their share of what the buffer moves θ.
-
-    The evidence is older than the recent rows, so a discount leaves only so much of it. Too little counts as none.
-    """
-    (replay, trainer), rate = (state._own.replay, state._own.trainer.tree), agent.discount
-    evidence = trainer.evidence + state._own.unfitted * (trainer.evidence > 0)
-    if discount.fades(rate):
-        evidence = jnp.minimum(evidence, discount.weight(rate, replay.recent) / (1 - rate))
-    share, penalty = jnp.minimum(state._own.unfitted / replay.num_rows(rate), 1), agent._penalty(state)
-
-    def moved(anchor: Array, theta: Array, fisher: Array) -> Array:
-        return anchor + share * (theta - anchor) * evidence * fisher / (evidence * fisher + penalty)
-
-    anchor = jax.tree.map(moved, trainer.anchor, agent._model(state).theta(state.params), trainer.fisher)
-    return trainer.replace(anchor=anchor, evidence=jnp.where(evidence < replay.recent, 0, evidence))
 
 
 def _with_last_layer(agent: Any, state: State) -> State:
@@ -86,7 +63,7 @@ def _with_last_layer(agent: Any, state: State) -> State:
     ridge = penalty * (agent._tuning.calibration.narrowing if agent._calibrates else 1)
     trainer = own.trainer.tree
     held = agent._tuning.stiffness * trainer.evidence * model.heads_of(trainer.fisher) if agent._trains_by_epochs else 0
-    gram += jnp.eye(gram.shape[-1], dtype=gram.dtype) * jnp.atleast_2d(held)[:, None]
+    gram += np.eye(gram.shape[-1], dtype=gram.dtype) * jnp.atleast_2d(held)[:, None]
     z = z.rebuilt(gram, ridge, bool(agent.radius))
     if own.correction is not None:
         gaps = model.heads_of(optax.tree.sub(model.theta(state.params), trainer.anchor))

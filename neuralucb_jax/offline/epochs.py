@@ -18,7 +18,7 @@ from jax import Array
 
 from neuralucb_jax._core import discount, tuning
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax._core.trees import take, tree_where
+from neuralucb_jax._core.trees import all_finite, take, tree_where
 from neuralucb_jax.agents import rounds
 from neuralucb_jax.agents.inputs import as_feedback
 from neuralucb_jax.agents.state import State
@@ -174,7 +174,7 @@ def _steps(
     *new, diverged = Descent(network.optimizer, share * rate).run(
         trainer, theta, theta, lambda theta, i: _loss(network, state, theta, block, i), penalties, steps, 2.0 * steps
     )
-    return tree_where(diverged, (theta, trainer), (new[0], new[1].replace(steps=trainer.steps)))
+    return tree_where(diverged | ~all_finite(new), (theta, trainer), (new[0], new[1].replace(steps=trainer.steps)))
 
 
 @compiled

@@ -1,7 +1,7 @@
 """A few steps of an optax optimiser, from where the last training ended."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ import optax
 from flax import struct
 from jax import Array
 
-from neuralucb_jax._core import sizes
+from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.names import saved_as
-from neuralucb_jax._core.trees import all_finite
 from neuralucb_jax.training import optimizers
+from neuralucb_jax.training.replay import Replay
 
 
 @saved_as(optimizer="optimizer", offset="offset", anchor="anchor", steps="steps", fisher="fisher", evidence="evidence")
@@ -30,6 +30,21 @@ class DescentState(struct.PyTreeNode):
     def penalties(self, penalty: Array, stiffness: Any, num_rows: Any) -> Any:
         """Returns each weight's penalty beside the mean loss of so many rows."""
         return jax.tree.map(lambda fisher: (penalty + stiffness * self.evidence * fisher) / num_rows, self.fisher)
+
+    def with_rows(self, theta: Any, count: Any, replay: Replay, rate: Any, penalty: Array) -> Self:
+        """Adds new rows to a long log's evidence, and moves the anchor by their share of what the buffer moves θ.
+
+        The evidence is older than the recent rows, so a discount `rate` leaves only so much. Too little counts as none.
+        """
+        evidence, share = self.evidence + count * (self.evidence > 0), jnp.minimum(count / replay.num_rows(rate), 1)
+        if discount.fades(rate):
+            evidence = jnp.minimum(evidence, discount.weight(rate, replay.recent) / (1 - rate))
+
+        def moved(anchor: Array, theta: Array, fisher: Array) -> Array:
+            return anchor + share * (theta - anchor) * evidence * fisher / (evidence * fisher + penalty)
+
+        anchor = jax.tree.map(moved, self.anchor, theta, self.fisher)
+        return self.replace(anchor=anchor, evidence=jnp.where(evidence < replay.recent, 0, evidence))
 
 
 class Descent(NamedTuple):
@@ -59,7 +74,7 @@ class Descent(NamedTuple):
         num_steps: Any,
         averaged_steps: Any,
     ) -> tuple[Any, DescentState, Array]:
-        """Returns θ and the state after `num_steps`, and whether they diverged.
+        """Returns θ and the state after `num_steps`, and whether the loss diverged. The state may be non-finite.
 
         Args:
             state: from the last training.
@@ -90,7 +105,7 @@ class Descent(NamedTuple):
         zero = jnp.zeros_like(state.evidence)
         iterate, optimizer_state, before = fori_loop(num_steps, step, (start, state.optimizer, zero))
         after = loss(iterate, jnp.int32(0))
-        diverged = ~all_finite((iterate, optimizer_state, after)) | (after > sizes.DIVERGENCE * (1 + before))
+        diverged = ~(after <= sizes.DIVERGENCE * (1 + before)) | jnp.isinf(after)
         average = optax.incremental_update(iterate, moved, num_steps / jnp.maximum(num_steps + averaged_steps, 1))
         offset = jax.tree.map(
             lambda a, b, old, new: jnp.where(a == b, old, b - new), start, iterate, state.offset, average

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -145,8 +146,8 @@ class Memory(Settings):
             return replay
 
         def merge(_: Array, replay: Replay) -> Replay:
-            index = jnp.arange(size, dtype=jnp.int32)
-            ages = jnp.stack([replay.size - 1 - index, replay.recent + index])
+            index = np.arange(size, dtype=np.int32)
+            ages: Any = np.stack([replay.size - 1 - index, replay.recent + index])
             slots, weights = replay.slots(ages), replay.importance(ages)
             weights = weights.at[0].multiply(self.kept * discount.weight(rate, ages[0] - ages[1]))
             masses = weights * (jnp.abs(standardise(_read(replay.rows.rewards, slots))) + self.least_priority)

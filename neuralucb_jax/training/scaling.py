@@ -11,11 +11,13 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.settings import Settings
+from neuralucb_jax._core.trees import tree_where
 from neuralucb_jax.contexts.structure import Structure, map_numbers, numbers_by_part
 from neuralucb_jax.training.losses import Loss
-from neuralucb_jax.training.replay import Replay, Rows, uniform_hash
+from neuralucb_jax.training.replay import Replay, Rows
 
 CLIP = 4.0  # the largest standardised feature, so that an outlier cannot dominate a minibatch
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples jitter a sample, so that it cannot fall in step with a pattern
 NO_FLOOR = float(np.finfo(np.float32).min)  # finite, as every number in a state is
 
 
@@ -68,10 +70,11 @@ class Scales(struct.PyTreeNode):
         rewards = self.rewards._replace(origin=0, unit=1, floor=NO_FLOOR)
         return self.replace(columns=None, packed=jnp.array(rewards, self.packed.dtype))
 
-    def in_units_of(self, other: Self) -> Self:
+    def in_units_of(self, other: Self, only_if: Array) -> Self:
         """Returns scales under which the network's inputs and outputs mean what they do under the `other`."""
-        rewards = self.rewards._replace(origin=other.rewards.origin, unit=other.rewards.unit)
-        return other.replace(packed=jnp.array(rewards, self.packed.dtype))
+        is_unit = np.isin(RewardScale._fields, ("origin", "unit"))
+        columns = tree_where(only_if, other.columns, self.columns)
+        return self.replace(columns=columns, packed=jnp.where(only_if & is_unit, other.packed, self.packed))
 
     def without_extremes(self) -> Self:
         """Returns scales that predict alike, and from which no row's own value follows. They cannot learn."""
@@ -164,8 +167,8 @@ class Scaling(Settings):
     def _limits(self, replay: Replay, count: Array) -> tuple[Array, Array]:
         """Returns each column's rough median, and the distance from it beyond which a value is an outlier."""
         size = min(sizes.ROWS_SAMPLED, replay.recent)
-        index, used = jnp.arange(size, dtype=jnp.int32), jnp.minimum(count, size)
-        ages = ((index + uniform_hash(index)) * jnp.maximum(count / size, 1)).astype(jnp.int32)
+        index, used = np.arange(size, dtype=np.int32), jnp.minimum(count, size)
+        ages = ((index + index * GOLDEN_RATIO % 1).astype("f") * jnp.maximum(count / size, 1)).astype(jnp.int32)
         sample, middle = _table(replay.take(jnp.minimum(ages, count - 1))), sizes.ROWS_IN_MEDIAN // 2
         median = jnp.sort(sample[jnp.arange(sizes.ROWS_IN_MEDIAN) * used // sizes.ROWS_IN_MEDIAN], axis=0)[middle]
         distances = jnp.where((index < count)[:, None], jnp.abs(sample - median), 0).T
