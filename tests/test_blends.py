@@ -8,6 +8,7 @@ from scipy.special import softmax
 import neuralucb_jax as nj
 from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.simulation.sweep import stack_agents
+from neuralucb_jax.training.regression import Regression
 from tests.helpers import ARMS, FEATURES, KEY, assert_close, feedback
 
 MEMBERS = nj.LinUCB(ARMS), nj.LinUCB(ARMS, regularization=100, exploration=3)
@@ -57,7 +58,7 @@ def test_auto_finds_the_linear_posterior_under_the_true_prior_whatever_the_units
         inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
-        assert deviation / 2 < decision.bonus[arm] < 2 * deviation
+        assert deviation / 2 < decision.bonus[arm] / Regression().exploration < 2 * deviation
 
 
 def test_the_regressions_lambda_follows_the_size_of_the_true_slopes():

@@ -132,7 +132,7 @@ MISTAKES = {
     "members must be a tuple": lambda: nj.Blend(LIN),
     "same num_arms": lambda: nj.Blend((LIN, nj.LinUCB())),
     "same train_every": lambda: nj.Blend((nj.Auto(3), nj.NeuralUCB(3, train_every=5))),
-    "cannot take one that overrides": lambda: nj.Blend([type("Own", (nj.LinUCB,), {"select": None})()]),
+    "must be an agent, with the methods": lambda: nj.Blend([type("Own", (nj.LinUCB,), {"select": None})()]),
     "made with members.0.agent=LinUCB": lambda: nj.Blend([nj.KernelUCB(3)]).select(
         KEY, nj.Blend([LIN]).init(KEY, X), X
     ),

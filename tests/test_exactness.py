@@ -184,6 +184,7 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
     state = agent.init(KEY, x)
     f, w = network.apply(state.params, x), 2 * np.linalg.norm(agent.gradients(state, x), axis=1)
     decision, mean = agent.select(KEY, state, x), 1 / (1 + np.exp(-f))
+    w /= np.sqrt(mean * (1 - mean))  # the weight that `gradients` includes
     assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
 
 

@@ -72,4 +72,4 @@ def test_the_scales_leave_out_one_percent_of_outliers_and_keep_rare_and_long_tai
     spread = np.sqrt(np.average((clean - mean) ** 2, 0, weights))
     np.testing.assert_allclose([*scales.columns[0], scales.rewards.center], mean, rtol=1e-4)
     np.testing.assert_allclose([*1 / scales.columns[1, :3], scales.rewards.spread], spread[[0, 1, 2, 4]], rtol=1e-3)
-    assert scales.columns[1, 3] == 0 and 1 <= scales.rewards.clipped(1e6) < 10
+    assert scales.columns[1, 3] == pytest.approx(1 / 7) and 1 <= scales.rewards.clipped(1e6) < 10

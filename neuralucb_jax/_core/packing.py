@@ -40,7 +40,7 @@ class Packed(struct.PyTreeNode):
                 leaves.append(next(others))
             else:
                 part = self.vector[..., start : (start := start + math.prod(shape))]
-                leaves.append(part.reshape(*part.shape[:-1], *shape))
+                leaves.append(part.reshape(part.shape[:-1] + shape))
         return jax.tree.unflatten(self.structure, leaves)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import optax
@@ -55,7 +55,7 @@ class Tuning(Settings):
 class TrainedAgent(Agent, kw_only=True):
     """`NeuralUCB` documents these settings."""
 
-    _left_open: ClassVar[tuple[str, ...]] = ()  # the settings that were given as None
+    __slots__ = ("_left_open",)  # the settings that were given as None. It is no setting, so `vars` must not show it
 
     exploration: float = None  # type: ignore[assignment]
     regularization: float = None  # type: ignore[assignment]
@@ -98,7 +98,10 @@ class TrainedAgent(Agent, kw_only=True):
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some settings changed. One that was left to its default follows the others anew."""
-        return super().replace(**dict.fromkeys(self._left_open) | changes)
+        return super().replace(**dict.fromkeys(getattr(self, "_left_open", ())) | changes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
 
     def _defaults(self) -> dict[str, float]:
         form = self._given_form

@@ -90,7 +90,7 @@ class Descent(NamedTuple):
             return optax.tree.mul(penalty, optax.tree.sub(theta, state.anchor))
 
         def pull(theta: Any) -> Array:
-            return optax.tree.vdot(force(theta), optax.tree.sub(theta, state.anchor)) / 2
+            return optax.tree.sum(optax.tree.mul(force(theta), optax.tree.sub(theta, state.anchor))) / 2
 
         def step(index: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             iterate, optimizer_state, first = carry
