@@ -131,5 +131,5 @@ if __name__ == "__main__":
         print("Replaced the policy." if nightly(options.folder, options.wait) else "Kept the policy.")
     else:
         os.environ["SERVICE_FOLDER"] = str(options.folder)
-        settings = {"port": options.port, "workers": options.workers, "timeout_worker_healthcheck": 120}
+        settings = {"port": options.port, "workers": options.workers, "timeout_worker_healthcheck": 30}
         uvicorn.run("examples.service:worker", factory=True, host="127.0.0.1", access_log=False, **settings)

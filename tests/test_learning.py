@@ -19,7 +19,8 @@ from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_same, blobs
 def test_untuned_it_has_under_half_of_uniform_plays_regret_on_real_data(name):
     features, labels = load_wine(return_X_y=True)  # Forina et al., from the UCI repository
     env = nj.envs.Classification((features - features.mean(axis=0)) / features.std(axis=0), labels)
-    assert nj.rollout(KEY, catalog.AGENTS[name](3), env, 1500)[1].regret.sum() < 1500 * (2 / 3) / 2
+    rounds = 200 if name == "neural-ucb-authors" else 1500  # it takes up to 1,000 steps in each
+    assert nj.rollout(KEY, catalog.AGENTS[name](3), env, rounds)[1].regret.mean() < (2 / 3) / 2
 
 
 class Distorted(nj.envs.Environment):

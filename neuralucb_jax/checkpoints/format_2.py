@@ -17,7 +17,7 @@ _NEW_SETTING = re.compile(r"(^|[./])(calibrate|bonus|tuning)(\.|$)")
 
 
 def settings_now(saved: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
-    """Returns the static settings as format 3 has them. `train_steps` has another default, and some settings are new."""
+    """Returns the static settings as format 3 has them. Some are new, and `train_steps` has another default."""
     owners = [name.removesuffix("agent") for name, kind in saved.items() if kind in ("Auto", "Ensemble")]
     added = {name: x for name, x in wanted.items() if name.startswith(tuple(owners)) or _NEW_SETTING.search(name)}
     steps = {name: x for name, x in wanted.items() if name.endswith("train_steps") and saved.get(name) == "10"}
