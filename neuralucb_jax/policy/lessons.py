@@ -107,10 +107,8 @@ def _repeated(order: np.ndarray, weights: Any, rng: np.random.Generator) -> np.n
 
 
 def _best_memory(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: np.ndarray, repeats: float) -> float:
-    blocks, present = (
-        drift.blocks_of(rounds.records, rounds.arms, rounds.rewards, order),
-        memory_of(snapshot.agent) / repeats,
-    )
+    blocks = drift.blocks_of(rounds.records, rounds.arms, rounds.rewards, order)
+    present = memory_of(snapshot.agent) / repeats
     if count := int(before.state.num_observations):
         blocks.append(_what_it_knows(before, snapshot, rounds, order, count))
     shorter = drift.shorter_memory(blocks, snapshot.packings.record, present, len(order))
@@ -157,8 +155,8 @@ def taught(lesson: Lesson, progress: Progress = lambda _: None) -> Snapshot:
 def learned(snapshot: Snapshot, log: Log, again: bool = False, budget: Any = None) -> Snapshot:
     """Learns a whole log, and warns of what was forgotten or left out."""
     lesson = prepared(snapshot, log, again, budget=budget)
-    for note in lesson.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(
-        (log.options.rewards is not None or log.source.is_sparse) and log.source.notes
-    ):
+    has_gaps = log.source.notes and (log.options.rewards is not None or log.source.is_sparse)
+    for note in lesson.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(has_gaps):
         warnings.warn(note, stacklevel=3)
-    return taught(lesson) if budget is None else with_budget(taught(lesson), budget)
+    snapshot = taught(lesson)
+    return snapshot if budget is None else with_budget(snapshot, budget)
