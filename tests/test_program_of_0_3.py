@@ -44,7 +44,9 @@ def test_it_brings_its_own_parts():
     agent = nj.NeuralUCB(2, covariance=Counted(), bonus=Doubled(), calibrate=False, normalize=False, exploration=1)
     state = agent.observe(agent.init(KEY, X), X, 0, 1.0)
     assert state.covariance.total == 2
-    assert agent.select(KEY, state, X).bonus == pytest.approx(2 * agent.uncertainty(state, X), rel=1e-5)
+    assert agent.select(KEY, state, X).bonus.tolist() == pytest.approx(
+        2 * np.asarray(agent.uncertainty(state, X)), rel=1e-5
+    )
     protocol, forms = nj.covariances.Covariance, nj.covariances
     assert all((protocol.variance, protocol.add, protocol.faded, protocol.log_det, protocol.with_arms))
     assert all(
