@@ -93,6 +93,7 @@ def test_a_row_counts_as_often_as_its_weight_says(tmp_path):
         fitted(aggregated(0))
     (policy := reloaded(fitted(aggregated(0), weight="weight", epsilon=0), tmp_path)).learn(aggregated(1))
     found = policy.evaluate(aggregated(2))
+    assert policy.agent.discount == 1
     assert [arm["mean"] for arm in policy.explain().values()] == pytest.approx([0.025, 0.06], abs=0.002)
     assert (found["value"], found["against"]["value"]) == pytest.approx((0.06, 0.0425), abs=0.003)
 

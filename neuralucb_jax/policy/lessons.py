@@ -67,8 +67,12 @@ def prepared(
         sound = without_outages(rounds, live, *moments)
         notes += _absences(snapshot, rounds, live)
     order = _repeated(sound, rounds.weights, rng)
-    if known is not None and len(sound) and snapshot.sets_discount:
-        memory = _best_memory(before, snapshot, rounds, sound, len(order) / len(sound))
+    if known is not None and len(order) and snapshot.sets_discount:
+        if (weights := rounds.weights) is not None:  # thinned in proportion, since copies would overstate the evidence
+            typical = sound[rng.random(len(sound)) * weights[sound].max() < weights[sound]]
+        else:
+            typical = sound
+        memory = _best_memory(before, snapshot, rounds, typical, len(order) / len(typical))
         if memory < memory_of(snapshot.agent):
             notes.append(f"The rewards drift, so the policy now remembers about {memory:,.0f} rows.")
         snapshot = snapshot._replace(agent=snapshot.agent.replace(discount=1 - (memory < LONGEST_MEMORY) / memory))
