@@ -50,7 +50,13 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
     results = json.loads(command("evaluate logs.csv --agents lin-ucb --json")[1])
     assert set(results) == {"rows", "arms", "features", "logged", "agents"}
-    assert set(results["agents"]["lin-ucb"]["ips"]) > {"value", "stderr", "effective_sample_size", "interval"}
+    assert set(results["agents"]["lin-ucb"]["ips"]) == {
+        "value",
+        "stderr",
+        "effective_sample_size",
+        "interval",
+        "method",
+    }
     assert results["logged"]["value"] == pytest.approx(1 / 3, abs=0.04)
     assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
     assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 6, abs=0.08)

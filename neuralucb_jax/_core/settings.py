@@ -152,3 +152,8 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tupl
     for name in {**old, **new}:
         if old.get(name) != new.get(name):
             yield name, old.get(name, UNSET), new.get(name, UNSET)
+
+
+def picked(kind: Any, arguments: dict[str, Any]) -> Any:
+    """Builds a named tuple from those of a function's arguments that it has fields for."""
+    return kind(**{name: arguments[name] for name in kind._fields if name in arguments})

@@ -10,6 +10,7 @@ import numpy as np
 import typer
 
 from neuralucb_jax._core import tuning
+from neuralucb_jax._core.settings import picked
 from neuralucb_jax._core.text import warnings_of
 from neuralucb_jax.cli import catalog, flags, page, summaries
 from neuralucb_jax.cli.outputs import check_page, say
@@ -70,7 +71,10 @@ def evaluate(
 
     Without --policy, each agent is tried as fit tries a policy. For replay, it starts untrained and learns as it goes.
     """
-    options, design = LogOptions.among(locals()), Design.among(locals())._replace(missing=missing or None, agent=None)
+    options, design = (
+        picked(LogOptions, locals()),
+        picked(Design, locals())._replace(missing=missing or None, agent=None),
+    )
     others: dict[str, Any] = {"--against": against, "--gate": gate, "--budget": budget}
     if policy:
         others = {"--agents": agents, "--arm-features": arm_features, "--categorical": categorical}
@@ -102,13 +106,10 @@ def evaluate(
 
 def _compared(names: list[str], log: Log, design: Design) -> dict[str, Any]:
     results: dict[str, Any] = {}
+    rewards = log.feedback(log.sample).rewards
     for name in names:
         agent = catalog.AGENTS[name](None)
-        catalog.check_rewards(
-            name,
-            agent,
-            np.abs(log.feedback(log.sample).rewards) if log.options.minimize else log.feedback(log.sample).rewards,
-        )
+        catalog.check_rewards(name, agent, np.abs(rewards) if log.options.minimize else rewards)
         snapshot, notes = untrained(log, design._replace(agent=agent, epsilon=epsilon_of(agent)))
         if not results:
             say(f"Found {'; '.join([str(log), *described(snapshot.all_fields), *notes])}.")

@@ -14,6 +14,7 @@ import pyarrow as pa
 import typer
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax._core.settings import picked
 from neuralucb_jax.agents.state import plays_of
 from neuralucb_jax.cli import catalog, flags, page, summaries
 from neuralucb_jax.cli.outputs import check_page, reserved, say
@@ -92,7 +93,7 @@ def fit(
     """
     if (out := out or resume) is None:
         raise ValueError("Say where the policy goes, as in --out policy.npz.")
-    options, design = LogOptions.among(locals()), Design.among(locals())
+    options, design = picked(LogOptions, locals()), picked(Design, locals())
     design = design._replace(missing=missing or None, agent=agent and catalog.AGENTS[catalog.agent_name(agent)])
     _spare_memory(logs)
     check_page(html, [out, serving_out, resume])

@@ -59,7 +59,8 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
             aim = "maximises its rewards" if options.minimize else "minimises its losses"
             raise ValueError(f"this policy {aim}, and cannot turn to the opposite. Fit a new one.")
         taken = {spelling([field.name], source.names) for field in fields}
-        present = [n for n in source.names if n not in {*taken, *find_each(options.drop, source.names, "drop")}]
+        taken.update(find_each(options.drop, source.names, "drop"))
+        present = [name for name in source.names if name not in taken]
         options = options.or_else({role: _as_before(role, name, present) for role, name in first.roles.items() if name})
         as_text = [field.name for field in fields if isinstance(field, Vocabulary | Bag)]
         roles = find_roles(present, options)

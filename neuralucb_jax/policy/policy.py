@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from neuralucb_jax._core.settings import check_count
+from neuralucb_jax._core.settings import check_count, picked
 from neuralucb_jax.agents.guest import Guest
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, needs_unit_rewards
@@ -70,7 +70,7 @@ class Policy:
         if not (arms := new_arms(arms)):
             raise ValueError("arms is empty. Give the name of at least one arm.")
         built = agent_for(agent, None if isinstance(arms, Mapping) else len(arms), epsilon)
-        design = Design.among(locals())._replace(seed=_checked_seed(seed))
+        design = picked(Design, locals())._replace(seed=_checked_seed(seed))
         snapshot = from_example(built, arms, {} if example is None else example, design)
         snapshot = snapshot._replace(ceiling=float(needs_unit_rewards(built)) if minimize else None)
         snapshot = snapshot if budget is None else with_budget(snapshot.with_costs(), budget)
@@ -142,7 +142,7 @@ class Policy:
         from neuralucb_jax.tables.logs import LogOptions
 
         refuse_forked()
-        options, design = LogOptions.among(locals()), Design.among(locals())._replace(seed=_checked_seed(seed))
+        options, design = picked(LogOptions, locals()), picked(Design, locals())._replace(seed=_checked_seed(seed))
         with first_log(logs, options, design) as log:
             snapshot, notes = untrained(log, design)
             if notes:

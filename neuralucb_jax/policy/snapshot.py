@@ -36,11 +36,6 @@ class Design(NamedTuple):
     seed: int | None = None
     variables: Any = None
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Picks them from a function's arguments."""
-        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
-
 
 class Packings(NamedTuple):
     """How a policy's contexts are packed. It is static in the compiled programs."""

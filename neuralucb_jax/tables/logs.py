@@ -29,11 +29,6 @@ class LogOptions(NamedTuple):
     encoding: str | None = None
     drop: Any = None
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Picks them from a function's arguments."""
-        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
-
     def or_else(self, others: Mapping[str, Any]) -> Self:
         """Fills in those that were not given."""
         return self._replace(**{n: others[n] for n in self._fields if n in others and getattr(self, n) is None})
