@@ -1,6 +1,6 @@
 """Checks Z against float64 and measures rounds a second, on whatever device JAX finds and on this machine's CPU.
 
-It needs no data and no other library, ends within its time limit, and writes one JSON file.
+It also counts the steps that run in turn. It needs no data and no other library, ends within its time limit, and writes one JSON file.
 """
 
 import json
@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
-from benchmarks import common
+from benchmarks import common, contest, steps
 from benchmarks.speed import start
 from neuralucb_jax._core.text import table
 
@@ -59,6 +59,16 @@ def rate(agent, env, num_rounds, num_seeds):
     return {"rounds a second": num_rounds * num_seeds / times[1], "compile, s": times[0], "regret a round": regret}
 
 
+def batch_rate(agent, env, size, count=8):
+    """Returns the same for the README's loop over many environments."""
+    rows, times = (env.features, np.eye(env.num_arms, dtype=np.float32)[env.labels]), []
+    for _ in range(2):
+        began = time.perf_counter()
+        regret = float(contest.in_batches(agent, *rows, size, count)) / (size * count)
+        times.append(time.perf_counter() - began)
+    return {"rounds a second": size * count / times[1], "compile, s": times[0] - times[1], "regret a round": regret}
+
+
 def measure():
     """Prints a line of JSON for each measurement, the most important first, so that a time limit loses the least."""
     plain, small = task(10), {"buffer_size": 1000}
@@ -72,6 +82,7 @@ def measure():
         ("device", lambda: {"name": jax.devices()[0].device_kind}),
         ("exactness", z_error),
         *map(seeds, SEEDS[:2]),
+        ("Auto, 4,096 rows", lambda: batch_rate(nj.Auto(7), plain, 4096)),
         ("full Z", lambda: rate(nj.NeuralUCB(7, covariance="full", **small), plain, 500, 1)),
         ("dual Z", lambda: rate(nj.NeuralUCB(7, covariance="dual", **small), plain, 1000, 1)),
         ("CNN", lambda: rate(nj.NeuralUCB(7, network=CNN(), **small), task(16, 16, 1), 500, 1)),
@@ -97,13 +108,14 @@ def measured(seconds, **environment):
 
 def main():
     flags = common.parser(__doc__)
-    flags.add_argument("--seconds", type=int, default=460, help="the time limit, which the devices share")
+    flags.add_argument("--seconds", type=int, default=440, help="the time limit, which the devices share")
     options, began = flags.parse_args(), time.monotonic()
     # A process that has looked at a GPU holds on to its memory, so another one does the looking.
     platform = start(sys.executable, "-c", "import jax; print(jax.default_backend())").communicate()[0].strip()
     results = {platform: measured(options.seconds // (1 if platform == "cpu" else 2))}
     if platform != "cpu":
         results["cpu"] = measured(int(options.seconds - (time.monotonic() - began)), JAX_PLATFORMS="cpu")
+    results["any"] = dict(steps.measure(task(10)))
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "accelerator.json").write_text(json.dumps({"jax": jax.__version__, **results}, indent=2) + "\n")
     rows = [

@@ -20,7 +20,8 @@ import neuralucb_jax as nj
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.machine import num_cores, require
 
-RELEASE = "7efb6ad"  # the commit that regret and speed are compared with
+RELEASE = "d5cecf5"  # the commit that regret and speed are compared with
+BLOCKS = "7efb6ad"  # an earlier release, which was faster with an exact Z
 # Each set's name and version on OpenML, and how many of its rows are used.
 OPENML = {
     "shuttle": ("shuttle", 1, None),
@@ -61,13 +62,6 @@ def dataset(name, folder):
     with tempfile.TemporaryDirectory() as scratch:
         (frame.sample(rows, random_state=0) if rows else frame).to_csv(Path(scratch) / name, index=False)
         return nj.envs.from_file(Path(scratch) / name, "label")
-
-
-def use_every_core():
-    """Makes each core a device, unless JAX has started or been told otherwise."""
-    if jax.config.values["jax_num_cpu_devices"] < 0:
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", num_cores())
 
 
 def machine():

@@ -1,6 +1,6 @@
 """Times one kind of work for each name on stdin, so that `speed` can have two versions of the library take turns.
 
-It uses only public names, and so runs on the last release too.
+It uses only public names, and so runs on earlier releases too.
 """
 
 import functools
@@ -32,6 +32,39 @@ def bare_linucb(contexts, rewards):
     return jax.lax.scan(step, (jnp.tile(jnp.eye(size), (arms, 1, 1)), jnp.zeros((arms, size))), (contexts, rewards))[1]
 
 
+@jax.jit
+def normal_equations(gram, contexts, rewards):
+    """A ridge regression's batch update as anyone would write it: XᵀX and a Cholesky factor."""
+    factor = jnp.linalg.cholesky(gram + jnp.matmul(contexts.T, contexts, precision="highest"))
+    return jax.scipy.linalg.cho_solve((factor, True), rewards @ contexts)
+
+
+@jax.jit
+def sherman_morrison(inverse, gradients):
+    """The rounds of a full Z as anyone would write them, without the network."""
+
+    def step(inverse, g):
+        products = jnp.matmul(g, inverse, precision="highest")
+        variances = jnp.sum(products * g, axis=1)
+        u = products[variances.argmax()]
+        return inverse - jnp.outer(u, u / (1 + variances.max())), None
+
+    return jax.lax.scan(step, inverse, gradients)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("size", "count"))
+def in_batches(agent, contexts, rewards, size, count):
+    """The README's loop for many environments. Returns the regret."""
+
+    def step(state, key):
+        rows = jax.random.randint(key, (size,), 0, len(contexts))
+        actions = agent.select_batch(key, state, contexts[rows]).action
+        paid = rewards[rows, actions]
+        return agent.update_batch(state, contexts[rows], actions, paid), jnp.sum(1 - paid)
+
+    return jax.lax.scan(step, agent.init(KEY, contexts[0]), jax.random.split(KEY, count))[1].sum()
+
+
 def works(contexts, labels):
     """Returns each function, which gives a run's regret or None, with the rounds that it plays."""
     env, agent, rewards = nj.envs.Classification(contexts, labels, 7), nj.NeuralUCB(7), np.eye(7, dtype="f")[labels]
@@ -57,10 +90,51 @@ def works(contexts, labels):
         first_state = functools.cache(lambda: agent.init(KEY, contexts[0]))
         return lambda: calls(lambda context: agent.select(KEY, first_state(), context).action), ROUNDS
 
-    def rollout(agent):
-        return lambda: nj.rollout(KEY, agent, env, 10 * ROUNDS)[1].regret.sum(), 10 * ROUNDS
+    def rollout(agent, rounds=10 * ROUNDS, env=env):
+        return lambda: nj.rollout(KEY, agent, env, rounds)[1].regret.sum(), rounds
 
+    def batches(agent, size, rounds=16_384):
+        return lambda: in_batches(agent, *long, size, rounds // size), rounds // size * size
+
+    def repeated(function, arguments, rows, times=10):
+        arguments = functools.cache(arguments)
+
+        def work():
+            for _ in range(times):
+                jax.block_until_ready(function(*arguments()))
+
+        return work, times * rows
+
+    rng, linear, wide = np.random.default_rng(0), nj.LinUCB(), nj.networks.MLP((100,))
+    x, r = jax.device_put((rng.normal(size=(1024, 256)).astype("f"), rng.normal(size=1024).astype("f")))
+    columns = nj.envs.Classification(np.tile(contexts, 6) + 0.1 * rng.normal(size=(len(labels), 54)), labels, 7)
+    same = {"network": wide, "train_steps": 4}  # whose defaults have changed between releases
+    large = nj.NeuralUCB(7, covariance="full", train_every=50, **same)  # 100 · 55 + 7 · 101 = 6,207 weights
+    kinds = {
+        "full": nj.NeuralUCB(7, covariance="full", **same),
+        "dual": nj.NeuralUCB(7, covariance="dual", **same),
+        "diagonal": nj.NeuralUCB(7, covariance="diagonal", **same),
+        "paper": nj.NeuralUCB.paper(20, 2, num_arms=7, train_steps=20, train_every=50),
+        "kernel": nj.KernelUCB(7),
+        "ucb0": nj.NeuralUCB0(7),
+        "ntk": nj.NTKUCB(7, **same),
+        "thompson": nj.NeuralTS(7, **same),
+        "ensemble": nj.Ensemble(7, **same),
+        "blend": nj.Blend((nj.LinUCB(7), nj.NeuralUCB(7, **same))),
+    }
     return {
+        **{name: rollout(kind, 2 * ROUNDS) for name, kind in kinds.items()},
+        **{f"{name} batches": batches(kind, 64, ROUNDS) for name, kind in kinds.items()},
+        **{f"auto {size}": batches(auto, size) for size in (4, 32, 512)},
+        **{f"auto {size} long": batches(auto, size, 8 * size) for size in (4_096, 40_960)},
+        "large full": rollout(large, 200, columns),
+        "sherman morrison": repeated(
+            sherman_morrison, lambda: (jnp.eye(6_207), jax.random.normal(KEY, (20, 7, 6_207))), 20, times=1
+        ),
+        "linear block": repeated(
+            linear.update_batch, lambda: (linear.init(KEY, x[:1]), x[:, None], jnp.zeros(1024, int), r), 1024
+        ),
+        "normal equations": repeated(normal_equations, lambda: (jnp.eye(256), x, r), 1024),
         "neural rollout": rollout(agent),
         "auto rollout": rollout(auto),
         "neural": (lambda: seeds(agent), 16 * ROUNDS),

@@ -80,7 +80,6 @@ def main(arguments=None):
     flags.add_argument("--rounds", type=int, help="by default 10,000 on the functions, and 15,000 on the data sets")
     flags.add_argument("--seeds", type=int, default=5)
     options = flags.parse_args(arguments)
-    common.use_every_core()
     found = nj.Comparison({task: traces_of(task, options) for task in options.tasks})
     print(f"{common.machine()}\n\n{found.table('markdown', wide=True)}")
     found.plot(options.out / "paper.png")

@@ -144,6 +144,7 @@ def main(arguments=None):
     flags.add_argument("--suite", type=Path, help="scores the tasks of this file, as benchmarks/draws.py describes it")
     flags.add_argument("--against", default=common.RELEASE, help="the commit whose regret on the suite counts as 1")
     flags.add_argument("--times", type=int, default=4, help="multiplies the seeds that the suite lists")
+    flags.add_argument("--batch", type=int, default=1, help="plays the suite in batches of this size")
     flags.add_argument("--ablate", action="store_true", help="scores the suite without each mechanism in turn")
     options = flags.parse_args(arguments)
     if options.suite:
@@ -154,7 +155,6 @@ def main(arguments=None):
     at_hand = [task for task in tasks if task not in files or common.has_file(files[task], options.data_dir)]
     if missing := set(options.tasks or ()).difference(at_hand):
         flags.error(f"Pass a --data-dir that holds {files[min(missing)]}.npz.")
-    common.use_every_core()
     results, key = common.Results(options.out / "regret.json"), jax.random.key(options.seed)
 
     def regrets(task, column):

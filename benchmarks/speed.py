@@ -1,5 +1,6 @@
 """Speed, as ratios measured in one run on the same cores. It uses a GPU or a TPU if JAX has one."""
 
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +11,6 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.common import result_of
-from neuralucb_jax._core.machine import num_cores
 from neuralucb_jax._core.text import table
 
 PEER_PACKAGES = [
@@ -52,47 +52,67 @@ def best_in_turn(turns, repeats=10):
     ]
 
 
+OLD, OLDER = common.RELEASE, common.BLOCKS
+KINDS = "full", "dual", "diagonal", "paper", "kernel", "ucb0", "ntk", "thompson", "ensemble", "blend"
 # Each line has our work, its name in `contest`, what it is compared with, and that one's process and name.
-CONTESTS = [
-    ("NeuralUCB, a rollout", "neural rollout", common.RELEASE, "old", "neural rollout"),
-    ("`Auto`, a rollout", "auto rollout", common.RELEASE, "old", "auto rollout"),
-    ("NeuralUCB, per seed of 16", "neural", common.RELEASE, "old", "neural"),
-    ("NeuralUCB, per seed of 16", "neural", "a NumPy loop", "rivals", "numpy neural"),
-    ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 100`", "rivals", "wabbit neural"),
-    ("the same with `discount=0.999`", "discount", "no discount", "new", "neural"),
-    ("`Auto`, per seed of 16", "auto", "NeuralUCB", "new", "neural"),
-    ("LinUCB, one seed", "linear", common.RELEASE, "old", "linear"),
-    ("LinUCB, one seed", "linear", "a NumPy loop", "rivals", "numpy linear"),
-    ("LinUCB, one seed", "linear", "Vowpal Wabbit", "rivals", "wabbit linear"),
-    ("LinUCB, one seed", "linear", "a bare scan", "new", "bare"),
-    ("LinUCB, per seed of 64", "linear seeds", "Numba", "rivals", "numba linear"),
-    ("`select` from Python", "select", common.RELEASE, "old", "select"),
-    ("`select` from Python", "select", "NumPy", "rivals", "numpy select"),
-    ("`select` from Python", "select", "Vowpal Wabbit", "rivals", "wabbit select"),
-    ("`select` from Python", "select", "an empty jitted call", "new", "empty"),
-    ("the README's loop", "loop", common.RELEASE, "old", "loop"),
-    ("`Auto`'s `select` from Python", "auto select", common.RELEASE, "old", "auto select"),
-]
+CONTESTS = {
+    "fastest": [
+        ("NeuralUCB, a rollout", "neural rollout", OLD, OLD, "neural rollout"),
+        ("`Auto`, a rollout", "auto rollout", OLD, OLD, "auto rollout"),
+        ("NeuralUCB, per seed of 16", "neural", OLD, OLD, "neural"),
+        ("NeuralUCB, per seed of 16", "neural", "a NumPy loop", "rivals", "numpy neural"),
+        ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 100`", "rivals", "wabbit neural"),
+        ("the same with `discount=0.999`", "discount", "no discount", "new", "neural"),
+        ("`Auto`, per seed of 16", "auto", "NeuralUCB", "new", "neural"),
+        ("LinUCB, one seed", "linear", OLD, OLD, "linear"),
+        ("LinUCB, one seed", "linear", "a NumPy loop", "rivals", "numpy linear"),
+        ("LinUCB, one seed", "linear", "Vowpal Wabbit", "rivals", "wabbit linear"),
+        ("LinUCB, one seed", "linear", "a bare scan", "new", "bare"),
+        ("LinUCB, per seed of 64", "linear seeds", "Numba", "rivals", "numba linear"),
+        ("`select` from Python", "select", OLD, OLD, "select"),
+        ("`select` from Python", "select", "NumPy", "rivals", "numpy select"),
+        ("`select` from Python", "select", "Vowpal Wabbit", "rivals", "wabbit select"),
+        ("`select` from Python", "select", "an empty jitted call", "new", "empty"),
+        ("the README's loop", "loop", OLD, OLD, "loop"),
+        ("`Auto`'s `select` from Python", "auto select", OLD, OLD, "auto select"),
+    ],
+    "batches": [
+        *((f"`Auto`, batches of {size}", f"auto {size}", OLD, OLD, f"auto {size}") for size in (512, 32, 4)),
+        ("`Auto`, batches of 40,960", "auto 40960 long", "batches of 4,096", "new", "auto 4096 long"),
+        ("`LinUCB.update_batch`, 1,024 × 256", "linear block", "XᵀX and a Cholesky factor", "new", "normal equations"),
+    ],
+    "exact": [
+        *((f"a rollout: {name}", name, OLDER, OLDER, name) for name in ("full", "dual", "paper", "linear")),
+        ("a rollout: full Z of 6,207 weights", "large full", "a Sherman–Morrison scan", "new", "sherman morrison"),
+    ],
+    "kinds": [
+        *((f"a rollout: {name}", name, OLD, OLD, name) for name in KINDS),
+        *((f"batches of 64: {name}", f"{name} batches", OLD, OLD, f"{name} batches") for name in KINDS),
+    ],
+    "cores": [
+        ("NeuralUCB, per seed of 16, on two cores", "neural", OLD, OLD, "neural"),
+        ("`Auto`, per seed of 16, on two cores", "auto", OLD, OLD, "auto"),
+    ],
+}
 
 
-def against_the_fastest(rounds, out):
-    """Has this version, the last release and the fastest peers take turns on one core."""
-    here, folder = Path(__file__).parent.resolve(), common.installed(common.RELEASE, out)
+def contested(part, rounds, out):
+    """Has this version, earlier releases and the fastest peers take turns on the same cores."""
+    here, lines = Path(__file__).parent.resolve(), CONTESTS[part]
 
-    def script(name, library):
+    @functools.cache
+    def process(who):
         """-P keeps this folder off the path, where `coverage.py` would hide a package that Numba imports."""
-        command = sys.executable, "-P", here / name, rounds
-        return start(*command, cores=1, PYTHONPATH=str(library), OPENBLAS_NUM_THREADS="1")
+        command = sys.executable, "-P", here / ("rivals.py" if who == "rivals" else "contest.py"), rounds
+        library = common.installed(who, out) if who in (OLD, OLDER) else here.parent
+        return start(*command, cores=2 if part == "cores" else 1, PYTHONPATH=str(library), OPENBLAS_NUM_THREADS="1")
 
-    processes = {"new": script("contest.py", here.parent), "old": script("contest.py", folder)}
-    processes["rivals"] = script("rivals.py", here.parent)
-    turns = list(dict.fromkeys(turn for _, ours, _, *theirs in CONTESTS for turn in (("new", ours), tuple(theirs))))
-    found = dict(zip(turns, best_in_turn([(processes[who], name) for who, name in turns], 7), strict=True))
-    rows = []
-    for work, ours, against, who, name in CONTESTS:
-        compiling = f", which compiles in {found[who, name]['compile']:.1f} s" * (who == "old")
-        rows.append(row(work, found["new", ours], against + compiling, found[who, name], cost=True))
-    return rows
+    turns = list(dict.fromkeys(turn for _, ours, _, *theirs in lines for turn in (("new", ours), tuple(theirs))))
+    times = best_in_turn([(process(who), name) for who, name in turns], 2 if part == "kinds" else 7)
+    found = dict(zip(turns, times, strict=True))
+    for work, ours, against, who, name in lines:
+        compiling = f", which compiles in {found[who, name]['compile']:.1f} s" * (who in (OLD, OLDER))
+        yield row(work, found["new", ours], against + compiling, found[who, name], cost=True)
 
 
 def environment(folder, installs):
@@ -123,24 +143,20 @@ def row(work, ours, against, theirs, cost=False):
 
 def main():
     flags = common.parser(__doc__)
-    parts = ["fastest", "wide", "peers", "large", "updates", "contexts", "devices", "growth"]
+    parts = [*CONTESTS, "wide", "peers", "large", "updates", "contexts", "growth"]
     flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options, rows, notes = flags.parse_args(), [], []
     options.out.mkdir(parents=True, exist_ok=True)
     data = [options.data_dir] if options.data_dir else []
 
-    def start_ours(name, devices=1, cores=None):
-        command = sys.executable, "-m", "benchmarks.timings", name, *data
-        return start(*command, cores=cores, JAX_NUM_CPU_DEVICES=str(devices))
+    def ours(name, cores=None):
+        return result_of(start(sys.executable, "-m", "benchmarks.timings", name, *data, cores=cores))
 
-    def ours(*arguments, **keywords):
-        return result_of(start_ours(*arguments, **keywords))
-
-    if {"fastest", "peers"} & set(options.parts):
+    if {*CONTESTS, "peers"} & set(options.parts):
         rounds, arrays = options.out / "rounds.npz", ours("peer_rounds")
         np.savez(rounds, **{name: np.array(x, "f" if name == "contexts" else None) for name, x in arrays.items()})
-    if "fastest" in options.parts:
-        rows = against_the_fastest(rounds, options.out)
+    for part in (part for part in CONTESTS if part in options.parts):
+        rows += contested(part, rounds, options.out)
     if "wide" in options.parts:
         times = ours("wide", cores=1)
         rows += [
@@ -154,16 +170,12 @@ def main():
         }
         linear = ours("linear")
         rows += [row("LinUCB, one seed", linear, name, peer[name]) for name in ("contextualbandits", "mabwiser")]
-        alike = ours("like_calvera", num_cores())
+        alike = ours("like_calvera")
         rows.append(row("NeuralUCB, diagonal Z, per seed of 16", alike, "calvera", peer["calvera"]))
         select = {"round": alike["select"], "compile": alike["select compile"]}
         rows.append(row("one `select` from Python", select, "calvera", {"round": peer["calvera"]["select"]}))
     if "large" in options.parts:
-        full, dual = ours("full_z"), ours("dual")
-        rows.append(row("full Z, p = 6,207", full, "Sherman–Morrison alone", {"round": full["textbook"]}))
-        rows.append(
-            row("full Z, p = 6,207", full, "its products at the best rate", {"round": full["floor"]}, cost=True)
-        )
+        dual = ours("dual")
         rows.append(row("dual Z, MNIST", dual, "K·T³/3 at the best rate", {"round": dual["floor"]}, cost=True))
         notes.append(f"The dual form on MNIST peaked at {dual['peak'] / 1e9:.1f} GB of host memory.")
     if "updates" in options.parts:
@@ -176,9 +188,6 @@ def main():
         times = ours("contexts")
         rows.append(row("`select`, 500 `Candidates`", times["candidates"], "the same numbers tiled", times["tiled"]))
         rows.append(row("NeuralUCB, an id of 50,000", times["large"], "one of 500", times["small"], cost=True))
-    if "devices" in options.parts:
-        two, one = best_in_turn([(start_ours("seeds_on_request", count, count), "") for count in (2, 1)])
-        rows.append(row("NeuralUCB, per seed of 16, two devices", two, "one core", one))
     if "growth" in options.parts:
         growth = ours("growth", cores=1)
         notes.append(

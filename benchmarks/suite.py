@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from benchmarks import common, draws
+from neuralucb_jax import Tuning
 from neuralucb_jax._core.text import table
-from neuralucb_jax.agents.trained import Tuning
 from neuralucb_jax.simulation.sweep import replaced
 
 # Each mechanism, with the agent on which it is removed and the settings that remove it.
@@ -57,12 +57,12 @@ def main(options):
     release = functools.cache(lambda: common.installed(options.against, options.out))
 
     def theirs(task, kind):
-        script = sys.executable, "-P", Path(draws.__file__), path, task, kind, *map(str, tasks[task])
+        script = sys.executable, "-P", Path(draws.__file__), path, task, kind, *map(str, (options.batch, *tasks[task]))
         return common.result_of(subprocess.Popen(script, env=common.importing(release()), stdout=subprocess.PIPE))
 
     def ours(task, kind, changes=None):
         change = (lambda agent: agent) if changes is None else functools.partial(tuned, changes=changes)
-        return draws.regrets(path, task, kind, tasks[task], change)
+        return draws.regrets(path, task, kind, options.batch, tasks[task], change)
 
     plans = {("ours", kind): functools.partial(ours, kind=kind) for kind in ("Auto", "NeuralUCB")}
     if options.ablate:
@@ -74,7 +74,7 @@ def main(options):
     for task, seeds in tasks.items():
         for (name, kind), play in plans.items():
             found[name, kind][task] = results.get(
-                f"{task}, {name}, {kind}, {len(seeds)} seeds", functools.partial(play, task)
+                f"{task}, {name}, {kind}, {len(seeds)} seeds, batches of {options.batch}", functools.partial(play, task)
             )
         jax.clear_caches()
     print(common.machine(), _ablations(found) if options.ablate else _scores(found, options.against), sep="\n\n")

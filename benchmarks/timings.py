@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import neuralucb_jax as nj
 from benchmarks import common
@@ -71,16 +70,6 @@ def like_calvera(folder):
     return {**run_of(agent, env, PEER_ROUNDS, 16), "select": seconds / len(contexts), "select compile": compiling}
 
 
-def seeds_on_request(folder):
-    """Plays 16 seeds for each line on stdin, so that `speed` can have two processes take turns."""
-    env = shuttle(folder)
-    for _ in sys.stdin:
-        began = time.perf_counter()
-        regret = float(nj.simulate(KEY, nj.NeuralUCB(7), env, PEER_ROUNDS, 16).regret.sum()) / 16
-        seconds = time.perf_counter() - began
-        print(json.dumps({"round": seconds / PEER_ROUNDS / 16, "seconds": seconds, "regret": regret}), flush=True)
-
-
 def linear(folder):
     return run_of(nj.LinUCB(7), shuttle(folder), PEER_ROUNDS, 1, 10)
 
@@ -89,25 +78,6 @@ def product_rate():
     """Returns the floating-point operations per second of a large float32 matrix product."""
     a = jnp.ones((3072, 3072), jnp.float32)
     return 2 * len(a) ** 3 / timed(lambda: jnp.matmul(a, a, precision="highest"))[0]
-
-
-def full_z(folder):
-    agent = nj.NeuralUCB(7, covariance="full", train_every=50)
-    p, g = 100 * 55 + 7 * 101, jax.random.normal(KEY, (30, 7, 100 * 55 + 7 * 101))
-
-    @jax.jit
-    def textbook(inverse, g):
-        def step(inverse, g):
-            products = jnp.matmul(g, inverse, precision="highest")
-            variances = jnp.sum(products * g, axis=1)
-            u = products[variances.argmax()]
-            return inverse - jnp.outer(u, u / (1 + variances.max())), None
-
-        return lax.scan(step, inverse, g)[0]
-
-    identity, ours = jnp.eye(p), run_of(agent, common.dataset("covertype", folder), 500, 1, 2)
-    floor = 2 * (7 + 2) * p**2 / product_rate()  # a product for each arm's width, and two for the update
-    return {**ours, "textbook": timed(lambda: textbook(identity, g))[0] / len(g), "floor": floor}
 
 
 def dual(folder):

@@ -18,6 +18,10 @@ ONLY = {  # the classes of which only these methods are public
     nj.covariances.Features: ["flat", "shape", "size", "dtype"],
     **dict.fromkeys([nj.covariances.Full, nj.covariances.Dual], ()),
 }
+HIDDEN = {  # what only the rest of the library uses
+    *("assemble", "player", "in_dtype", "with_num_arms", "static_settings", "signature_for"),
+    *("row", "learner", "monitor", "signature", "inner_products", "regress"),
+}
 
 
 def public() -> Iterator[tuple[str, Any]]:
@@ -33,11 +37,24 @@ def public() -> Iterator[tuple[str, Any]]:
                 yield from ((f"{path}.{method}", member) for method, member in _methods(value))
 
 
+def tuning_parts() -> Iterator[str]:
+    """Yields a section for each part of `Tuning`, whose classes have no public name."""
+    for name, part in vars(nj.Tuning()).items():
+        if dataclasses.is_dataclass(part):
+            defaults = ", ".join(f"{field}={value:g}" for field, value in vars(part).items())
+            yield f"### nj.Tuning().{name}\n\n`{defaults}`\n\n{_text(part)}"
+
+
+def _text(value: Any) -> str:
+    return inspect.cleandoc(value.__doc__).replace("\n        ", " ").replace("\n    ", "\n- ")
+
+
 def _methods(cls: type) -> Iterator[tuple[str, Any]]:
     """Yields the documented methods and properties that a class itself defines."""
     for name in [*vars(cls), *INHERITED.get(cls, ())]:
         if (
             name.startswith("_")
+            or name in HIDDEN
             or name in getattr(cls, "__dataclass_fields__", ())
             or name not in ONLY.get(cls, [name])
         ):
@@ -57,7 +74,7 @@ def parameters(value: Any) -> list[str]:
         is_linens = isinstance(value, type) and issubclass(value, nn.Module) and p.name in ("parent", "name")
         is_part = isinstance(value, type) and issubclass(value, nj.covariances.Covariance | nj.covariances.Features)
         is_filled_in = is_part and p.name != "capacity"
-        if p.name != "self" and not p.name.startswith("_") and not is_linens and not is_filled_in:
+        if p.name not in ("self", *HIDDEN) and not p.name.startswith("_") and not is_linens and not is_filled_in:
             spelled += ["*"] * (p.kind is p.KEYWORD_ONLY and "*" not in spelled)
             spelled.append(
                 "**" * (p.kind is p.VAR_KEYWORD) + p.name + f"={_shown(p.default)}" * (p.default is not p.empty)
@@ -77,9 +94,9 @@ def page() -> str:
     """Returns the whole reference."""
     parts = ["# API reference", "Made from the docstrings by `python -m docs.reference`. `nj` is `neuralucb_jax`."]
     for name, value in public():
-        text = inspect.cleandoc(value.__doc__).replace("\n        ", " ").replace("\n    ", "\n- ")
         call = "" if isinstance(value, property) else f"`{name.split('.')[-1]}({', '.join(parameters(value))})`\n\n"
-        parts.append(f"{'###' if name.split('.')[-2][0].isupper() else '##'} {name}\n\n{call}{text}")
+        parts.append(f"{'###' if name.split('.')[-2][0].isupper() else '##'} {name}\n\n{call}{_text(value)}")
+        parts += tuning_parts() if value is nj.Tuning else []
     return "\n\n".join(parts) + "\n"
 
 

@@ -67,7 +67,7 @@ def test_a_kernel_agent_can_drop_arms():
 
 def test_a_dropped_arms_rows_leave_the_buffer_and_the_others_are_renumbered():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 14)
-    replay, stays = agent.drop_arms(trained(agent, 14), [1])[1]._own.replay, actions != 1
+    replay, stays = agent.drop_arms(trained(agent, 14), [1])[1].learner.replay, actions != 1
     assert replay.stored == replay.weights.sum() == stays.sum()
     assert_close(
         replay.take(np.arange(stays.sum())[::-1])[:3], (contexts[stays], actions[stays] // 2, rewards[stays]), 0

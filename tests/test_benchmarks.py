@@ -3,12 +3,13 @@
 import re
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from benchmarks import coat, common, peers, regret, rivals, suite
+from benchmarks import coat, common, peers, regret, rivals, steps, suite
 from benchmarks.baselines import GLMUCB
 from tests.helpers import ARMS, FEATURES, KEY, blobs
 
@@ -62,6 +63,13 @@ def test_a_suites_score_is_the_geometric_mean_of_the_ratios_of_mean_regrets():
     theirs = {"a": np.array([1.0, 3.0]), "b": np.array([10.0, 10.0])}
     each, score, error = suite.ratios({"a": 2 * theirs["a"], "b": np.array([70.0, 90.0])}, theirs)
     assert (each, score, error) == ({"a": 2, "b": 8}, pytest.approx(4), pytest.approx(4 * (10 / 80) / 2))
+
+
+def test_steps_are_counted_once_for_each_turn_of_a_scan():
+    def turn(x, _):
+        return jax.lax.while_loop(lambda x: x < 0, lambda x: x + 1, jax.lax.sin(jax.lax.cos(x))), None
+
+    assert steps.counts(jax.make_jaxpr(lambda x: jax.lax.scan(turn, x, length=5))(1.0)).tolist() == [5, 15, 5]
 
 
 def test_each_ablation_changes_a_tuned_number():

@@ -29,7 +29,9 @@ def test_a_blend_mixes_its_members_by_their_errors_on_rows_not_yet_learned():
     weights = softmax(-losses / (8 * losses.min() / memory.sum()))
     own = [member.select(KEY, state, contexts[0]) for member, state in zip(MEMBERS, states, strict=True)]
 
-    state = nj.offline.warm_start(blend, blend.init(KEY, contexts[0]), contexts, actions, rewards)
+    state = blend.init(KEY, contexts[0])
+    for row in zip(contexts, actions, rewards, strict=True):
+        state = blend.update(state, *row)
     decision = blend.select(KEY, state, contexts[0])
     assert 0.6 < weights[0] < 0.95
     assert_close(state.params, tuple(member.params for member in states))
@@ -70,7 +72,7 @@ def test_the_regressions_lambda_follows_the_size_of_the_true_slopes():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_regression_shrinks_a_useless_feature_more_than_a_useful_one(seed):
-    ridge = learned(np.array([1, 0, 1, 0]), seed)[0]._own.ridge[1:]
+    ridge = learned(np.array([1, 0, 1, 0]), seed)[0].learner.ridge[1:]
     assert ridge[1::2].min() > 2 * ridge[::2].max()
 
 

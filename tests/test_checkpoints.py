@@ -13,8 +13,8 @@ import pytest
 from flax import struct
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.blend import TEMPERATURE
 from neuralucb_jax.checkpoints.archive import VERSION, read
+from neuralucb_jax.learners.mixture import TEMPERATURE
 from tests.helpers import (
     AGENTS,
     ARMS,
@@ -56,7 +56,7 @@ def is_calibrated(agent):
 
 
 @pytest.mark.quick(
-    "[123]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)",
+    "[1234]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)",
     "2-(neural-records|default-auto)",
     "1-(default-neural|skip-discount)",
 )
@@ -73,9 +73,9 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     before = agent.select(KEY, state, context)
     assert state.num_observations == rounds
     if (version, name) == (2, "default-blend"):  # its weights lagged behind its errors, which now set them at once
-        weights, own = read(unpacked(name, tmp_path, 2))[1]["mean/record/weights"].array, state._own
+        weights, own = read(unpacked(name, tmp_path, 2))[1]["mean/record/weights"].array, state.learner
         errors = own.errors.min() * (1 + TEMPERATURE * np.log(weights.max() / weights) / own.total)
-        before = agent.select(KEY, state.replace(_own=own.replace(errors=errors)), context)
+        before = agent.select(KEY, state.replace(learner=own.replace(errors=errors)), context)
     assert_close(before.mean.tolist(), expected["mean"])
     if version == 1 and name.startswith("skip"):  # its Z is rebuilt for both branches, from its rows
         contexts, actions, _ = feedback(agent, rounds)
@@ -83,7 +83,7 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
         g, z = every[np.arange(rounds), actions], state.covariance.regularization * np.eye(9 + 5)
         widths = np.sqrt(np.sum(every[-1] @ np.linalg.inv(z + g.T @ g) * every[-1], axis=1))
         assert_close(before.bonus, agent.exploration * state.gamma * widths)
-    elif version < VERSION and is_calibrated(agent):  # its default exploration may have changed
+    elif version < 3 and is_calibrated(agent):  # its default exploration may have changed
         ratios = np.add(before.bonus, 1e-6) / np.add(expected["bonus"], 1e-6)
         assert ((ratios > 0.4) & (ratios < 3)).all()
         if agent.num_arms and getattr(agent, "loss", None) == "squared" and not hasattr(agent, "form"):
@@ -100,7 +100,7 @@ def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
     if name == "nnx":
         import_nnx()
     agent, (contexts, actions, rewards) = SAVED[name], feedback(SAVED[name], rows)
-    replay = nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0]))._own.replay
+    replay = nj.load(unpacked(name, tmp_path), jax.eval_shape(agent.init, KEY, contexts[0])).learner.replay
     ages, played = np.arange(min(rows, 16)), contexts if agent.num_arms else contexts[np.arange(rows), actions]
     assert replay.stored == replay.weights.sum() == replay.importance(ages).sum() == len(ages)
     assert_close(replay.take(ages)[:3:2], (played[::-1][ages], rewards[::-1][ages]), 0)

@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and the public names stay."""
 
+import dataclasses
 import re
 
 import pytest
@@ -42,11 +43,8 @@ def surface():
         for place, argument in enumerate(arguments):
             if place != star:
                 yield f"{name} {place if place < star else 'keyword'} {argument}"
-    yield from (
-        f"nj.NeuralUCB.paper keyword {name}"
-        for name in nj.NeuralUCB.paper(2, 2).__dataclass_fields__
-        if name != "network"
-    )
+    fields = (field.name for field in dataclasses.fields(nj.NeuralUCB.paper(2, 2)))
+    yield from (f"nj.NeuralUCB.paper keyword {name}" for name in fields if name != "network")
     yield from (f"neuralucb {flag}" for parameter in typer.main.get_command(app).params for flag in parameter.opts)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"neuralucb {name} {flag}" for parameter in command.params for flag in parameter.opts)

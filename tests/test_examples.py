@@ -6,6 +6,7 @@ from examples import (
     frozen_encoder,
     own_bonus,
     own_covariance,
+    own_trainer,
     pricing,
     recommender,
     rl_pipeline,
@@ -57,7 +58,7 @@ def test_a_frozen_encoder_beats_learning_from_scratch():
     assert regrets["frozen encoder"] < regrets["from scratch"] / 2
 
 
-@pytest.mark.parametrize("example", [own_bonus, own_covariance])
+@pytest.mark.parametrize("example", [own_bonus, own_covariance, own_trainer])
 def test_a_part_of_ones_own_learns(example):
     own, uniform = (trace.regret[:, -500:].sum() for trace in example.main().traces["square"].values())
     assert own < uniform / 2

@@ -48,7 +48,7 @@ def test_long_integers_keep_their_values_in_logs_and_theory_and_are_named_in_an_
 
 
 def with_count(state, count):
-    return state.replace(_own=state._own.replace(replay=state._own.replay.replace(count=np.int32(count))))
+    return state.replace(learner=state.learner.replace(replay=state.learner.replay.replace(count=np.int32(count))))
 
 
 @pytest.mark.parametrize("name", ["neural", "lin-per-arm-radius"])
@@ -68,7 +68,7 @@ def test_the_scales_still_move_after_40_million_rows():
     agent, (contexts, actions, rewards) = AGENTS["neural"], feedback(AGENTS["neural"], 400)
     state, many = with_count(trained(agent, 40), 4e7), np.int32(4e7)
     state = agent.update_batch(state.replace(num_observations=many), 1005 + contexts, actions, rewards, actions >= 0)
-    scales = state._own.scales
+    scales = state.learner.scales
     np.testing.assert_allclose(scales.columns[0] - 1005, contexts[-16:].mean(axis=0), atol=1e-3)
     assert scales.rewards.spread == pytest.approx(rewards[-16:].std(), rel=1e-4)
 

@@ -129,7 +129,7 @@ def test_update_batch_trains_as_often_as_fell_due_up_to_32_times():
     agent, start = AGENTS["neural"], trained(AGENTS["neural"], 0)
     for rows, trainings in ((13, 3), (400, 32)):
         state = agent.update_batch(start, *feedback(agent, 400), np.arange(400) < rows)
-        assert state._own.trainer.tree.steps == trainings * agent.train_steps
+        assert state.learner.trainer.tree.steps == trainings * agent.train_steps
 
 
 @pytest.mark.parametrize("learning_rate", [1e3, 1e30])
@@ -138,7 +138,7 @@ def test_a_training_that_diverges_is_undone_and_the_next_can_succeed(learning_ra
     state = trained(agent, 11)
     failed = agent.replace(learning_rate=learning_rate).train(state)
     assert (state.num_diverged, failed.num_diverged, agent.train(failed).num_diverged) == (0, 1, 1)
-    assert_same(*((s.params, s._own.trainer) for s in (failed, state)))
+    assert_same(*((s.params, s.learner.trainer) for s in (failed, state)))
 
 
 def test_a_surprise_counts_before_the_next_training():

@@ -16,8 +16,7 @@ from tests.helpers import AGENTS, KEY, feedback
 
 @jax.jit
 def added(replay, contexts, rewards):
-    rows = Rows(contexts[:, None], jnp.zeros((len(rewards), 1), int), rewards[:, None])
-    return jax.lax.scan(lambda replay, row: (replay.add(row, jnp.bool(True)), None), replay, rows)[0]
+    return replay.add(Rows(contexts, jnp.zeros(len(rewards), int), rewards), jnp.ones(len(rewards), bool), 1.0, 1.0)
 
 
 def empty(recent, columns=1):

@@ -146,7 +146,7 @@ def test_warm_start_trains_for_the_rows_that_it_accepts():
     for accepted in (0, 9):
         kept = np.where(np.arange(700) < accepted, rewards, np.nan)
         state = warm_start(agent, trained(agent, 0), contexts, actions, kept)
-        assert accepted / agent.train_every <= state._own.trainer.tree.steps / agent.train_steps <= accepted
+        assert accepted / agent.train_every <= state.learner.trainer.tree.steps / agent.train_steps <= accepted
 
 
 def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():

@@ -211,7 +211,7 @@ def test_frames_are_stored_in_their_own_dtype_and_learned_from_as_floats_are(tmp
     )
     assert_close(agent.select(KEY, narrow, frames[0] / 2), agent.select(KEY, wide, frames[0] / 2), 1e-5)
     nj.save(tmp_path / "wide.npz", wide)
-    assert_same(nj.load(tmp_path / "wide.npz", narrow)._own.replay, narrow._own.replay)
+    assert_same(nj.load(tmp_path / "wide.npz", narrow).learner.replay, narrow.learner.replay)
     with pytest.raises(ValueError, match="stores it as uint8"):
         agent.update(narrow, X / 2, 0, 1.0)
     atari = jax.eval_shape(nj.NeuralUCB(ARMS).init, KEY, np.zeros((84, 84, 4), np.uint8))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neuralucb_jax as nj
-from neuralucb_jax.agents.monitor import ERROR_ROWS
+from neuralucb_jax.learners.monitor import ERROR_ROWS
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, blobs, feedback, shaped, trained
 
 X = np.float32([0.3, -1.0, 0.5, 0.2])

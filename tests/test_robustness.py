@@ -86,7 +86,7 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
     env = nj.envs.Table(*map(np.float32, (x, rates, rng.random(rates.shape) < rates)), shuffle=False)
     state, trace = nj.rollout(jax.random.key(seed), AGENT, env, ROUNDS)
     assert np.mean(trace.actions[-2000:] == 2) > 0.7
-    noisy, clean = (own._own.errors.noise_share for own in (state, played(None, seed)[0]))
+    noisy, clean = (own.learner.errors.noise_share for own in (state, played(None, seed)[0]))
     assert noisy > 0.9 and clean < 0.25
 
 

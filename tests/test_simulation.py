@@ -124,6 +124,24 @@ def test_runs_that_do_not_fit_one_batch_keep_their_places(monkeypatch):
     assert_close(nj.simulate(KEY, LIN, blobs(), 30, 7), whole)
 
 
+CORES = """
+import hashlib, jax, threading, neuralucb_jax as nj
+from neuralucb_jax.simulation import devices
+threads, gather = set(), devices.gather
+devices.gather = lambda tree: threads.add(threading.get_ident()) or gather(tree)
+for cores in (1, 3):
+    devices.num_cores = lambda: cores
+    trace = nj.simulate(jax.random.key(0), nj.LinTS(), nj.envs.Linear(), 1500, 40)
+    print(hashlib.sha256(trace.regret).hexdigest(), len(threads), jax.device_count())
+"""
+
+
+def test_threads_share_the_seeds_of_one_device_and_change_no_result():
+    lines = output_of(python("-c", CORES, JAX_NUM_CPU_DEVICES="1", JAX_PLATFORMS="cpu")).splitlines()
+    (first, *alone), (second, threads, devices) = map(str.split, lines)
+    assert first == second and alone == ["1", "1"] and int(threads) > 2 and devices == "1"
+
+
 SPLIT = """
 import sys, jax, numpy as np
 if len(sys.argv) > 1:

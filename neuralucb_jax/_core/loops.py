@@ -28,6 +28,27 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], value: T, inputs: Any) -> tupl
     return lax.scan(lambda value, x: varying(step(value, x)), varying(value), inputs)
 
 
+def scan_pieces(step: Callable[[T, Any], tuple[T, Any]], value: T, rows: Any, most: int) -> tuple[T, Any]:
+    """Scans over equal pieces of up to `most` rows, and joins their results. The last piece is padded with zeros."""
+    count = len(jax.tree.leaves(rows)[0])
+    if (pieces := -(-count // most)) == 1:
+        return step(value, rows)
+
+    def split(x: Array) -> Array:
+        padding = jnp.zeros((-count % pieces, *x.shape[1:]), x.dtype)
+        return jnp.concatenate([x, padding]).reshape(pieces, -(-count // pieces), *x.shape[1:])
+
+    value, results = scan(step, value, jax.tree.map(split, rows))
+    return value, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+
+def map_rows(function: Callable[..., T], *rows: Any) -> T:
+    """Applies a function that takes and returns arrays [1, ...] to any number of rows."""
+    if len(jax.tree.leaves(rows)[0]) == 1:
+        return function(*rows)
+    return jax.tree.map(lambda x: x[:, 0], jax.vmap(function)(*jax.tree.map(lambda x: x[:, None], rows)))
+
+
 @jax.custom_batching.custom_vmap
 def batch_max(count: Array) -> Array:
     """Returns `count`, or under `vmap` its maximum over the batch.

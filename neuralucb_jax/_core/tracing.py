@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # The arguments that may hold a user's data, by their names.
 _FROM_HOST = {
     **dict.fromkeys(("context", "contexts", "reward", "rewards", "mask", "valid", "axes", "shared"), host.quantities),
+    "weights": host.quantities,
     **dict.fromkeys(("action", "actions", "num_steps"), host.indices),
 }
 

@@ -26,9 +26,9 @@ def zeroed(tree: T, unless: Array) -> T:
 def all_finite(tree: Any) -> Array:
     """Says whether no leaf holds a NaN or an infinity. Leaves of one shape are added first, which takes few kernels."""
     sums: dict[Any, Array] = {}
-    for leaf in jax.tree.leaves(tree):
+    for leaf in (leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)):
         sums[leaf.shape] = sums.get(leaf.shape, 0) + 0 * leaf
-    return jnp.isfinite(sum(jnp.vdot(x, x) for x in sums.values()))
+    return jnp.isfinite(sum(jnp.sum(x) for x in sums.values()))
 
 
 def is_moderate(values: Array, ndim: int) -> Array:
@@ -46,6 +46,17 @@ def take(tree: T, index: Any, axis: int = 0, keepdims: bool = False) -> T:
     """Returns one entry of every leaf. The index must not be negative, which saves the operation that would mend it."""
     read = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda x: read(x, index, axis, keepdims), tree)
+
+
+def of_arms(tree: T, arms: Array) -> T:
+    """Returns one arm's entry [rows, 1, ...] in each row of every leaf [rows, arms or 1, ...]."""
+
+    def pick(x: Array) -> Array:
+        if x.shape[1] == 1:
+            return x
+        return take(x, arms[0], axis=1, keepdims=True) if len(arms) == 1 else x[jnp.arange(len(arms)), arms][:, None]
+
+    return jax.tree.map(pick, tree)
 
 
 def put(tree: T, index: Any, entry: T) -> T:

@@ -1,8 +1,8 @@
-"""The public methods of every agent, and the steps that each kind of agent defines for them."""
+"""The public methods of every agent, which check their input and hand it to a `Player`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,22 +13,25 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
-from neuralucb_jax._core.loops import repeat, scan
+from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.meshes import varying
-from neuralucb_jax._core.settings import Settings, check_count, check_key, static
+from neuralucb_jax._core.protocols import overrides
+from neuralucb_jax._core.settings import Settings, check_count, check_key, describe, is_static, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents import continuous, inputs, rounds
+from neuralucb_jax._core.trees import cast_floats
+from neuralucb_jax.agents import continuous, inputs, signatures
+from neuralucb_jax.agents.decisions import Decision, Point
 from neuralucb_jax.agents.derivatives import differentiable
-from neuralucb_jax.agents.monitor import Monitor
-from neuralucb_jax.agents.state import Decision, Point, Prediction, State, signature_of
+from neuralucb_jax.agents.rounds import Player
 from neuralucb_jax.contexts.layouts import Layout, PerArm, Shared
-from neuralucb_jax.contexts.structure import no_context, num_rows
+from neuralucb_jax.contexts.structure import Structure, no_context, num_rows
 from neuralucb_jax.covariances.base import chooses_by_rows
+from neuralucb_jax.learners.base import Due, Learner
+from neuralucb_jax.learners.monitor import Monitor
+from neuralucb_jax.learners.state import Signature, State
 from neuralucb_jax.rules import UCB
 from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.rules.samplers import allowed_arms
-from neuralucb_jax.training.losses import SQUARED, Loss
-from neuralucb_jax.training.replay import Rows
+from neuralucb_jax.rules.samplers import Estimates, allowed_arms
 
 
 class Agent(Settings):
@@ -52,7 +55,8 @@ class Agent(Settings):
         discount: below 1, each observation fades the older ones by this factor. λI never fades.
     """
 
-    _kind: ClassVar[str] = ""  # which its states carry. A subclass has its parent's, and so shares its states
+    algorithm: ClassVar[str] = ""  # which its states carry. A subclass has its parent's, and so shares its states
+    _may_train: ClassVar[bool] = False
 
     num_arms: int | None = static(default=None)
     _: dataclasses.KW_ONLY
@@ -84,53 +88,50 @@ class Agent(Settings):
         and its penalty pulls back toward them. A blend gives them to each member that has a network.
         """
         check_key(key)
-        row = inputs.example_context(context, self._layout, stores_rows=bool(self._train_every))
-        self = inputs.in_dtype(self, row.dtype)
-        if variables is not None and not self._has_network:
+        row = inputs.example_context(context, self._layout, stores_rows=bool(self.assemble().period))
+        learner = self.in_dtype(row.dtype).assemble()
+        if variables is not None and not learner.has_network:
             raise ValueError(f"{type(self).__name__} has no network, so it takes no variables.")
         zero, monitor = jnp.zeros((), jnp.int32), Monitor.create(self.num_arms, row.dtype)
-        blank = State(
-            None, None, jnp.ones((), row.dtype), zero, zero, zero, None, monitor, inputs.signature_for(self, row)
-        )
-        return self._start(key, blank, variables)
+        blank = State(None, None, jnp.ones((), row.dtype), zero, zero, zero, None, monitor, self.signature_for(row))
+        return learner.init(key, blank, variables)
 
     @compiled
     def select(self, key: Array, state: State, context: Any, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm. `mask` [arms] is True where one may be played, and `key` breaks ties."""
         check_key(key)
-        self, seen = self._estimate(state, context, mask)
-        passed = jnp.int32(-1), *self._loss.in_reward_units(seen.mean, seen.width), jnp.zeros_like(state.gamma)
+        player, seen = self._estimate(state, context, mask)
+        passed = jnp.int32(-1), *player.learner.likelihood.in_reward_units(*seen[:2]), jnp.zeros_like(state.gamma)
         # In a branch of its own, the choice's many tiny steps run in turn. Handing them to other threads would cost a
         # CPU more than the whole network does.
         return lax.cond(
             jnp.any(allowed_arms(seen)),
-            lambda: varying(rounds.decide(self, rounds.sampler_of(self).draw(key, len(seen.mean)), seen)),
+            lambda: varying(player.decide(player.sampler.draw(key, len(seen.mean)), seen)),
             lambda: varying(Decision(*passed)),
         )
 
     @compiled
     def probabilities(self, state: State, context: Any, mask: ArrayLike | None = None) -> Array:
         """Returns the probability with which `select` plays each arm: [arms]."""
-        self, seen = self._estimate(state, context, mask)
-        return rounds.sampler_of(self).probabilities(seen)
+        player, seen = self._estimate(state, context, mask)
+        return player.sampler.probabilities(seen)
 
     @compiled
     def select_batch(self, key: Array, state: State, contexts: Any, mask: ArrayLike | None = None) -> Decision:
         """Chooses an arm for each of `contexts` [batch, ...], with `mask` [batch, arms] or [arms].
 
-        Each pick lowers the uncertainty that later picks see, so a batch spreads over the arms. Every field of the
-        decision gains a batch axis, and a propensity is conditional on the picks before it.
+        The rows pick in a few waves, in order, and up to 8 rows have a wave each. A wave's picks lower the uncertainty
+        that later waves see, so a batch spreads over the arms. Every field of the decision gains a batch axis, and a
+        propensity is conditional on the earlier waves.
         """
         check_key(key)
         if contexts is None:
             if mask is None or jnp.asarray(mask).ndim != 2:
                 raise ValueError("With the contexts None, pass a mask [batch, arms], whose rows count the choices.")
             contexts = no_context(len(jnp.asarray(mask)))
-        self, contexts = self._prepare(state, contexts, batched=True)
+        contexts = (player := self.player(state)).contexts(state, contexts, batched=True)
         masks = inputs.as_mask("mask", mask, (num_rows(contexts), self._layout.num_arms(contexts)))
-        noise = rounds.draw_noise(self, jax.random.split(key, len(masks)), masks.shape[1])
-        each = noise, jax.vmap(rounds.as_batch)(contexts), masks
-        return scan(lambda state, row: rounds.pick(self, row[0], state, *row[1:]), state, each)[1]
+        return player.select_batch(key, state, contexts, masks)
 
     @functools.partial(compiled, static_argnames="k")
     def select_top(self, key: Array, state: State, context: Any, k: int, mask: ArrayLike | None = None) -> Decision:
@@ -139,16 +140,9 @@ class Agent(Settings):
         Every field of the decision gains an axis of `k`. Places for which no arm is left get the action −1.
         """
         check_key(key)
-        self, contexts = self._prepare(state, context, batched=False)
+        contexts = (player := self.player(state)).contexts(state, context, batched=False)
         mask = inputs.as_mask("mask", mask, (self._layout.num_arms(contexts),))
-
-        def place(carry: tuple[State, Array], noise: Any) -> tuple[tuple[State, Array], Decision]:
-            state, decision = rounds.pick(self, noise, carry[0], contexts, carry[1])
-            return (state, carry[1] & (jnp.arange(len(mask)) != decision.action)), decision
-
-        return scan(
-            place, (state, mask), rounds.draw_noise(self, jax.random.split(key, check_count("k", k)), len(mask))
-        )[1]
+        return player.select_top(key, state, contexts, mask, check_count("k", k))
 
     def select_continuous(self, key: Array, state: State, shared: Any, low: ArrayLike, high: ArrayLike) -> Point:
         """Chooses the action in a box whose bound is highest, for the rules `UCB` and `EpsilonGreedy`.
@@ -159,7 +153,7 @@ class Agent(Settings):
         `rule.epsilon`, the point is a uniform one instead.
         """
         continuous.check_order(low, high)
-        return continuous.select_continuous(self, key, state, shared, low, high)
+        return _select_continuous(self, key, state, shared, low, high)
 
     @compiled
     def uncertainty(self, state: State, context: Any) -> Array:
@@ -168,12 +162,12 @@ class Agent(Settings):
         It is differentiable with respect to the context. A blend gives the weighted mean of its members'.
         """
 
-        def function(fixed: tuple[Agent, State], contexts: Any) -> Array:
-            prediction = rounds.predict(*fixed, contexts)
-            return jnp.where(fixed[0]._layout.are_sound(contexts), prediction.uncertainty, jnp.nan)[0]
+        def function(fixed: tuple[Player, State], contexts: Any) -> Array:
+            offer = fixed[0].offer(fixed[1], contexts)
+            return jnp.where(offer.are_sound, fixed[0].predict(fixed[1], offer).uncertainty, jnp.nan)[0]
 
-        self, contexts = self._prepare(state, context, batched=False)
-        return differentiable(function, (self, state), contexts, chooses_by_rows(state))
+        contexts = (player := self.player(state)).contexts(state, context, batched=False)
+        return differentiable(function, (player, state), contexts, chooses_by_rows(state))
 
     @compiled
     def diagnose(self, state: State) -> dict[str, Array]:
@@ -188,13 +182,13 @@ class Agent(Settings):
             plays: [arms], the rewards that each arm has had, if the agent has `num_arms`.
             weights: [members], in a blend.
         """
-        return state._monitor.report() | inputs.checked(self, state)._report(state)
+        return self.player(state).learner.report(state) | state.monitor.report()
 
     @compiled
     def gradients(self, state: State, context: Any) -> Array:
         """Returns each arm's g as it would enter Z: [arms, n]. The logistic loss multiplies it by √(p(1 − p))."""
-        self, contexts = self._prepare(state, context, batched=False)
-        if (features := self._weighted(rounds.predict(self, state, contexts))) is None:
+        contexts = (player := self.player(state)).contexts(state, context, batched=False)
+        if (features := player.learner.gradients(player.predict(state, player.offer(state, contexts)))) is None:
             raise ValueError("A blend has a Z for each member, so it has no single vector for an arm.")
         if features.kernel is not None:
             raise ValueError("This agent works with a kernel, so it has no finite vectors to return.")
@@ -203,38 +197,56 @@ class Agent(Settings):
     @compiled
     def observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Records one reward, without training. Bad feedback only adds 1 to `num_rejected`."""
-        return self._observe(state, context, action, reward)
+        return self.player(state).observe_one(state, context, action, reward)
 
     @compiled
     def observe_batch(
-        self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
+        self,
+        state: State,
+        contexts: Any,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        valid: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> State:
-        """Records many rewards, in order, without training. Rows where `valid` [batch] is False are skipped."""
+        """Records many rewards at once, without training. Rows where `valid` [batch] is False are skipped.
+
+        A row with the weight 3 in `weights` [batch] counts as three such rows in Z, in the loss and in the scales. It
+        is still one row for a discount, for the schedule of trainings and for the counts. A weight may be 0 or a
+        fraction. One that is negative, not finite or over 10¹⁸ is bad feedback.
+        """
+        player, dtype = self.player(state), state.gamma.dtype
         contexts = no_context(jnp.asarray(rewards).size) if contexts is None else contexts
-        self, contexts = self._prepare(state, contexts, batched=True, learns=True)
-        actions, rewards = inputs.as_feedback(actions, rewards, (num_rows(contexts),), state.gamma.dtype)
-        valid = inputs.as_mask("valid", valid, actions.shape)
-        return rounds.observe_batch(self, state, contexts, actions, rewards, valid)
+        shape = (num_rows(contexts := player.contexts(state, contexts, batched=True, learns=True)),)
+        given = *inputs.as_feedback(actions, rewards, shape, dtype), inputs.as_weights(weights, shape, dtype)
+        return player.observe(state, player.feedback(contexts, *given), inputs.as_mask("valid", valid, shape))
 
     def train(self, state: State, num_steps: ArrayLike | None = None) -> State:
         """Trains a network for `num_steps`, by default its `train_steps`. A closed-form model needs no training.
 
         A training that diverges is undone and counted.
         """
-        return _train(self, state, num_steps) if self._train_every else state
+        return _train(self, state, num_steps) if self._may_train else state
 
     @compiled
     def update(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
         """Does `observe`, then `train` if a training is due."""
-        return self._train_if_due(state, self.observe(state, context, action, reward), 1)
+        return self._train_if_due(state, self.observe(state, context, action, reward), 1, has_all=False)
 
     @compiled
     def update_batch(
-        self, state: State, contexts: Any, actions: ArrayLike, rewards: ArrayLike, valid: ArrayLike | None = None
+        self,
+        state: State,
+        contexts: Any,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        valid: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> State:
-        """Does `observe_batch`, then the trainings that fell due, up to 32 of them."""
-        observed = self.observe_batch(state, contexts, actions, rewards, valid)
-        return self._train_if_due(state, observed, sizes.MOST_TRAININGS)
+        """Does `observe_batch`, then the trainings that fell due. Of d such, it runs √d on larger minibatches."""
+        given = {} if weights is None else {"weights": weights}  # an override need not take them
+        observed = self.observe_batch(state, contexts, actions, rewards, valid, **given)
+        return self._train_if_due(state, observed, jnp.asarray(rewards).size, has_all=valid is None)
 
     def add_arms(self, state: State, count: int = 1) -> tuple[Self, State]:
         """Returns an agent and a state with `count` more arms, which come last.
@@ -256,104 +268,55 @@ class Agent(Settings):
             raise ValueError(f"That would drop all {before} arms. Add the new ones first.")
         return self._change_arms(state, ArmChange(before, tuple(sorted(set(range(before)) - dropped)), 0))
 
-    # What each kind of agent defines. `contexts` is [rows, ...], and a `row` is one observation.
+    # For the rest of the library. A kind of agent defines `assemble`, and the others where it must.
 
-    def _start(self, key: Array, blank: State, variables: Any) -> State:
-        """Fills in θ, Z, γ and its own part of a first state."""
+    def assemble(self) -> Learner[Any]:
+        """Returns the learner that its settings describe."""
         raise NotImplementedError("Agent is only a base. Use one of its subclasses, such as NeuralUCB.")
 
-    def _predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
-        """Evaluates the `heads` [rows, arms], which are all heads in order, or one for each row."""
-        raise NotImplementedError
+    def player(self, state: State) -> Player:
+        """Checks that the state is this agent's, and returns the agent's parts in the state's dtype."""
+        signatures.check_state(state, self.static_settings())
+        agent = self.in_dtype(state.gamma.dtype)
+        return Player(agent.assemble(), agent.rule, self._layout)
 
-    def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
-        """Narrows the widths as a `valid` row would, and leaves the means."""
-        raise NotImplementedError
+    def in_dtype(self, dtype: Any) -> Self:
+        """Checks that its numeric settings are single numbers, and casts them."""
+        signatures.check_scalars(self, self.rule)
+        return cast_floats(self, dtype)
 
-    def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
-        """Takes in a `valid` row, after which `later` more rows have already been allowed for by `_fade`."""
-        raise NotImplementedError
-
-    def _weighted(self, prediction: Prediction) -> Any:
-        """Returns the vectors g as they enter Z."""
-        return prediction.features
-
-    def _fade(self, state: State, count: Array) -> State:
-        """Applies the discount for `count` rows to come. If there is nothing to do, it returns `state` itself."""
-        return state
-
-    def _train(self, state: State, is_due: Array, num_steps: Array | None = None) -> State:
-        """Runs one training, which changes nothing unless it `is_due`."""
-        return state
-
-    def _clock(self, state: State) -> Array:
-        """Returns a count of the observations that never stops, at whose multiples of `_train_every` it trains."""
-        raise NotImplementedError
-
-    def _with_arms(self, state: State, like: State, change: ArmChange) -> State:
-        """Brings θ, Z and its own part to the shapes of `like`."""
-        raise NotImplementedError
-
-    def _map_networks(self, state: State, function: Callable[[Any, State], State]) -> State:
-        """Replaces the state of each `NeuralUCB` in it that can train by epochs with `function(agent, state)`."""
-        return state
-
-    def _report(self, state: State) -> dict[str, Array]:
-        """Returns its own part of `diagnose`."""
-        return {"penalty": state.covariance.regularization}
-
-    def _clipped(self, state: State, reward: Array) -> Array:
-        """Returns the reward, with an outlier brought near the others."""
-        return reward
-
-    def _accepts(self, reward: Array) -> Array:
-        return self._loss.accepts(reward)
-
-    def _for_arms(self, num_arms: int) -> Self:
+    def with_num_arms(self, num_arms: int) -> Self:
+        """Returns the agent for another number of arms, or says why its states could not follow."""
         return self.replace(num_arms=num_arms)
 
-    def _sized_like(self, state: State) -> Self:
-        """Returns the agent with any widths that it leaves open set to those of a state's network."""
-        return self
+    def static_settings(self) -> dict[str, str]:
+        """Spells out the settings under which its states are made."""
+        fields = filter(is_static, dataclasses.fields(self))
+        described = (describe(field.name, getattr(self, field.name)) for field in fields)
+        return functools.reduce(dict.__or__, described, {"agent": self.algorithm})
 
-    @property
-    def _loss(self) -> Loss:
-        """Says what the units of its means are."""
-        return SQUARED
-
-    @property
-    def _train_every(self) -> int:
-        """The observations between trainings, or 0 if it needs none."""
-        return 0
-
-    @property
-    def _has_network(self) -> bool:
-        return hasattr(self, "network")
-
-    # What they share.
+    def signature_for(self, row: Structure) -> Signature:
+        """Returns the static facts that its states carry."""
+        settings = tuple(self.static_settings().items())
+        return Signature(dataclasses.replace(row, dtype=None), settings, jax.tree.structure(self))
 
     @property
     def _layout(self) -> Layout:
         return Shared(self.num_arms) if self.num_arms else PerArm()
 
-    def _prepare(self, state: State, contexts: Any, batched: bool, learns: bool = False) -> tuple[Self, Any]:
-        return inputs.checked(self, state), inputs.as_contexts(contexts, state, self._layout, batched, learns)
-
-    def _estimate(self, state: State, context: Any, mask: Any) -> tuple[Self, rounds.Estimates]:
-        self, contexts = self._prepare(state, context, batched=False)
+    def _estimate(self, state: State, context: Any, mask: Any) -> tuple[Player, Estimates]:
+        contexts = (player := self.player(state)).contexts(state, context, batched=False)
         mask = inputs.as_mask("mask", mask, (self._layout.num_arms(contexts),))
-        return self, rounds.estimates(state, rounds.predict(self, state, contexts), mask)
+        prediction = player.predict(state, player.offer(state, contexts))
+        return player, player.estimates(state, prediction.mean[0], prediction.width[0], mask)
 
-    def _observe(self, state: State, context: Any, action: ArrayLike, reward: ArrayLike) -> State:
-        self, contexts = self._prepare(state, context, batched=False, learns=True)
-        actions, rewards = inputs.as_feedback(action, reward, (), state.gamma.dtype)
-        return rounds.observe(self, state, contexts, actions[0], rewards[0], jnp.bool(True))
-
-    def _train_if_due(self, before: State, state: State, most: int) -> State:
-        if not (every := self._train_every):
+    def _train_if_due(self, before: State, state: State, most_rows: int, has_all: bool) -> State:
+        if not (player := self.player(state)).learner.period:
             return state
-        due = (self._clock(before) % every + jnp.maximum(self._clock(state) - self._clock(before), 0)) // every
-        return repeat(jnp.minimum(due, most), lambda _, state: self.train(state), state)
+        due = player.due(before, state, most_rows, has_all)
+        if has_own(self, "train"):
+            return repeat(jnp.minimum(due.times, sizes.MOST_TRAININGS), lambda _, state: self.train(state), state)
+        return player.train_if(state, due)
 
     def _fixed_arms(self) -> int:
         if self.num_arms is None:
@@ -361,30 +324,26 @@ class Agent(Settings):
         return self.num_arms
 
     def _change_arms(self, state: State, change: ArmChange) -> tuple[Self, State]:
-        inputs.checked(self, state)
+        signatures.check_state(state, self.static_settings())
         if change.after == change.before:
             return self, state
-        changed = self._for_arms(change.after)
+        changed = self.with_num_arms(change.after)
         return changed, _changed_state(self, changed, state, change)
 
 
 def is_built_in(agent: Any) -> bool:
     """Says whether this is one of the library's agents, or a subclass of one."""
-    return isinstance(agent, Agent) and bool(agent._kind)
+    return isinstance(agent, Agent) and bool(agent.algorithm)
 
 
-def overrides(agent: Any, *methods: str, unless: str = "") -> bool:
-    """Says whether an agent has its own version of any of these methods. None of the library's has.
+def has_own(agent: Any, *methods: str) -> bool:
+    """Says whether an agent has its own version of any of these methods of `Agent`."""
+    return any(getattr(type(agent), method, None) is not getattr(Agent, method) for method in methods)
 
-    `unless` names a shortcut to the same result, such as `probabilities` for `select`. If that is defined beside the
-    override, or in a subclass of its class, it knows of the override, and the answer is False.
-    """
-    for kind in type(agent).__mro__:
-        if kind is Agent or unless in vars(kind):
-            break
-        if not vars(kind).keys().isdisjoint(methods):
-            return True
-    return False
+
+def has_own_methods(agent: Any) -> bool:
+    """Says whether an agent is a user's, or overrides a step of the round."""
+    return not is_built_in(agent) or has_own(agent, "select", "observe", "train", "update")
 
 
 def probabilities_of(agent: Any, key: Array, state: Any, context: Any, mask: Array, num_draws: int) -> Array:
@@ -396,20 +355,25 @@ def probabilities_of(agent: Any, key: Array, state: Any, context: Any, mask: Arr
 
 
 @compiled
+def _select_continuous(agent: Agent, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
+    check_key(key)
+    return continuous.select(agent.player(state), key, state, shared, low, high)
+
+
+@compiled
 def _train(agent: Agent, state: State, num_steps: Any) -> State:
-    agent, is_due = inputs.checked(agent, state), state.num_observations > 0
-    if num_steps is None:
-        return agent._train(state, is_due)
-    if jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer):
-        raise ValueError(f"num_steps must be one whole number, but it is {jax.typeof(num_steps)}.")
-    num_steps = jnp.asarray(num_steps).astype(jnp.int32)  # an unsigned one would wrap
-    return agent._train(state, is_due & (num_steps > 0), num_steps)
+    learner, is_due = agent.player(state).learner, state.num_observations > 0
+    if num_steps is not None:
+        if jnp.ndim(num_steps) or not jnp.issubdtype(jnp.result_type(num_steps), jnp.integer):
+            raise ValueError(f"num_steps must be one whole number, but it is {jax.typeof(num_steps)}.")
+        num_steps = jnp.asarray(num_steps).astype(jnp.int32)  # an unsigned one would wrap
+        is_due &= num_steps > 0
+    return learner.train(state, Due(is_due.astype(jnp.int32), num_steps=num_steps))
 
 
 @functools.partial(compiled, static_argnames="change")
 def _changed_state(agent: Agent, changed: Agent, state: State, change: ArmChange) -> State:
-    blank = state.replace(_signature=inputs.signature_for(changed, signature_of(state).context))
-    like = inputs.in_dtype(changed, state.gamma.dtype)._sized_like(state)._start(jax.random.key(0), blank, None)
-    monitor = state._monitor.replace(plays=change.along(state._monitor.plays, 0, change.after, 0))
-    state = inputs.checked(agent, state)._with_arms(state, like, change)
-    return state.replace(_monitor=monitor, _signature=blank._signature)
+    blank = state.replace(signature=changed.signature_for(state.row))
+    like = changed.player(blank).learner.init(jax.random.key(0), blank, None)
+    monitor = state.monitor.replace(plays=change.along(state.monitor.plays, 0, change.after, 0))
+    return agent.player(state).learner.resize(state, like, change).replace(monitor=monitor, signature=blank.signature)

@@ -10,53 +10,51 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import scan
-from neuralucb_jax._core.settings import check_key
-from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents import inputs, rounds
+from neuralucb_jax.agents import inputs
+from neuralucb_jax.agents.decisions import Point
 from neuralucb_jax.agents.derivatives import differentiable
-from neuralucb_jax.agents.state import Point, State, signature_of
+from neuralucb_jax.agents.rounds import Player
 from neuralucb_jax.contexts.nodes import Candidates
 from neuralucb_jax.covariances.base import chooses_by_rows
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.rules.samplers import EpsilonSampler
 
 
-@compiled
-def select_continuous(agent: Any, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
+def select(player: Player, key: Array, state: State, shared: Any, low: Any, high: Any) -> Point:
     """Does `Agent.select_continuous`."""
-    check_key(key)
-    agent = inputs.checked(agent, state)
-    if not isinstance(sampler := rounds.sampler_of(agent), EpsilonSampler):
+    if not isinstance(sampler := player.sampler, EpsilonSampler):
         raise ValueError(
-            f"select_continuous needs the rule UCB or EpsilonGreedy, but the rule is {type(agent.rule).__name__}. "
+            f"select_continuous needs the rule UCB or EpsilonGreedy, but the rule is {type(player.rule).__name__}. "
             "For another rule, pass a grid of actions to select."
         )
-    shape, is_plain = _action_shape(state, shared, agent.num_arms)
+    shape, is_plain = _action_shape(state, shared, bool(player.layout.arm_axes))
     low, high = _box(low, high, shape, state.gamma.dtype)
     shared = None if is_plain else inputs.as_arrays("shared", shared, batched=False)
 
     def actions(units: Array) -> Array:
         return jnp.clip(low + (high - low) * units.reshape(-1, *shape), low, high)
 
-    def estimates(fixed: Any, points: Array) -> rounds.Estimates:
-        agent, state, shared = fixed
-        contexts = inputs.as_contexts(points if is_plain else Candidates(shared, points), state, agent._layout, False)
-        return rounds.estimates(state, rounds.predict(agent, state, contexts), jnp.ones(len(points), bool))
+    def estimates(fixed: tuple[Player, State, Any], points: Array) -> tuple[Array, Array]:
+        player, state, shared = fixed
+        contexts = player.contexts(state, points if is_plain else Candidates(shared, points), batched=False)
+        prediction = player.predict(state, player.offer(state, contexts))
+        return prediction.mean[0], prediction.width[0]
 
     def score(fixed: Any, point: Array) -> Array:
-        return sampler.score(*estimates(fixed, point)[:2])[0]
+        return sampler.score(*estimates(fixed, point))[0]
 
-    fixed, (coin, uniform_key, search_key) = (agent, state, shared), jax.random.split(key, 3)
+    fixed, (coin, uniform_key, search_key) = (player, state, shared), jax.random.split(key, 3)
     keeps_rows = chooses_by_rows(state)
     best = highest(
         search_key,
-        lambda units: sampler.score(*estimates(fixed, actions(units))[:2]),
+        lambda units: sampler.score(*estimates(fixed, actions(units))),
         lambda units: differentiable(score, fixed, low + (high - low) * units.reshape(1, *shape), keeps_rows),
         low.size,
         low.dtype,
     )
     uniform = jax.random.uniform(uniform_key, best.shape, best.dtype)
     point = actions(jnp.where(jax.random.bernoulli(coin, sampler.epsilon), uniform, best))
-    mean, bonus = agent._loss.in_reward_units(*estimates(fixed, point)[:2])
+    mean, bonus = player.learner.likelihood.in_reward_units(*estimates(fixed, point))
     return Point(jnp.where(low <= high, point[0], jnp.nan), mean[0], bonus[0])
 
 
@@ -94,13 +92,13 @@ def highest(
     return visited.reshape(-1, size)[jnp.argmax(jnp.nan_to_num(found, nan=-jnp.inf))]
 
 
-def _action_shape(state: State, shared: Any, num_arms: int | None) -> tuple[tuple[int, ...], bool]:
+def _action_shape(state: State, shared: Any, has_row_per_arm: bool) -> tuple[tuple[int, ...], bool]:
     """Returns the shape of one action, and whether it is the whole context."""
-    context = signature_of(state).context
+    context = state.signature.context
     own = [field for field in context.fields if not field.is_shared]
     example = jax.tree.unflatten(context.tree, context.fields)
     is_offer = isinstance(example, Candidates) and example.arms is own[0] and not own[0].vocabulary
-    if num_arms is not None or not (is_offer or (context.is_array and shared is None)):
+    if not has_row_per_arm or not (is_offer or (context.is_array and shared is None)):
         raise ValueError(
             "select_continuous needs an agent without num_arms, whose state was made with "
             "init(key, Candidates(shared, jnp.zeros((1, dimensions))))."

@@ -1,8 +1,6 @@
 """Checks of what a caller passes to an agent. Shapes and dtypes are known while tracing, so these can raise."""
 
-import dataclasses
 import functools
-import re
 from typing import Any
 
 import jax
@@ -10,21 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from neuralucb_jax._core.settings import describe, differences, is_static, kind_of
-from neuralucb_jax._core.trees import cast_floats
-from neuralucb_jax.agents.state import Decision, Signature, State, row_of, signature_of
+from neuralucb_jax.agents.decisions import Decision
 from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.nodes import Candidates, Category, check_index, is_category
 from neuralucb_jax.contexts.structure import Field, Structure, map_sequences, no_context
-from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB
-
-# Static settings that leave no mark on a state, so that an agent may go on under others.
-_SCHEDULE = ("train_every", "train_steps", "batch_size", "mean_loss", "optimization_term")
-# A user's subclass may add settings that are arrays. These may not be.
-_NUMERIC = (
-    *("exploration", "regularization", "radius", "rule", "discount"),
-    *("learning_rate", "length_scale", "optimization_constant", "nu"),
-)
 
 
 def example_context(context: Any, layout: Layout, stores_rows: bool) -> Structure:
@@ -58,76 +45,15 @@ def _is_narrow(field: Field, leaf: Array) -> bool:
     return leaf.dtype.itemsize < 4 and bool(field.shape) and not field.vocabulary
 
 
-def checked(agent: Any, state: State) -> Any:
-    """Checks that the state is this agent's, and returns the agent in the state's dtype."""
-    _check_state(state, _static_settings(agent))
-    return in_dtype(agent, state.gamma.dtype)
-
-
-def in_dtype(agent: Any, dtype: Any) -> Any:
-    """Checks that its numeric settings are single numbers, and casts them."""
-    _check_scalars(agent)
-    for member in agent._agents if agent._kind == "Blend" else ():
-        in_dtype(member, dtype)
-    return cast_floats(agent, dtype)
-
-
-def signature_for(agent: Any, row: Structure) -> Signature:
-    """Returns the static facts that its states carry."""
-    settings = tuple(_static_settings(agent).items())
-    return Signature(dataclasses.replace(row, dtype=None), settings, jax.tree.structure(agent))
-
-
-def _static_settings(agent: Any) -> dict[str, str]:
-    settings = {"agent": agent._kind}
-    for field in filter(is_static, dataclasses.fields(agent)):
-        settings |= describe(field.name, getattr(agent, field.name))
-    if hasattr(agent, "bonus"):  # it has a state of its own
-        settings["bonus"] = type(agent.bonus).__name__
-    for index, member in enumerate(agent._agents if agent._kind == "Blend" else ()):
-        settings |= {"members": "sequence"} | {f"members.{index}.{k}": v for k, v in _static_settings(member).items()}
-    return settings
-
-
-def _check_scalars(agent: Any) -> None:
-    """Refuses a stack of agents outside `vmap`, whose settings would otherwise broadcast against the arms."""
-    for path, leaf in jax.tree_util.tree_leaves_with_path(agent):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        is_users = name.startswith("rule.") and not isinstance(agent.rule, UCB | EpsilonGreedy | Softmax | SquareCB)
-        if jnp.ndim(leaf) and not is_users and name.split(".")[0] in _NUMERIC:
-            raise ValueError(
-                f"{name} has shape {jnp.shape(leaf)}, but it must be one number. "
-                "To try several, use the `sweep` of simulate, or jax.vmap."
-            )
-
-
-def _check_state(state: Any, settings: dict[str, str]) -> None:
-    """Refuses anything but one state, made under `settings`."""
-    if not isinstance(state, State):
-        raise ValueError(
-            f"state must come from the agent's init, but it is {kind_of(state)}. Check the arguments' order."
-        )
-    if state.gamma.ndim:
-        raise ValueError(f"state holds {state.gamma.shape} stacked states. Pass one, or use jax.vmap.")
-    for name, old, new in differences(dict(signature_of(state).settings), settings):
-        is_shared = name.split(".")[0] in dict(signature_of(state).settings).keys() & settings.keys()
-        # A subclass may add settings, and still take its parent's states.
-        if is_shared and re.sub(r"^(members\.\d+\.)*", "", name) not in _SCHEDULE:
-            raise ValueError(
-                f"The state was made with {name}={old}, but this agent has {name}={new}. "
-                "Use a state from this agent's init."
-            )
-
-
 def as_arrays(name: str, context: Any, batched: bool) -> Any:
     """Makes an array of each leaf, and of each list or tuple that can be one."""
     context = no_context() if context is None and name == "context" else context
     return map_sequences(functools.partial(_real, name), context, batched)
 
 
-def as_contexts(contexts: Any, state: State, layout: Layout, batched: bool, learns: bool = False) -> Any:
+def as_contexts(contexts: Any, row: Structure, layout: Layout, batched: bool, learns: bool = False) -> Any:
     """Returns leaves [batch, ...] in the state's dtype, with a batch of 1 unless `batched`."""
-    name, row = "contexts" if batched else "context", row_of(state)
+    name = "contexts" if batched else "context"
     contexts = as_arrays(name, contexts, batched)
     _check_fields(name, Structure.of(contexts, leading=0), row, ("batch",) * batched + layout.arm_axes)
     for field, leaf in zip(row.fields, jax.tree.leaves(contexts), strict=True):
@@ -188,6 +114,15 @@ def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) 
         wanted = f"one of each for every context, {shape}" if shape else "scalars. For many rounds, use update_batch"
         raise ValueError(f"The action has shape {actions.shape} and the reward {rewards.shape}. Pass {wanted}.")
     return _narrow(actions).reshape(-1), rewards.astype(dtype).reshape(-1)
+
+
+def as_weights(weights: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Returns a weight for each row, or the number 1 if none are given."""
+    if weights is None:
+        return 1.0
+    if (weights := _real("weights", weights)).shape != shape:
+        raise ValueError(f"weights has shape {weights.shape}, but it must have one number for every context, {shape}.")
+    return weights.astype(dtype)
 
 
 def _narrow(indices: Array) -> Array:

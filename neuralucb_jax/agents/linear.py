@@ -1,27 +1,25 @@
 """LinUCB: the ridge regression on the context itself."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
 from neuralucb_jax._core.tracing import compiled, exact
-from neuralucb_jax.agents import inputs
+from neuralucb_jax.agents import signatures
+from neuralucb_jax.agents.base import Agent
+from neuralucb_jax.agents.decisions import Point
 from neuralucb_jax.agents.ellipsoid import most_optimistic
-from neuralucb_jax.agents.ridge import RidgeAgent
-from neuralucb_jax.agents.state import Point, State, signature_of
-from neuralucb_jax.contexts.vectors import crossed
-from neuralucb_jax.covariances.features import Features
+from neuralucb_jax.learners.feature_maps import Linear
+from neuralucb_jax.learners.ridge import Ridge
+from neuralucb_jax.learners.state import State
 
 
-class LinUCB(RidgeAgent):
+class LinUCB(Agent):
     """The textbook LinUCB: g is the context itself, with no hidden intercept or scaling.
 
     With `num_arms`, each arm has its own model. It takes the settings of `Agent`.
     """
 
-    _kind = "LinUCB"
+    algorithm = "LinUCB"
 
     @compiled
     @exact
@@ -33,7 +31,8 @@ class LinUCB(RidgeAgent):
         """
         if self.num_arms is not None:
             raise ValueError("A point of an ellipsoid is an arm with its own context. Use LinUCB() without num_arms.")
-        self, context = inputs.checked(self, state), signature_of(state).context
+        signatures.check_state(state, self.static_settings())
+        self, context = self.in_dtype(state.gamma.dtype), state.signature.context
         if not context.is_array:
             raise ValueError(f"A point of an ellipsoid is one array, but this state's contexts have {context}.")
         matrix, size = jnp.asarray(axes, state.gamma.dtype), len(state.params)
@@ -45,8 +44,5 @@ class LinUCB(RidgeAgent):
         x = matrix @ most_optimistic(state.params @ matrix, spread @ matrix)
         return Point(x.reshape(context.fields[0].shape), state.params @ x, jnp.linalg.norm(spread @ x))
 
-    def _features(self, constants: None, contexts: Any, heads: Array, dtype: Any) -> Features:
-        return Features.in_blocks(crossed(contexts, dtype)[:, None], heads, self._layout.num_heads)
-
-    def _num_blocks(self) -> int | None:
-        return self.num_arms
+    def assemble(self) -> Ridge:
+        return Ridge(Linear(self.num_arms), self.exploration, self.regularization, self.radius, self.discount)

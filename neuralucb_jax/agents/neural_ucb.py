@@ -1,36 +1,22 @@
-"""NeuralUCB. With f(x; θ) for the network and g for its gradient, a round is three equations.
+"""The settings of NeuralUCB: by default, as its paper has it, and as its authors' scripts have it."""
 
-    `_predict`   play the highest f(x; θ) + γ √(gᵀZ⁻¹g)
-    `_learn`     Z ← Z + g gᵀ, by a Sherman–Morrison step whose gain also moves the last layer
-    `_descend`   θ ← a few gradient steps on Σ loss(f, r) + c‖θ − anchor‖²/2, every `train_every` rewards
+from collections.abc import Callable
+from typing import Any, Self
 
-A reward takes this way: `Agent.update`, `rounds.observe`, `_learn`, and then `_train` if that is due. Until `_descend`
-folds it into θ, what the gain has moved waits in `correction`. As the rows grow, `refit` computes the scales,
-the penalty c and Z anew from the replay buffer.
-"""
+import optax
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
-from neuralucb_jax._core import discount, sizes
-from neuralucb_jax._core.loops import repeat
-from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import all_finite, tree_where
-from neuralucb_jax.agents import ids, refit
-from neuralucb_jax.agents.network import NetworkAgent
-from neuralucb_jax.agents.state import Prediction, State
-from neuralucb_jax.covariances import Features
-from neuralucb_jax.covariances.base import deviation
-from neuralucb_jax.networks import NTKMLP
-from neuralucb_jax.networks.model import Model
-from neuralucb_jax.training.replay import Rows, uniform_hash
+from neuralucb_jax._core.settings import static
+from neuralucb_jax.agents.trained import TrainedAgent
+from neuralucb_jax.learners.authors import Authors
+from neuralucb_jax.learners.neural import Neural
+from neuralucb_jax.learners.paper import Paper
+from neuralucb_jax.networks.mlp import NTKMLP, BlockMLP
+from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.training.losses import SQUARED, loss_for
+from neuralucb_jax.training.tuning import Tuning
 
 
-class NeuralUCB(NetworkAgent):
+class NeuralUCB(TrainedAgent):
     """Plays the highest f(x; θ) + exploration · γ · √(gᵀZ⁻¹g), where g is the gradient of the network f.
 
     It takes the settings of `Agent`, and these.
@@ -46,7 +32,8 @@ class NeuralUCB(NetworkAgent):
             if the network ends in a dense layer, and otherwise "full" up to 2,000 parameters and "diagonal" beyond.
             It may also be an empty `covariances.Covariance`.
         bonus: a `bonuses.Bonus`, which `exploration` multiplies. By default γ · √(gᵀZ⁻¹g).
-        loss: "squared" for any real reward, or "logistic" for rewards from 0 to 1.
+        loss: "squared" for any real reward, "logistic" for rewards from 0 to 1, or a function of one prediction and
+            one reward, both in the reward's units, such as `optax.huber_loss`.
         normalize: standardises features and rewards, from the past only.
         calibrate: lets the errors on new rewards set γ and the penalty. Otherwise γ is 1 in the units of the network's
             output, and the penalty is λ. None follows `normalize`.
@@ -58,10 +45,11 @@ class NeuralUCB(NetworkAgent):
         batch_size: the rows in each step.
         buffer_size: the newest observations that are kept for training, and by the dual form. Training also has a
             weighted sample of the older ones, three quarters as large.
+        trainer: a `Trainer`, which takes the place of `optimizer` and `learning_rate`.
         tuning: a `Tuning` with other numbers for the learner's mechanisms, for an ablation. None has the defaults.
     """
 
-    _kind = "NeuralUCB"
+    algorithm = "NeuralUCB"
 
     @classmethod
     def paper(cls, width: int, depth: int, *, unit_norm: bool = True, **settings: Any) -> "NeuralUCB":
@@ -82,8 +70,6 @@ class NeuralUCB(NetworkAgent):
             optimization_term: adds (λ + C·tL)(1 − ηmλ)^(J/2) √(t/λ) to γ_t, which is enormous at any affordable J.
             optimization_constant: C.
         """
-        from neuralucb_jax.agents.paper import PaperNeuralUCB
-
         if cls is not NeuralUCB:
             raise ValueError(f"The paper has no {cls.__name__}. For another rule, use NeuralUCB.paper(..., rule=...).")
         if "network" in settings:
@@ -105,121 +91,12 @@ class NeuralUCB(NetworkAgent):
             nu: ν.
             settings: those of `NeuralUCB`. With `num_arms`, the shared context is put into each arm's block of inputs.
         """
-        from neuralucb_jax.agents.authors import AuthorsNeuralUCB
-
         if cls is not NeuralUCB:
             raise ValueError(f"The scripts have no {cls.__name__}. For another rule, use NeuralUCB.authors(rule=...).")
         return AuthorsNeuralUCB(regularization=regularization, nu=nu).replace(**settings)
 
-    # Every round.
-
-    def _predict(self, state: State, contexts: Any, heads: Array) -> Prediction:
-        own, z, model, scale = state._own, state.covariance, self._model(state), state._own.scales.rewards
-        inputs = own.scales.features(contexts)
-        f, g = model.predict(state.params, inputs, heads), z.prepare(self._gradients(state, inputs, heads))
-        if own.correction is not None:
-            f += z.dot(own.correction, g)
-        mean, uncertainty = scale.origin + scale.unit * f, deviation(z.variance(g))
-        if own.ids is not None:
-            uncertainty += ids.width(self, state, contexts, heads, mean)
-        width = self.exploration * scale.unit * self.bonus.width(own.bonus, g, state.gamma / scale.unit * uncertainty)
-        return Prediction(jnp.maximum(mean, scale.floor), width, uncertainty, g, parts=mean)  # it learns unfloored
-
-    def _learn(self, state: State, row: Rows, played: Prediction, valid: Array, later: Any) -> State:
-        own, z, scale, mean = state._own, state.covariance, state._own.scales.rewards, played.parts[0, 0]
-        weight, error = self._loss.curvature(mean), scale.clipped(row.rewards[0]) - self._loss.expected(mean)
-        bonus = tree_where(valid, self.bonus.update(own.bonus, played.features, error / scale.unit), own.bonus)
-        if own.unfaded is not None and discount.fades(self.discount):  # Z is yet to fade, and this row should not
-            weight *= discount.weight(self.discount, later - own.unfaded)
-        g, correction = played.features.scaled(weight**0.5), own.correction
-        if correction is None or not self.train_steps:
-            z = z.add_if(g, valid)
-        else:
-            z, gain = z.add_with_gain(g, valid, keeps_log_det=bool(self.radius))
-            step = gain * error / (scale.unit * weight**0.5)
-            correction += jnp.where(jnp.isfinite(step), step, 0) * self._tuning.kalman
-        replay, errors = own.replay.add(row, valid), own.errors
-        if errors is not None:
-            expected, num_rows = self._loss.expected(played.mean[0, 0]), replay.num_rows(self.discount)
-            errors = self._tuning.calibration.observe(errors, scale, expected, row.rewards[0], valid, num_rows)
-        counts, unfitted = own.ids and own.ids.add(row, valid), saturating_add(own.unfitted, valid)
-        own = own.replace(
-            replay=replay, errors=errors, correction=correction, ids=counts, bonus=bonus, unfitted=unfitted
-        )
-        state = state.replace(covariance=z, _own=own)
-        return tree_where(valid, self._with_gamma(state), state) if self.radius else state
-
-    def _add_to_z(self, state: State, row: Rows, played: Prediction, valid: Array) -> State:
-        """Counts a pick of a batch or a slate, which has no reward yet."""
-        z = state.covariance.add_if(self._weighted(played), valid)
-        counts = state._own.ids and state._own.ids.add(row, valid)
-        return state.replace(covariance=z, _own=state._own.replace(ids=counts))
-
-    def _weighted(self, prediction: Prediction) -> Features:
-        return prediction.features.scaled(self._loss.curvature(prediction.parts) ** 0.5)
-
-    def _fade(self, state: State, count: Array) -> State:
-        """Fading a Z over all of θ is costly, so it is put off until it matters."""
-        if state._own.unfaded is None or not discount.fades(self.discount):
-            return state
-        unfaded = state._own.unfaded + count
-        owed = discount.weight(self.discount, unfaded)
-        is_due = (owed < self._least_owed) & (count > 0)
-        own = state._own.replace(unfaded=jnp.where(is_due | (owed == 1), 0, unfaded))
-        return state.replace(covariance=state.covariance.faded(jnp.where(is_due, owed, 1)), _own=own)
-
-    # Every `train_every` rewards.
-
-    def _train(self, state: State, is_due: Array, num_steps: Array | None = None) -> State:
-        state = repeat(is_due & refit.is_due(self, state), lambda _, state: refit.refit(self, state), state)
-        return self._descend_in_turns(state, is_due, num_steps)
-
-    def _descend_in_turns(self, state: State, is_due: Array, num_steps: Array | None) -> State:
-        """Splits a long training into ones of the usual length, between which the embeddings follow."""
-        if num_steps is None:
-            return self._descend(state, is_due, self.train_steps)
-        each = max(self.train_steps, 1)
-
-        def turn(index: Array, state: State) -> State:
-            return self._descend(state, is_due, jnp.minimum(num_steps - index * each, each))
-
-        return repeat(is_due * -(-num_steps // each), turn, state)
-
-    def _descend(self, state: State, is_due: Array, num_steps: Any) -> State:
-        own, model = state._own, self._model(state)
-        theta = model.theta(state.params)
-        moved = theta if own.correction is None else model.with_heads_moved(theta, own.correction)
-        trained, trainer, diverged = self._minimise(state, model, own.trainer.tree, theta, moved, num_steps)
-        diverged |= ~all_finite(trainer := own.trainer.holding(trainer))
-        theta, trainer = tree_where(is_due & ~diverged, (trained, trainer), (theta, own.trainer))
-        own = own.replace(trainer=trainer, correction=jax.tree.map(lambda x: jnp.where(is_due, 0, x), own.correction))
-        counted = saturating_add(state.num_diverged, is_due & diverged)
-        new = state.replace(params=model.with_theta(state.params, theta), num_diverged=counted, _own=own)
-        if own.ids is not None:
-            new = ids.fit_tables(self, state, new)
-        return tree_where(is_due, self._with_gamma(new), new)
-
-    def _minimise(
-        self, state: State, model: Model, trainer: Any, theta: Any, moved: Any, num_steps: Any, resample: Any = None
-    ) -> tuple[Any, Any, Array]:
-        """Returns θ, the trainer's state and whether it diverged. `resample` may weigh the rows by their ages."""
-        replay, scale = state._own.replay, state._own.scales.rewards
-        first = (replay.count * 1009 + jnp.min(state._own.trainer.tree.steps)) * self.batch_size
-        places = np.arange(self.batch_size, dtype=np.int32)
-
-        def loss(theta: Any, step: Array) -> Array:
-            ages = replay.draw(uniform_hash(first + step * self.batch_size + places), self.discount)
-            rows, weights = self._inputs(state, replay.take(ages)), replay.importance(ages)
-            losses = self._loss.function(self._means(state, model, theta, rows), rows.rewards, scale.unit)
-            losses *= 1 if resample is None else resample(ages).astype(losses.dtype)
-            return jnp.vdot(weights / jnp.maximum(jnp.sum(weights), sizes.LEAST_SCALE), losses)
-
-        n = replay.num_rows(self.discount)
-        averaged = self._tuning.averaged_share * jnp.minimum(trainer.steps, n * self.train_steps / self.train_every)
-        penalties = trainer.penalties(penalty := self._penalty(state), self._tuning.stiffness, n)
-        theta, trainer, diverged = self._descent.run(trainer, theta, moved, loss, penalties, num_steps, averaged)
-        new_rows = num_steps * self.train_every / max(self.train_steps, 1)
-        return theta, trainer.with_rows(theta, new_rows, replay, self.discount, penalty), diverged
+    def assemble(self) -> Neural:
+        return self._default_learner()
 
 
 class NTKUCB(NeuralUCB):
@@ -229,5 +106,103 @@ class NTKUCB(NeuralUCB):
     move. With `covariance="dual"` or `"full"`, their products are the whole network's tangent kernel.
     """
 
-    _kind = "NTKUCB"
-    _takes_gradients_at_start = True
+    algorithm = "NTKUCB"
+
+    def assemble(self) -> Neural:
+        return self._default_learner(takes_initial_gradients=True)
+
+
+class PaperNeuralUCB(NeuralUCB, kw_only=True):
+    """What `NeuralUCB.paper` returns, and documents."""
+
+    algorithm = "NeuralUCB.paper"
+
+    radius: ConfidenceRadius | None = ConfidenceRadius(noise=0.03, norm=0.1)
+    covariance: Any = static(default="full")
+    normalize: bool = static(default=False)
+    optimizer: Callable[[Any], optax.GradientTransformation] = static(default=optax.sgd)
+    train_every: int = static(default=1)
+    train_steps: Any = static(default=200)
+    batch_size: Any = static(default=None)
+    mean_loss: bool = static(default=False)
+    optimization_term: bool = static(default=False)
+    optimization_constant: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._flag("mean_loss")
+        self._flag("optimization_term")
+        self._number("optimization_constant", "[0, inf)")
+        if self.calibrate:
+            raise ValueError(
+                "The paper takes γ from its radius and its penalty from λ. For calibrate, use NeuralUCB()."
+            )
+        if self.trainer:
+            raise ValueError("The paper trains by gradient descent from θ₀. For a trainer, use NeuralUCB().")
+        if not isinstance(self.network, NTKMLP):
+            raise ValueError(f"NeuralUCB.paper needs an NTKMLP, but network is {type(self.network).__name__}.")
+        if self.optimization_term and self.learning_rate is not None:
+            rate = self.learning_rate * self.network.width * self.regularization
+            if isinstance(rate, float) and rate >= 1:
+                raise ValueError(f"The optimisation term needs ηmλ < 1, but it is {rate:g}. Lower learning_rate.")
+
+    def _defaults(self) -> dict[str, float]:
+        return {"exploration": 1.0, "regularization": 1.0}
+
+    def _check_steps(self) -> None:
+        if self.learning_rate is not None:
+            self._number("learning_rate", "[0, inf)")
+        if self.train_steps is not None:
+            self._count("train_steps", least=0)
+        if self.batch_size is not None:
+            self._count("batch_size")
+
+    def assemble(self) -> Neural:
+        recipe = Paper(
+            radius=self.radius,
+            learning_rate=self.learning_rate,
+            optimization_constant=self.optimization_constant if self.optimization_term else None,
+            scaling=(self.tuning or Tuning()).scaling,
+            width=self.network.width,
+            depth=self.network.depth,
+            optimizer=self.optimizer,
+            train_steps=self.train_steps,
+            batch_size=self.batch_size,
+            mean_loss=self.mean_loss,
+        )
+        loss = loss_for(self.loss)._replace(curvature=SQUARED.curvature)  # every row has the weight 1 in its Z
+        return Neural(recipe, least_pending=1.0, **self._parts()).replace(loss=loss)
+
+
+class AuthorsNeuralUCB(NeuralUCB, kw_only=True):
+    """What `NeuralUCB.authors` returns, and documents."""
+
+    algorithm = "NeuralUCB.authors"
+
+    network: Any = static(default=BlockMLP())
+    covariance: Any = static(default="diagonal")
+    normalize: bool = static(default=False)
+    optimizer: Callable[[Any], optax.GradientTransformation] = static(default=optax.sgd)
+    train_every: int = static(default=1)
+    train_steps: int = static(default=1_000)
+    batch_size: int = static(default=1)
+    buffer_size: int = static(default=15_000)
+    nu: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._number("nu", "[0, inf)")
+        self._number("learning_rate", "[0, inf)")
+        fixed = {"covariance": "diagonal", "normalize": False, "calibrate": None, "batch_size": 1, "radius": None}
+        for name, value in (fixed | {"loss": "squared", "trainer": None}).items():
+            if getattr(self, name) != value:
+                raise ValueError(f"The authors' scripts have {name}={value!r}. To change that, use NeuralUCB().")
+
+    def _defaults(self) -> dict[str, float]:
+        return {"exploration": 1.0, "regularization": 1e-3, "learning_rate": 0.01}
+
+    def assemble(self) -> Neural:
+        return Neural(Authors(self.nu, self.learning_rate, self.optimizer, self.train_steps), **self._parts())
+
+    def with_num_arms(self, num_arms: int) -> Self:
+        raise ValueError("The authors' network has a block of inputs for each arm, so its arms cannot change.")

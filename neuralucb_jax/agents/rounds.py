@@ -1,113 +1,198 @@
-"""The steps of a round, which the public methods and `rollout` share. `contexts` is checked, and has a batch of 1."""
+"""The steps that the public methods and `rollout` share. Each takes checked rows, and a round is a batch of one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.loops import map_drawing, scan
-from neuralucb_jax._core.sums import saturating_add
-from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.state import Decision, Prediction, State
+from neuralucb_jax._core.loops import map_drawing, repeat, scan, scan_pieces
+from neuralucb_jax._core.settings import Settings, static
+from neuralucb_jax._core.sums import saturating_add, sums_before
+from neuralucb_jax._core.trees import num_bytes, of_arms, take
+from neuralucb_jax.agents import inputs
+from neuralucb_jax.agents.decisions import Decision
+from neuralucb_jax.contexts.layouts import Layout
 from neuralucb_jax.contexts.structure import are_sound
+from neuralucb_jax.learners.base import Due, Encoding, Feedback, Learner, Prediction
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.rules.rules import sampler_for
-from neuralucb_jax.rules.samplers import Estimates, Sampler
+from neuralucb_jax.rules.samplers import EpsilonSampler, Estimates, Sampler
 from neuralucb_jax.training.replay import Rows
 
 
-def sampler_of(agent: Any) -> Sampler:
-    """Returns what applies the agent's rule."""
-    return sampler_for(agent.rule, agent._loss.in_reward_units)
+class Offer(NamedTuple):
+    """All the arms of some rounds, as far as only a training can change what is known of them."""
+
+    contexts: Any
+    encoding: Encoding
+    are_sound: Array  # [rows, arms or 1]
 
 
-def predict(agent: Any, state: State, contexts: Any) -> Prediction:
-    """Predicts every arm. One whose context is bad gets the mean NaN, and so is never played."""
-    prediction = agent._layout.over_arms(lambda rows, heads: agent._predict(state, rows, heads), contexts)
-    return prediction._replace(mean=jnp.where(agent._layout.are_sound(contexts), prediction.mean, jnp.nan))
+class Player(Settings):
+    """A learner with a rule: what an agent's settings assemble."""
+
+    learner: Learner[Any]
+    rule: Any
+    layout: Layout = static()
+
+    @property
+    def sampler(self) -> Sampler:
+        """What applies the rule."""
+        return sampler_for(self.rule, self.learner.likelihood.in_reward_units)
+
+    def contexts(self, state: State[Any], contexts: Any, batched: bool, learns: bool = False) -> Any:
+        """Checks a caller's contexts, and returns them as rows."""
+        return inputs.as_contexts(contexts, state.row, self.layout, batched, learns)
+
+    # Choosing.
+
+    def offer(self, state: State[Any], contexts: Any) -> Offer:
+        """Encodes every arm."""
+        encoding = self.layout.over_arms(lambda rows, heads: self.learner.encode(state, rows, heads), contexts)
+        return Offer(contexts, encoding, self.layout.are_sound(contexts))
+
+    def predict(self, state: State[Any], offer: Offer) -> Prediction:
+        """Predicts every arm. One whose context is bad gets the mean NaN, and so is never played."""
+        prediction = self.learner.predict(state, offer.encoding)
+        return prediction._replace(mean=jnp.where(offer.are_sound, prediction.mean, jnp.nan))
+
+    def estimates(self, state: State[Any], mean: Array, width: Array, mask: Array) -> Estimates:
+        """Returns what the rule sees of one row."""
+        return Estimates(mean, width, state.num_observations, mask, state.monitor.reward_scale)
+
+    def draw_noise(self, keys: Array, num_arms: int) -> Any:
+        """Draws the noise of a decision for each key."""
+        return map_drawing(keys, lambda key: self.sampler.draw(key, num_arms), keys)
+
+    def decide(self, noise: Any, seen: Estimates) -> Decision:
+        """Applies the rule to one row."""
+        action, propensity = self.sampler.choose(noise, seen)
+        mean, bonus = self.learner.likelihood.in_reward_units(seen.mean, seen.width)
+        return Decision(action, mean, bonus, propensity.astype(mean.dtype))
+
+    def decide_rows(self, state: State[Any], noise: Any, prediction: Prediction, masks: Array) -> Decision:
+        """Applies the rule to each row."""
+
+        def one(noise: Any, *row: Array) -> Decision:
+            return self.decide(noise, self.estimates(state, *row))
+
+        rows = noise, prediction.mean, prediction.width, masks
+        return jax.vmap(one)(*rows) if len(masks) > 1 else as_batch(one(*take(rows, 0)))
+
+    def pick(self, state: State[Any], noise: Any, offer: Offer, masks: Array) -> tuple[State[Any], Decision]:
+        """Decides, and counts the picks into Z, so that they lower the uncertainty that later picks see."""
+        decision = self.decide_rows(state, noise, prediction := self.predict(state, offer), masks)
+        picks = self.feedback(offer.contexts, decision.action, jnp.zeros(len(masks), state.gamma.dtype))
+        seen = of_arms(prediction, picks.rows.arms)
+        return self.learner.reserve(state, picks._replace(valid=_taken(picks, seen)), seen), decision
+
+    def select_batch(self, key: Array, state: State[Any], contexts: Any, masks: Array) -> Decision:
+        """Lets the rows pick in waves, each of which sees the earlier ones in Z."""
+        (count, arms), noise = masks.shape, self.draw_noise(jax.random.split(key, len(masks)), masks.shape[1])
+        waves = max(min(arms, sizes.MOST_WAVES, count // sizes.WAVE_ROWS), sizes.FEWEST_WAVES)
+        most = self.most_rows(state, contexts)
+        size, fits = 1 if count <= sizes.WAVE_ROWS else min(-(-count // waves), most), count <= most
+
+        def wave(state: State[Any], rows: tuple[Any, Any, Array]) -> tuple[State[Any], Decision]:
+            return self.pick(state, rows[0], rows[1] if fits else self.offer(state, rows[1]), rows[2])
+
+        rows, decisions = (noise, self.offer(state, contexts) if fits else contexts, masks), []
+        if count > size:
+            state, early = scan_pieces(wave, state, jax.tree.map(lambda x: x[:-size], rows), size)
+            decisions.append(early)
+        decisions.append(wave(state, jax.tree.map(lambda x: x[-size:], rows))[1])  # its picks need not enter Z
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *decisions)
+
+    def select_top(self, key: Array, state: State[Any], contexts: Any, mask: Array, k: int) -> Decision:
+        """Picks `k` different arms of one row."""
+        offer = self.offer(state, contexts)
+
+        def place(carry: tuple[State[Any], Array], noise: Any) -> tuple[tuple[State[Any], Array], Decision]:
+            state, decision = self.pick(carry[0], as_batch(noise), offer, carry[1][None])
+            return (state, carry[1] & (jnp.arange(len(mask)) != decision.action)), take(decision, 0)
+
+        return scan(place, (state, mask), self.draw_noise(jax.random.split(key, k), len(mask)))[1]
+
+    def most_rows(self, state: State[Any], contexts: Any) -> int:
+        """Returns how many rows like these may be decided at once."""
+        first = jax.tree.map(lambda x: x[:1], contexts)
+        prediction = jax.eval_shape(lambda: self.predict(state, self.offer(state, first)))
+        draws = 0 if isinstance(self.sampler, EpsilonSampler) else sizes.THOMPSON_NODES
+        return _fitting(num_bytes(prediction) + draws * num_bytes(prediction.mean))
+
+    # Learning.
+
+    def feedback(self, contexts: Any, actions: Array, rewards: Array, weights: Any = 1.0) -> Feedback:
+        """Returns the played arms' rows. Those that can be learned from are valid."""
+        in_range = (actions >= 0) & (actions < self.layout.num_arms(contexts))
+        arms = jnp.where(in_range, actions, 0)
+        rows = Rows(self.layout.played(contexts, arms), arms, rewards)
+        valid = in_range & are_sound(rows.contexts, 1) & self.learner.accepts(rewards)
+        if isinstance(weights, float):
+            return Feedback(rows, valid)
+        valid &= (weights >= 0) & (weights <= sizes.LARGEST_WEIGHT)
+        return Feedback(rows, valid, jnp.where(valid, weights, 0))
+
+    def observe(self, state: State[Any], feedback: Feedback, asked: Array) -> State[Any]:
+        """Learns from the rows that are `asked` for, and counts the bad ones among them as rejected."""
+        taken = (feedback.valid & asked).astype(jnp.int32)
+        state, is_weighted = self.learner.fade(state, jnp.sum(taken, dtype=jnp.int32)), jnp.ndim(feedback.weights)
+
+        def predicted(state: State[Any], rows: Rows) -> Prediction:
+            encoding = self.learner.encode(state, rows.contexts, rows.heads(self.layout.num_heads))
+            return self.learner.predict(state, encoding)
+
+        def piece(state: State[Any], rows: tuple[Feedback, Array]) -> tuple[State[Any], None]:
+            feedback = rows[0] if is_weighted else rows[0]._replace(weights=1.0)
+            return self.learn(state, feedback, rows[1], predicted(state, feedback.rows)), None
+
+        most = len(asked)
+        if most > 1:
+            most = _fitting(num_bytes(jax.eval_shape(predicted, state, jax.tree.map(lambda x: x[:1], feedback.rows))))
+        weights, later = feedback.weights if is_weighted else None, sums_before(taken, reverse=True)
+        return scan_pieces(piece, state, (feedback._replace(weights=weights, later=later), asked), most)[0]
+
+    def learn(self, state: State[Any], feedback: Feedback, asked: Array, seen: Prediction) -> State[Any]:
+        """Does `observe` after the discount, given the played arms' predictions."""
+        taken, expected = asked & _taken(feedback, seen), self.learner.likelihood.expected(seen.mean[:, 0])
+        state = state.replace(
+            num_observations=saturating_add(state.num_observations, taken),
+            num_rejected=saturating_add(state.num_rejected, asked & ~taken),
+            monitor=state.monitor.add(feedback.rows, expected, seen.uncertainty[:, 0], taken, feedback.weights),
+        )
+        return self.learner.observe(state, feedback._replace(valid=taken), seen)
+
+    def observe_one(self, state: State[Any], context: Any, action: Any, reward: Any) -> State[Any]:
+        """Checks one round's feedback, and does `observe`. An array that does not change stays itself."""
+        contexts = self.contexts(state, context, batched=False, learns=True)
+        feedback = self.feedback(contexts, *inputs.as_feedback(action, reward, (), state.gamma.dtype))
+        return self.observe(state, feedback, jnp.ones(1, bool))
+
+    def due(self, before: State[Any], state: State[Any], most_rows: int, has_all: bool) -> Due:
+        """Counts the trainings that fell due over up to `most_rows`. It `has_all` of those unless some were bad."""
+        clock, period = self.learner.clock(before), self.learner.period
+        count = (clock % period + jnp.maximum(self.learner.clock(state) - clock, 0)) // period
+        return Due(count, -(-most_rows // period), has_all and most_rows >= period)
+
+    def train_if(self, state: State[Any], due: Due) -> State[Any]:
+        """Runs the trainings that are `due`, and skips the work if there may well be none."""
+        if due.is_nearly_most:
+            return self.learner.train(state, due)
+        return repeat(due.times > 0, lambda _, state: self.learner.train(state, due), state)
 
 
-def estimates(state: State, prediction: Prediction, mask: Array) -> Estimates:
-    """Returns what the rule sees."""
-    return Estimates(prediction.mean[0], prediction.width[0], state.num_observations, mask, state._monitor.reward_scale)
+def as_batch(row: Any) -> Any:
+    """Gives one row's arrays a batch axis."""
+    return jax.tree.map(lambda x: x[None], row)
 
 
-def decide(agent: Any, noise: Any, seen: Estimates) -> Decision:
-    """Applies the rule, given the `noise` that its sampler drew."""
-    action, propensity = sampler_of(agent).choose(noise, seen)
-    mean, bonus = agent._loss.in_reward_units(seen.mean, seen.width)
-    return Decision(action, mean, bonus, propensity.astype(mean.dtype))
+def _fitting(bytes_in_row: int) -> int:
+    return min(max(sizes.BYTES_AT_ONCE // bytes_in_row, 1), sizes.ROWS_AT_ONCE)
 
 
-def draw_noise(agent: Any, keys: Array, num_arms: int) -> Any:
-    """Draws the noise of a decision for each key."""
-    return map_drawing(keys, lambda key: sampler_of(agent).draw(key, num_arms), keys)
-
-
-def pick(agent: Any, noise: Any, state: State, contexts: Any, mask: Array) -> tuple[State, Decision]:
-    """Decides, and counts the pick into Z, so that it lowers the uncertainty that later picks see."""
-    prediction = predict(agent, state, contexts)
-    decision = decide(agent, noise, estimates(state, prediction, mask))
-    row, is_sound = _played(agent, contexts, decision.action, jnp.zeros_like(state.gamma))
-    played = _of_arm(prediction, row.arms[0])
-    return agent._add_to_z(state, row, played, is_sound & _is_moderate(played)), decision
-
-
-def observe(
-    agent: Any, state: State, contexts: Any, action: Array, reward: Array, valid: Array, known: Prediction | None = None
-) -> State:
-    """Learns from one reward if it is `valid`, or counts it as rejected. `known` is `predict` under this state."""
-    row, is_sound = _played(agent, contexts, action, reward)
-    faded = agent._fade(state, (valid & is_sound).astype(jnp.int32))
-    played = _of_arm(known, row.arms[0]) if known is not None and faded is state else None
-    return _record(agent, faded, row, valid, is_sound, 0, played)
-
-
-def observe_batch(agent: Any, state: State, contexts: Any, actions: Array, rewards: Array, valid: Array) -> State:
-    """Does `observe` for each row in turn, except that a discount fades the earlier rows only once."""
-    rows, are_sound = each_played(agent, contexts, actions, rewards)
-    counts = jnp.cumsum(valid & are_sound, dtype=jnp.int32)
-    each = rows, valid, are_sound, counts[-1] - counts
-    return scan(lambda state, row: (_record(agent, state, *row), None), agent._fade(state, counts[-1]), each)[0]
-
-
-def each_played(agent: Any, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
-    """Returns each round's played row, as a batch of 1, and whether it can be learned from."""
-    return jax.vmap(lambda c, *rest: _played(agent, as_batch(c), *rest))(contexts, actions, rewards)
-
-
-def as_batch(context: Any) -> Any:
-    """Gives one round's context a batch axis."""
-    return jax.tree.map(lambda x: x[None], context)
-
-
-def _played(agent: Any, contexts: Any, action: Array, reward: Array) -> tuple[Rows, Array]:
-    """Returns the played arm's row, and whether it can be learned from."""
-    in_range = (action >= 0) & (action < agent._layout.num_arms(contexts))
-    arms = jnp.where(in_range, action, 0)[None]
-    row = Rows(agent._layout.played(contexts, arms), arms, reward[None])
-    return row, in_range & are_sound(row.contexts, 1)[0] & agent._accepts(reward)
-
-
-def _record(
-    agent: Any, state: State, row: Rows, valid: Array, is_sound: Array, later: Any, played: Prediction | None = None
-) -> State:
-    if played is None:
-        played = agent._predict(state, row.contexts, row.heads(agent._layout.num_heads))
-    taken, expected = valid & is_sound & _is_moderate(played), agent._loss.expected(played.mean[0, 0])
-    state = state.replace(
-        num_observations=saturating_add(state.num_observations, taken),
-        num_rejected=saturating_add(state.num_rejected, valid & ~taken),
-        _monitor=state._monitor.add(row.arms[0], row.rewards[0], expected, played.uncertainty[0, 0], taken),
-    )
-    return agent._learn(state, row, played, taken, later)
-
-
-def _of_arm(prediction: Prediction, arm: Array) -> Prediction:
-    return jax.tree.map(lambda x: take(x, arm, axis=1, keepdims=True) if x.shape[1] > 1 else x, prediction)
-
-
-def _is_moderate(played: Prediction) -> Array:
-    """Says whether gᵀZ⁻¹g is far from overflowing."""
-    return played.uncertainty[0, 0] ** 2 <= jnp.finfo(played.mean.dtype).max / sizes.OVERFLOW_MARGIN
+def _taken(feedback: Feedback, seen: Prediction) -> Array:
+    """Marks the valid rows whose weighted gᵀZ⁻¹g is far from overflowing."""
+    largest = jnp.finfo(seen.mean.dtype).max / sizes.OVERFLOW_MARGIN
+    return feedback.valid & (jnp.maximum(feedback.weights, 1) * seen.uncertainty[:, 0] ** 2 <= largest)

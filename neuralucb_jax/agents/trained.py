@@ -1,4 +1,4 @@
-"""The settings of every agent that trains a network."""
+"""The settings of every agent that trains a network, and the default learner that they describe."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,56 +6,28 @@ from typing import Any, Self
 
 import jax
 import optax
+from jax import Array
 
-from neuralucb_jax._core.settings import Settings, check_choice, static
+from neuralucb_jax._core.settings import check_choice, static
 from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.bonuses import Bonus, Confidence
 from neuralucb_jax.covariances import Covariance, Diagonal, Dual, Full, LastLayer
+from neuralucb_jax.learners.adaptive import Adaptive
+from neuralucb_jax.learners.online import Online
 from neuralucb_jax.networks import MLP
 from neuralucb_jax.networks.adapters import check_network
-from neuralucb_jax.networks.fitting import check_has_own_heads
+from neuralucb_jax.networks.fitting import Network, check_has_own_heads
 from neuralucb_jax.networks.variables import as_paths
-from neuralucb_jax.training.calibration import Calibration
-from neuralucb_jax.training.embeddings import Embedding
-from neuralucb_jax.training.losses import LOSSES
-from neuralucb_jax.training.regression import Regression
-from neuralucb_jax.training.replay import Memory
-from neuralucb_jax.training.scaling import Scaling
-
-
-class Tuning(Settings):
-    """The parts of the default learner, whose fields are its tuned numbers, and those of `NeuralUCB` itself.
-
-    Args:
-        refit_share: it refits when this share of the recent rows is new.
-        averaged_share: θ is the Polyak average over about this share of the steps, which lowers its noise.
-        kalman: the share of each Kalman step that moves the last layer.
-        newton: the share of the way to the last layer's least-squares weights that a refit goes.
-        anchoring: the penalty pulls the hidden layers toward this share of their random first weights. At 0 they would
-            lose sight of any input that has not yet mattered, and a context that is new in it would get no bonus.
-        newcomer: multiplies the width of an arm from `add_arms`, which missed the large γ of the first rounds.
-        stiffness: multiplies the Fisher information by which a long log holds θ. Its diagonal alone would leave the
-            directions free in which many weights act together.
-    """
-
-    refit_share: float = 1 / 6
-    averaged_share: float = 0.08
-    kalman: float = 1.0
-    newton: float = 1.0
-    anchoring: float = 0.4
-    newcomer: float = 6.0
-    stiffness: float = 8.0
-    scaling: Scaling = Scaling()
-    calibration: Calibration = Calibration()
-    memory: Memory = Memory()
-    embedding: Embedding = Embedding()
-    regression: Regression = Regression()
+from neuralucb_jax.training.losses import LOSSES, loss_for
+from neuralucb_jax.training.trainers import Optimizer, Trainer
+from neuralucb_jax.training.tuning import Tuning
 
 
 class TrainedAgent(Agent, kw_only=True):
     """`NeuralUCB` documents these settings."""
 
     __slots__ = ("_left_open",)  # the settings that were given as None. It is no setting, so `vars` must not show it
+    _may_train = True
 
     exploration: float = None  # type: ignore[assignment]
     regularization: float = None  # type: ignore[assignment]
@@ -63,7 +35,7 @@ class TrainedAgent(Agent, kw_only=True):
     trainable: Sequence[str] | None = static(default=None)
     covariance: str | Covariance = static(default="auto")
     bonus: Bonus = Confidence()
-    loss: str = static(default="squared")
+    loss: str | Callable[[Array, Array], Array] = static(default="squared")
     normalize: bool = static(default=True)
     calibrate: bool | None = static(default=None)
     optimizer: Callable[[Any], optax.GradientTransformation] = static(default=functools.partial(optax.adam, b1=0.7))
@@ -72,10 +44,12 @@ class TrainedAgent(Agent, kw_only=True):
     train_steps: int = static(default=4)
     batch_size: int = static(default=64)
     buffer_size: int = static(default=10_000)
+    trainer: Trainer | None = None
     tuning: Tuning | None = None  # None has no leaves, for each of which a call from Python would pay
 
     def __post_init__(self) -> None:
-        check_choice("loss", self.loss, LOSSES)
+        if not callable(self.loss):
+            check_choice("loss", self.loss, LOSSES)
         if not isinstance(self.covariance, Covariance):
             check_choice("covariance", self.covariance, ("auto", *self._named_forms))
         defaults = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
@@ -111,6 +85,12 @@ class TrainedAgent(Agent, kw_only=True):
     def _check_parts(self) -> None:
         if not isinstance(self.bonus, Bonus):
             raise ValueError(f"bonus must be an instance of a subclass of bonuses.Bonus, but it is {self.bonus!r}.")
+        if not isinstance(self.trainer, Trainer | None):
+            raise ValueError(
+                f"trainer must be None or an instance of a subclass of Trainer, but it is {self.trainer!r}."
+            )
+        if self.trainer and self.optimizer is not type(self).optimizer:
+            raise ValueError("A trainer takes its own steps, so it has no use for an optimizer. Pass one of the two.")
         if (form := self._given_form) is None:
             return
         if any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(form)):
@@ -126,16 +106,27 @@ class TrainedAgent(Agent, kw_only=True):
         self._count("train_steps", least=0)
         self._count("batch_size")
 
-    def _accepts(self, reward: Any) -> Any:
-        return LOSSES[self.loss].accepts(reward)
-
-    def _for_arms(self, num_arms: int) -> Self:
+    def with_num_arms(self, num_arms: int) -> Self:
         check_has_own_heads(self.network)
-        return super()._for_arms(num_arms)
+        return super().with_num_arms(num_arms)
 
-    @property
-    def _train_every(self) -> int:
-        return self.train_every
+    def static_settings(self) -> dict[str, str]:
+        """The bonus and the trainer each have a state of their own."""
+        parts = {"bonus": type(self.bonus).__name__, "trainer": type(self.trainer).__name__ if self.trainer else "None"}
+        return super().static_settings() | parts
+
+    def _parts(self) -> dict[str, Any]:
+        """Returns the parts of a `Neural` learner, except for its recipe."""
+        same = "bonus", "exploration", "regularization", "discount", "normalize", "train_every", "buffer_size"
+        network = Network(self.network, self.num_arms, as_paths(self.trainable))
+        parts = {"network": network, "covariance": self._given_form, "loss": loss_for(self.loss)}
+        return {name: getattr(self, name) for name in same} | parts
+
+    def _default_learner(self, recipe: type[Online] = Online, **changes: Any) -> Adaptive:
+        trainer = self.trainer or Optimizer(self.optimizer, self.learning_rate)
+        calibrates = self.normalize if self.calibrate is None else self.calibrate
+        online = recipe(trainer, self.tuning or Tuning(), self.radius, calibrates, self.train_steps, self.batch_size)
+        return Adaptive(online, has_sample=True, **self._parts() | changes)
 
     @property
     def _named_forms(self) -> dict[str, Covariance]:
@@ -145,11 +136,3 @@ class TrainedAgent(Agent, kw_only=True):
     def _given_form(self) -> Covariance | None:
         """The form of Z, unless the network is to decide it."""
         return self._named_forms.get(self.covariance) if isinstance(self.covariance, str) else self.covariance
-
-    @property
-    def _calibrates(self) -> bool:
-        return self.normalize if self.calibrate is None else self.calibrate
-
-    @property
-    def _tuning(self) -> Tuning:
-        return self.tuning or Tuning()

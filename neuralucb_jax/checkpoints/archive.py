@@ -15,14 +15,14 @@ from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.packing import packed_like, unpacked
 from neuralucb_jax._core.settings import UNSET, differences
-from neuralucb_jax.agents.state import State, signature_of
-from neuralucb_jax.checkpoints import format_1, format_2, rebuilding
+from neuralucb_jax.checkpoints import format_1, format_2, format_3, rebuilding
 from neuralucb_jax.checkpoints.contents import Contents, Entry, layout_of
 from neuralucb_jax.covariances.base import chooses_by_rows
+from neuralucb_jax.learners.state import State
 
 T = TypeVar("T")
 
-FORMAT, VERSION = "neuralucb_jax", 3
+FORMAT, VERSION = "neuralucb_jax", 4
 _WRITERS = ("neuralucb_jax", "jax", "flax", "optax")  # each decides part of the layout, so a migration may ask
 
 
@@ -80,7 +80,8 @@ def restore(
 ) -> T:
     """Puts what `read` returned into the structure of `like`. An array that was left out keeps its value in `like`."""
     version, settings = header["version"], _settings(like)
-    saved = header["settings"] if version == VERSION else format_2.settings_now(header["settings"], settings)
+    saved = header["settings"] if version > 2 else format_2.settings_now(header["settings"], settings)
+    saved = saved if version > 3 else format_3.settings_now(saved, settings)
     _check_settings(path, {**header, "settings": saved}, settings)
     kept, like = _named_leaves(unpacked(like)), rebuilding.with_saved_widths(like, arrays)
     every = _named_leaves(plain := unpacked(like))
@@ -95,6 +96,8 @@ def restore(
         contents = format_1.migrate(contents, leaves)
     if version <= 2:
         contents = format_2.migrate(contents, leaves, rebuilding.contexts_of(like))
+    if version <= 3:
+        contents = format_3.migrate(contents, leaves)
     contents = _with_rows_as_stored(contents, leaves)
 
     def is_outdated(name: str) -> bool:
@@ -185,7 +188,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]
 
 def _settings(state: Any) -> dict[str, str]:
     """Collects the static settings of every agent's state in a pytree."""
-    signatures = {name: signature_of(node) for name, node in named_nodes(state) if isinstance(node, State)}
+    signatures = {name: node.signature for name, node in named_nodes(state) if isinstance(node, State)}
     return {
         f"{name}/{setting}" if name else setting: value
         for name, signature in signatures.items()

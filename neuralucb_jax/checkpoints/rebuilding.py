@@ -10,14 +10,15 @@ from jax import Array
 from neuralucb_jax._core.loops import fori_loop
 from neuralucb_jax._core.names import named_nodes
 from neuralucb_jax._core.tracing import numerics
-from neuralucb_jax.agents.state import State, signature_of
 from neuralucb_jax.checkpoints.contents import Contents, Entry
 from neuralucb_jax.contexts.structure import Structure
+from neuralucb_jax.learners.base import Feedback
+from neuralucb_jax.learners.state import State
 
 
 def contexts_of(tree: Any) -> dict[str, Structure]:
     """Describes the contexts of each state in a pytree, by the prefix of its names."""
-    return {prefix: signature_of(state).context for prefix, state in _states(tree).items()}
+    return {prefix: state.signature.context for prefix, state in _states(tree).items()}
 
 
 def with_saved_widths(like: Any, arrays: Mapping[str, Entry]) -> Any:
@@ -33,12 +34,12 @@ def with_saved_widths(like: Any, arrays: Mapping[str, Entry]) -> Any:
             return state
 
         def start(saved: State) -> State:
-            return _agent_of(saved)._sized_like(saved)._start(jax.random.key(0), saved, None)
+            return _agent_of(saved).assemble().init(jax.random.key(0), saved, None)
 
         return jax.eval_shape(_over_stack(start, state), jax.tree.unflatten(jax.tree.structure(state), shapes))
 
     def is_open(state: State) -> bool:
-        return any(name.endswith("network.hidden") and value == "None" for name, value in signature_of(state).settings)
+        return any(name.endswith("network.hidden") and value == "None" for name, value in state.signature.settings)
 
     return _map_states(like, lambda prefix, state: resized(prefix, state) if is_open(state) else state)
 
@@ -63,16 +64,16 @@ def with_z_rebuilt(tree: Any, prefixes: Collection[str]) -> Any:
 
     def rebuilt(state: State) -> State:
         agent = _agent_of(state).replace(regularization=state.covariance.regularization)
-        model, replay = agent._model(state), state._own.replay
-        z = agent._prior(agent._example(model, state.params), model)
-        own = state._own.replace(correction=jax.tree.map(jnp.zeros_like, state._own.correction))
+        learner, replay = agent.assemble(), state.learner.replay
+        own = state.learner.replace(correction=jax.tree.map(jnp.zeros_like, state.learner.correction))
 
         def add(index: Array, state: State) -> State:
             row = replay.take((replay.stored - 1 - index)[None])
-            played = agent._predict(state, row.contexts, row.heads(agent._layout.num_heads))
-            return agent._add_to_z(state, row, played, jnp.bool(True))
+            seen = learner.predict(state, learner.encode(state, row.contexts, row.heads(agent.num_arms or 1)))
+            return learner.reserve(state, Feedback(row, jnp.ones(1, bool)), seen)
 
-        return fori_loop(replay.stored, add, state.replace(covariance=z, _own=own))
+        empty = learner.init(jax.random.key(0), state, state.params).covariance
+        return fori_loop(replay.stored, add, state.replace(covariance=empty, learner=own))
 
     def run(prefix: str, state: State) -> State:
         if prefix not in prefixes:
@@ -85,7 +86,7 @@ def with_z_rebuilt(tree: Any, prefixes: Collection[str]) -> Any:
 
 def _agent_of(state: State) -> Any:
     """Returns an agent with the static settings that made this state, and 1 for each of its numbers."""
-    if (structure := signature_of(state).agent) is None:
+    if (structure := state.signature.agent) is None:
         raise ValueError("To open this file, `like` must come straight from the agent's init.")
     return jax.tree.unflatten(structure, [1.0] * structure.num_leaves)
 

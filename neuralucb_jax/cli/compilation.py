@@ -8,18 +8,12 @@ from typing import Any
 
 import jax
 
-from neuralucb_jax._core.machine import num_cores
-
 CACHE_BYTES = 2**29
 
 
 def configure_jax() -> None:
-    """Makes each CPU core a device and turns on the compilation cache, except where the user has configured that."""
-    settings = jax.config.values
-    if settings["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        with contextlib.suppress(RuntimeError):  # JAX has already started, in a program that calls `main`
-            jax.config.update("jax_num_cpu_devices", num_cores())
-    if not settings["jax_compilation_cache_dir"]:
+    """Turns on the compilation cache, unless the user has configured one."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
         with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
             _cache_in(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "neuralucb_jax")
 

@@ -15,7 +15,6 @@ import typer
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import picked
-from neuralucb_jax.agents.state import plays_of
 from neuralucb_jax.cli import catalog, flags, page, summaries
 from neuralucb_jax.cli.outputs import check_page, reserved, say
 from neuralucb_jax.policy import storage
@@ -128,7 +127,7 @@ def _learn(lesson: Lesson, before: Snapshot, budget: float | None) -> tuple[Snap
     newest = lesson.by_age[-sizes.ROWS_SHOWN :]
     scores = scores_of(snapshot, rounds.records[newest], rounds.masks(snapshot, newest))
     arms = list(snapshot.arms.names.values())
-    are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(plays_of(snapshot.state)).tolist()
+    are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(snapshot.state.monitor.plays).tolist()
     return snapshot, {
         "rows": len(rounds.rewards),
         "learned": int(np.count_nonzero(np.bincount(lesson.order))),

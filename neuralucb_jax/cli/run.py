@@ -26,6 +26,7 @@ def run(
     agents: Annotated[str, typer.Option(help=flags.AGENTS, show_default=False)] = flags.DEFAULT_AGENTS,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds in each run.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each agent.")] = 8,
+    batch: Annotated[int, typer.Option(min=1, help="Rounds that are decided before their rewards come.")] = 1,
     seed: flags.Seed = 0,
     drop: flags.Drop = None,
     categorical: flags.Categorical = None,
@@ -47,7 +48,7 @@ def run(
     for name, agent in built.items():
         catalog.check_rewards(name, agent, np.asarray(rewards))
     # The progress folder is named after the arguments, so that deleting it spares that of other runs with this --out.
-    command = zlib.crc32(repr((task, names, rounds, seeds, seed, reading)).encode())
+    command = zlib.crc32(repr((task, names, rounds, seeds, batch, seed, reading)).encode())
     progress = out / f".progress-{command:08x}" if out else None
     if progress:
         progress.mkdir(parents=True, exist_ok=True)
@@ -55,13 +56,13 @@ def run(
             print(f"Going on from the progress in {out}", file=sys.stderr)
 
     began, players = time.perf_counter(), {name: catalog.player(agent) for name, agent in built.items()}
-    shown = sys.stderr.isatty()
-    found = nj.compare(jax.random.key(seed), players, {task: env}, rounds, seeds, progress=shown, checkpoint=progress)
+    options: dict[str, Any] = {"batch": batch, "progress": sys.stderr.isatty(), "checkpoint": progress}
+    found = nj.compare(jax.random.key(seed), players, {task: env}, rounds, seeds, **options)
     print(f"Played in {time.perf_counter() - began:.1f} s, with compilation", file=sys.stderr)
 
     sizes = {"arms": env.num_arms, "features": contexts.shape[-1], "rounds": rounds, "seeds": seeds, "seed": seed}
     finals = {name: report.final_regret(trace) for name, trace in found.traces[task].items()}
-    results = {"task": Path(task).name, **sizes, "agents": finals}
+    results = {"task": Path(task).name, **sizes, "batch": batch, "agents": finals}
     print(json.dumps(results, indent=2) if as_json else report.regret_table(results))
     if out and progress:
         report.write_run(out, {**results, **reading, "version": nj.__version__}, built, found.traces[task])

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from neuralucb_jax._core.loops import map_rows, scan
+from neuralucb_jax._core.protocols import overrides, returned
 from neuralucb_jax._core.tracing import exact
 from neuralucb_jax._core.trees import tree_where
 from neuralucb_jax.covariances.features import Features
@@ -67,13 +69,60 @@ class Covariance(struct.PyTreeNode, kw_only=True):
 
     def add_if(self, features: Features, valid: Array) -> Self:
         """Does `add` if the row is `valid`. The agent calls this, which a large Z can define to avoid a copy."""
-        return tree_where(valid, self.add(features.where(valid)), self)
+        return tree_where(valid, returned(self, "add", "Z", self.add(features.where(valid)), self), self)
+
+    def add_rows(self, features: Features, valid: Array) -> Self:
+        """Does `add_if` for each of the vectors [rows, 1] in turn, given `valid` [rows].
+
+        Define it if you can add them at once. `prepare` and `variance` then also get a batch's rows together.
+        """
+
+        def add(z: Self, row: tuple[Features, Array]) -> tuple[Self, None]:
+            return z.add_if(z.prepare(row[0].replace(whitened=None)), row[1][0]), None
+
+        return scan(add, self, jax.tree.map(lambda x: x[:, None], (features, valid)))[0]
+
+    def add_picks(self, features: Features, valid: Array) -> Self:
+        return self.add_rows(features, valid)
+
+
+def measured(z: Covariance, features: Features) -> tuple[Features, Array]:
+    """Returns the vectors as Z has prepared them, and √(gᵀZ⁻¹g)."""
+
+    def measure(features: Features) -> tuple[Features, Array]:
+        features = z.prepare(features)
+        like = jnp.zeros(features.shape, features.dtype)
+        return features, deviation(returned(z, "variance", "variances", z.variance(features), like))
+
+    return map_rows(measure, features) if _takes_one_row(z) else measure(features)
+
+
+def added(z: Covariance, features: Features, valid: Array) -> Covariance:
+    """Adds the `valid` ones of the vectors [rows, 1] that `measured` has prepared."""
+    if len(valid) == 1:
+        return z.add_if(features, valid[0])
+    return Covariance.add_rows(z, features, valid) if _takes_one_row(z) else z.add_rows(features, valid)
+
+
+def reserved(z: Covariance, features: Features, valid: Array) -> Covariance:
+    """Does `added` for the picks of a batch, whose Z is thrown away and may therefore be a little rough."""
+    features = jax.lax.stop_gradient(features)
+    return added(z, features, valid) if _takes_one_row(z) or len(valid) == 1 else z.add_picks(features, valid)
+
+
+def _takes_one_row(z: Covariance) -> bool:
+    return overrides(z, "prepare", "variance", "add", "add_if", unless="add_rows")
+
+
+def covariances_in(tree: Any) -> list[Covariance]:
+    """Lists each Z in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Covariance))
+    return [node for node in nodes if isinstance(node, Covariance)]
 
 
 def chooses_by_rows(state: Any) -> bool:
     """Says whether any Z in a state is made of the past rows themselves."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Covariance))
-    return any(isinstance(node, Covariance) and node.holds_rows for node in nodes)
+    return any(z.holds_rows for z in covariances_in(state))
 
 
 @jax.custom_jvp

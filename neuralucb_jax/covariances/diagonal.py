@@ -39,7 +39,13 @@ class Diagonal(Covariance):
         )
 
     def add(self, features: Features) -> Self:
-        squares = (jnp.outer(left[0, 0] ** 2, right[0, 0] ** 2) for left, right in features.factors)
+        return self._plus(features)
+
+    def add_rows(self, features: Features, valid: Array) -> Self:
+        return self._plus(features.where(valid))
+
+    def _plus(self, features: Features) -> Self:
+        squares = (left[:, 0].T ** 2 @ right[:, 0] ** 2 for left, right in features.factors)
         added = [compensated_add(*part) for part in zip(self.sums, self.residues, squares, strict=True)]
         most = jnp.finfo(features.dtype).max  # an infinite sum could never fade
         sums = tuple(jnp.minimum(total, most) for total, _ in added)

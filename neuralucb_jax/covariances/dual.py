@@ -6,7 +6,7 @@ that the cost follows t and not the capacity.
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
-from neuralucb_jax._core.loops import batch_max, fori_loop, scan
+from neuralucb_jax._core.linalg import map_matrices, solve_lower
+from neuralucb_jax._core.loops import batch_max, fori_loop, scan, scan_pieces
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.settings import check_count
@@ -24,6 +25,13 @@ from neuralucb_jax.covariances.base import Covariance
 from neuralucb_jax.covariances.features import Features
 
 FORGOTTEN_PART = 4  # a full buffer drops 1 in this many rows, so that L is rebuilt rarely
+
+
+class KernelFit(NamedTuple):
+    """A kernel regression on the past vectors."""
+
+    rewards: Array  # [slots], r
+    whitened: Array  # [slots], L⁻¹r
 
 
 @saved_as(
@@ -73,26 +81,52 @@ class Dual(Covariance):
     def variance(self, features: Features) -> Array:
         return jnp.maximum(self._left_over(features), 0) / self.regularization
 
+    def inner_products(self, features: Features) -> Array:
+        """Returns gᵀZ⁻¹g′ for every pair of prepared vectors: [rows · arms, rows · arms]."""
+        whitened = features.whitened.reshape(-1, self.num_slots)
+        prior = jnp.broadcast_to(features.gram(features), features.shape * 2).reshape(len(whitened), -1)
+        return (prior - self._inner(whitened, whitened)) / self.regularization
+
     def add(self, features: Features) -> Self:
         return self.add_if(features, jnp.bool(True))
 
     def add_if(self, features: Features, valid: Array) -> Self:
-        roomy, features, _ = self.with_room(features, valid)
-        return roomy.append(features, valid[None])[0]
+        return self.add_rows(features, valid[None])
+
+    def add_rows(self, features: Features, valid: Array) -> Self:
+        return self.regress(features, valid, None, None)[0]
+
+    def regress(self, features: Features, valid: Array, rewards: Any, fit: Any) -> tuple[Self, Any]:
+        """Does `add_rows`, and extends a `KernelFit` by the rows' `rewards`, unless both are None."""
+        most = min(sizes.ROWS_ADDED, max(self.capacity // FORGOTTEN_PART, 1))  # so that it forgets only older rows
+
+        def piece(carry: tuple[Self, Any], rows: tuple[Features, Array, Any]) -> tuple[tuple[Self, Any], None]:
+            return carry[0].regress_few(*rows, carry[1], is_prepared=len(valid) <= most), None
+
+        return scan_pieces(piece, (self, fit), (features, valid, rewards), most)[0]
+
+    def regress_few(
+        self, features: Features, valid: Array, rewards: Any, fit: Any, is_prepared: bool
+    ) -> tuple[Self, Any]:
+        """Does `regress` for rows that enter in one step. Unless this Z has prepared them, it does so anew."""
+        is_full = self.count + jnp.sum(valid, dtype=jnp.int32) > self.capacity
+        forgotten, is_outdated = is_full * jnp.int32(-(-self.capacity // FORGOTTEN_PART)), is_full | (not is_prepared)
+        self = self._rebuild(features.kernel, is_full, forgotten, 1.0)
+        whitened = jnp.where(is_outdated, self._whiten(features, only_if=is_outdated), features.whitened)
+        grown, corner, slots = self._append(features := features.replace(whitened=whitened), valid)
+        if fit is None:
+            return grown, None
+        past = fit.rewards.at[jnp.arange(self.num_slots) + forgotten].get(mode="clip")
+        old = jnp.where(is_full, self.whiten_rewards(past, only_if=is_full), fit.whitened)
+        errors = jnp.where(valid, rewards - self.dot(old, features)[:, 0], 0)
+        new = errors / corner[0] if len(errors) == 1 else map_matrices(solve_lower, corner[None], errors[None])[0]
+        return grown, KernelFit(past.at[slots].set(rewards, mode="drop"), old.at[slots].set(new, mode="drop"))
 
     def faded(self, kept: Array, kernel: Any = None) -> Self:
         return self._rebuild(kernel, kept < 1, 0, kept)
 
     def with_arms(self, change: ArmChange, like: Self) -> Self:
         return change.resized(self, like, 0)
-
-    def with_room(self, features: Features, valid: Array) -> tuple[Self, Features, Array]:
-        """Makes room for one `valid` vector. Also returns it prepared anew, and how many rows were forgotten."""
-        is_full = valid & (self.count == self.capacity)
-        forgotten = is_full * jnp.int32(-(-self.capacity // FORGOTTEN_PART))
-        self = self._rebuild(features.kernel, is_full, forgotten, 1.0)
-        whitened = jnp.where(is_full, self._whiten(features, only_if=is_full), features.whitened)
-        return self, features.replace(whitened=whitened), forgotten
 
     def dot(self, weights: Array, features: Features) -> Array:
         """Returns the kernel regression's mean (L⁻¹k)·(L⁻¹r) [rows, arms], given L⁻¹r."""
@@ -133,15 +167,15 @@ class Dual(Covariance):
             index = chunk * size + jnp.arange(size)
             factors = jax.tree.map(lambda x: x.at[first + index].get(mode="clip"), self.past)
             features = self.prepare(Features(factors, kernel=kernel).scaled(kept**0.5))
-            return self.append(features, index < remaining)[0]
+            return self._append(features, index < remaining)[0]
 
         emptied = self.replace(count=jnp.where(due, 0, self.count), log_det=jnp.where(due, 0, self.log_det))
         return fori_loop(batch_max(-(-remaining // size)), again, emptied)
 
-    def append(self, features: Features, valid: Array) -> tuple[Self, Array]:
+    def _append(self, features: Features, valid: Array) -> tuple[Self, Array, Array]:
         """Gives L a row for each `valid` [rows] vector, by one step of a blocked Cholesky factorisation.
 
-        Also returns the new entries of its diagonal.
+        Also returns the corner [rows, rows] of L that they have among themselves, and their slots.
         """
         features, tile = features.where(valid), self.tiles.shape[-1]
         rows, slots = len(valid), self.num_slots
@@ -163,7 +197,7 @@ class Dual(Covariance):
             count=self.count + jnp.sum(valid, dtype=jnp.int32),
             log_det=self.log_det + jnp.sum(jnp.log1p(variances)),
         )
-        return grown, jnp.diagonal(corner)
+        return grown, corner, slot
 
     def _inverses_with(self, new_rows: Array, slot: Array) -> Array:
         """Extends the diagonal tiles' inverses by `new_rows` [rows, slots] of L. A slot past the end is skipped."""

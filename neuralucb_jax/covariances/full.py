@@ -3,28 +3,36 @@
 import functools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
+from neuralucb_jax._core.linalg import (
+    add_outer_products,
+    block_products,
+    block_sums,
+    cholesky,
+    map_matrices,
+    solve_lower,
+)
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.sums import compensated_add
-from neuralucb_jax._core.tracing import exact
-from neuralucb_jax._core.trees import put, take, vector
+from neuralucb_jax._core.trees import take, vector, zeroed
+from neuralucb_jax.contexts.vectors import after_one
 from neuralucb_jax.covariances.base import Covariance
 from neuralucb_jax.covariances.features import Features
+from neuralucb_jax.covariances.root import Root, Whitened, add_many, add_one
 
 
 @saved_as(root="root", residue="residue", regularization="regularization", log_det_sum="log_det")
 class Full(Covariance):
     """The exact Z⁻¹, held as a square root so that float32 rounding cannot make a variance negative."""
 
-    # With several blocks, the methods take the vectors of one round: every arm's in order, or the played one's.
+    # With several blocks, each row of the vectors has every arm's in order, or the played one's.
     root: Any = None  # [blocks, n, n], Z⁻¹ = RᵀR in each block
     residue: Any = None  # likewise, what rounding took from the updates (Kahan's summation)
     log_det_sum: Any = None  # [2], log det and its residue
@@ -48,45 +56,52 @@ class Full(Covariance):
     def prepare(self, features: Features) -> Features:
         """Finds v = R g."""
         vectors, (blocks, n, _) = self._vectors(features), self.root.shape
-        if blocks == 1:
-            whitened = vectors @ self.root[0].T
-        elif features.shape[1] == 1:
-            whitened = take(self.root, features.blocks[0, 0]) @ vectors[0, 0]
-        elif vectors.shape[1] == 1:
-            whitened = self.root.reshape(-1, n) @ vectors[0, 0]
+        if features.shape[1] < blocks:
+            owners, vectors = self._placed(features)
+            single = len(owners) == 1
+            whitened = take(self.root, owners[0]) @ vectors[0] if single else block_products(self.root, owners, vectors)
+        elif blocks == 1 or vectors.shape[1] == 1:
+            rows, roots = vectors.reshape(-1, n), self.root.reshape(-1, n)
+            whitened = roots @ rows[0] if len(rows) == 1 else rows @ roots.T
         else:
-            whitened = jnp.einsum("amn,an->am", self.root, vectors[0])
+            whitened = jnp.einsum("amn,ran->ram", self.root, vectors)
         return features.replace(whitened=whitened.reshape(*features.shape, n))
 
     def variance(self, features: Features) -> Array:
         return jnp.einsum("ran,ran->ra", features.whitened, features.whitened)
 
+    def inner_products(self, features: Features) -> Array:
+        """Returns gᵀZ⁻¹g′ for every pair of prepared vectors in one block: [rows · arms, rows · arms]."""
+        whitened = features.whitened.reshape(-1, self.root.shape[-1])
+        return whitened @ whitened.T
+
     def add(self, features: Features) -> Self:
         return self.add_if(features, jnp.bool(True))
 
     def add_if(self, features: Features, valid: Array) -> Self:
-        return self.add_with_gain(features, valid)[0]
+        return self.add_rows(features, valid[None])
 
-    def add_with_gain(self, features: Features, valid: Array, keeps_log_det: bool = True) -> tuple[Self, Array]:
-        """Does `add` by Sherman–Morrison, in Potter's form: R becomes (I − c v vᵀ/(1 + v·v)) R.
+    def add_rows(self, features: Features, valid: Array) -> Self:
+        return self.regress(features, valid, jnp.zeros(len(valid), features.dtype))[0]
 
-        Also returns the Kalman gain [blocks, n], which is the new Z⁻¹g. Weights that move by it times their error stay
-        the ridge regression's. Only a `radius` needs it to keep log det up to date.
+    def add_picks(self, features: Features, valid: Array) -> Self:
+        z = self.regress(features, valid, jnp.zeros(len(valid), features.dtype), keeps_log_det=False, is_exact=False)
+        return z[0]
+
+    def regress(
+        self, features: Features, valid: Array, errors: Array, keeps_log_det: bool = True, is_exact: bool = True
+    ) -> tuple[Self, Array]:
+        """Does `add_rows`, and also returns how far the weights [blocks, n] of a ridge regression move.
+
+        That is the new Z⁻¹ Σ g e, for the regression's `errors` e [rows]. Only a `radius` needs log det to be kept.
         """
-        block = 0 if len(self.root) == 1 else features.blocks[0, 0]
-        v, whole = jnp.where(valid, features.whitened[0], 0), (self.root, self.residue)
-        (root, residue), variance = take(whole, block, keepdims=True), jnp.vdot(v, v)
-        shrinking = lax.rsqrt(1 + variance)
-        gain = jnp.einsum("km,kmn->kn", v, root) * shrinking**2
-        step = -(v / (1 + shrinking))[:, :, None] * gain[:, None]
-        root, residue = put(
-            whole, block, (root + step, None) if residue is None else compensated_add(root, residue, step)
-        )
+        rows = Whitened(*zeroed((*self._placed(features), features.whitened[:, 0], errors), unless=valid))
+        root = Root(self.root, self.residue, jnp.zeros_like(self.root[:, 0]), jnp.zeros_like(self.log_det))
+        root = add_one(root, rows) if len(valid) == 1 else add_many(root, rows, is_exact)
         log_det = self.log_det_sum
         if keeps_log_det:
-            log_det = vector(*compensated_add(log_det[0], log_det[1], jnp.log1p(variance)))
-        gains = jnp.where(jnp.arange(len(root))[:, None] == block, gain, 0)
-        return self.replace(root=root, residue=residue, log_det_sum=log_det), gains
+            log_det = vector(*compensated_add(log_det[0], log_det[1], root.growth))
+        return self.replace(root=root.matrix, residue=root.residue, log_det_sum=log_det), root.shift
 
     def faded(self, kept: Array) -> Self:
         """Z ← k Z + (1 − k) λI, which is R⁻¹ (kI + (1 − k) λ R Rᵀ) R⁻ᵀ. The middle has eigenvalues in [k, 1]."""
@@ -95,8 +110,12 @@ class Full(Covariance):
         def fade(is_slight: bool, _: Array, z: Self) -> Self:
             scaled = z.root * jnp.sqrt((1 - share) * z.regularization)
             middle = share * jnp.eye(z.root.shape[-1], dtype=z.root.dtype) + scaled @ scaled.mT
-            root, shrinkage = _by_series(z.root, scaled, 1 - share) if is_slight else _by_cholesky(z.root, middle)
-            return z.replace(root=root, log_det_sum=z.log_det_sum.at[0].set(jnp.maximum(z.log_det + shrinkage, 0)))
+            if is_slight:
+                root, shrinkage = _by_series(z.root, scaled, 1 - share)
+            else:
+                root, shrinkage = map_matrices(_by_cholesky, z.root, middle)
+            log_det = jnp.maximum(z.log_det + jnp.sum(shrinkage), 0)
+            return z.replace(root=root, log_det_sum=z.log_det_sum.at[0].set(log_det))
 
         is_slight = (1 - share) ** 4 < sizes.SERIES_ROUNDINGS * jnp.finfo(self.root.dtype).eps
         self = repeat((kept < 1) & is_slight, functools.partial(fade, True), self)
@@ -112,9 +131,7 @@ class Full(Covariance):
                 jnp.asarray(identity), z * (1 + sizes.LEAST_RIDGE_ROUNDINGS * np.finfo(z.dtype).eps * identity)
             )
 
-        # Batched LAPACK calls side by side can deadlock jaxlib 0.10.2, so a CPU takes one matrix at a time.
-        in_turn = functools.partial(lax.map, jax.custom_batching.sequential_vmap(inverse_root))
-        root, log_dets = lax.platform_dependent(gram + identity * ridge, cpu=in_turn, default=jax.vmap(inverse_root))
+        root, log_dets = map_matrices(inverse_root, gram + identity * ridge)
         log_det = jnp.sum(log_dets - jnp.sum(jnp.log(ridge) * jnp.ones(len(identity), gram.dtype)))
         return self._with_root(root, jnp.maximum(log_det, 0) if keeps_log_det else self.log_det)
 
@@ -131,9 +148,16 @@ class Full(Covariance):
 
     def dot(self, weights: Array, features: Features) -> Array:
         """Returns wᵀg [rows, arms], for w [blocks, n] or [n]."""
-        own = weights[features.blocks] if features.shape[1] < len(self.root) else weights
-        vectors = self._vectors(features)
-        return vectors[:, 0] @ own.reshape(-1, own.shape[-1]).T if vectors.shape[1] == 1 else jnp.sum(vectors * own, -1)
+        vectors, weights = self._vectors(features), weights.reshape(len(self.root), -1)
+        if features.shape[1] < len(weights):
+            return jnp.sum(vectors * weights[features.blocks], axis=-1)
+        return vectors[:, 0] @ weights.T if vectors.shape[1] == 1 else jnp.sum(vectors * weights, axis=-1)
+
+    def typical_change(self, step: Array, features: Features, valid: Array) -> Array:
+        """Returns each block's root mean square of what a `step` [blocks, n] adds to wᵀg, over its `valid` rows."""
+        squares = jnp.where(valid[:, None], self.dot(step, features) ** 2, 0)
+        sums = block_sums(len(step), self._placed(features)[0], valid.astype(step.dtype), after_one(squares))
+        return jnp.sqrt(sums[:, 1] / jnp.maximum(sums[:, 0], 1))
 
     def solve(self, weights: Array) -> Array:
         """Returns Z⁻¹w, for w [blocks, n]."""
@@ -151,6 +175,13 @@ class Full(Covariance):
         """Returns each g within its block: [rows, arms or 1, n]."""
         return features.flat() if len(self.root) == 1 else features.factors[0].right
 
+    def _placed(self, features: Features) -> tuple[Array, Array]:
+        """Returns the block [rows] of each vector [rows, 1], and the vector within it [rows, n]."""
+        vectors = self._vectors(features)[:, 0]
+        if len(self.root) == 1:
+            return jnp.zeros(len(vectors), jnp.int32), vectors
+        return features.blocks[:, 0], features.factors[0].left[:, 0] * vectors
+
 
 class LastLayer(Full):
     """`Full` for each head's own weights. An agent then moves those by Kalman steps, and rebuilds Z at each refit."""
@@ -158,23 +189,37 @@ class LastLayer(Full):
     covers_last_layer = True
 
 
-@exact
+class Spread(Full):
+    """For the deviations of an ensemble's members. It is I after each training, so that the width is their spread.
+
+    Until the members train again, new rows and a batch's picks narrow it as in an ensemble Kalman filter.
+    """
+
+    def init(self, example: Features) -> Self:
+        return super().init(example).reset()
+
+    def reset(self) -> Self:
+        """Returns I."""
+        identity = jnp.eye(self.root.shape[-1], dtype=self.root.dtype)[None]
+        return self._with_root(identity, jnp.zeros_like(self.log_det))
+
+    def faded(self, kept: Array) -> Self:
+        return self
+
+    def with_arms(self, change: ArmChange, like: Self, widening: Any = 1.0) -> Self:
+        return self
+
+
 def normal_equations(sums: tuple[Array, Array], vectors: Array, blocks: Array, weights: Array, targets: Array) -> Any:
     """Adds rows to each block's Σ w g gᵀ [blocks, n, n] and Σ g t [blocks, n], given their `vectors` g [rows, n]."""
-    (gram, moments), weighted = sums, weights[:, None] * vectors
-    owners = jax.nn.one_hot(blocks, len(gram), dtype=gram.dtype, axis=0)
-    if len(gram) > sizes.FEW_BLOCKS:
-        gram = gram.at[blocks].add(weighted[:, :, None] * vectors[:, None])
-    else:
-        gram += ((owners[:, None] * weighted.T).reshape(-1, len(vectors)) @ vectors).reshape(gram.shape)
-    return gram, moments + (owners * targets) @ vectors
+    gram = add_outer_products(sums[0], blocks, weights[:, None] * vectors, vectors)
+    return gram, sums[1] + block_sums(len(gram), blocks, targets, vectors)
 
 
 def _by_cholesky(root: Array, middle: Array) -> tuple[Array, Array]:
     """Returns L⁻¹ root for the Cholesky factor L of `middle`, and that matrix's log det."""
-    factor = lax.linalg.cholesky(middle, symmetrize_input=False)
-    shrinkage = 2 * jnp.sum(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)))
-    return jax.scipy.linalg.solve_triangular(factor, root, lower=True), shrinkage
+    factor = cholesky(middle)
+    return solve_lower(factor, root), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
 
 
 def _by_series(root: Array, scaled: Array, lost: Array) -> tuple[Array, Array]:

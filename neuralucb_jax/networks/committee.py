@@ -42,7 +42,7 @@ class Committee(Model):
     def outputs(self, params: Any, contexts: Any) -> Array:
         return jnp.mean(self._each(self.member.outputs, params, contexts), axis=0)
 
-    def deviations(self, params: Any, contexts: Any, heads: Array) -> Features:
+    def gradients(self, params: Any, contexts: Any, heads: Array) -> Features:
         """Returns the members' predictions less their mean, scaled so that the vector's length is their spread."""
         predictions = jnp.moveaxis(self._each(self.member.predict, params, contexts, heads), 0, -1)
         return Features.whole((predictions - predictions.mean(axis=-1, keepdims=True)) / (self.size - 1) ** 0.5)

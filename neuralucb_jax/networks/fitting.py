@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,30 @@ from jax import Array
 
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.networks.adapters import Functions, as_functions
+from neuralucb_jax.networks.committee import Committee
 from neuralucb_jax.networks.inputs import TABLES, as_vectors, empty_tables, looked_up, with_embeddings, with_indices
-from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP
+from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP, sized_for
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.networks.variables import learned_leaves
+
+
+class Network(NamedTuple):
+    """A network as an agent's settings describe it, before it has met a context."""
+
+    module: Any
+    num_arms: int | None
+    trainable: tuple[str, ...] | None
+    copies: int = 1  # more than one form a `Committee`, which takes categories as one-hot columns
+
+    @property
+    def num_heads(self) -> int:
+        """The number of its outputs."""
+        return self.num_arms or 1
+
+    def fitted(self, variables: Any, context: Structure) -> Model:
+        """Returns the model for rows like `context`, with any widths that are left open taken from `variables`."""
+        model = fit_model(sized_for(self.module, variables), self.num_heads, context, self.trainable, self.copies == 1)
+        return model if self.copies == 1 else Committee.of(model, self.copies)
 
 
 def check_has_own_heads(network: Any) -> None:

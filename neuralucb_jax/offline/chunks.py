@@ -54,9 +54,9 @@ def piece_size(contexts: Any, total: int, most: int = sizes.ROWS_IN_CHUNK) -> in
     return min(max(sizes.VALUES_IN_CHUNK * num_rows(contexts) // max(values, 1), 1), most, total)
 
 
-def fetched(fetch: Fetch, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+def fetched(fetch: Fetch, rows: np.ndarray, most: int) -> Iterator[tuple[Any, ...]]:
     """Does `chunks` on what `fetch` returns for these rows."""
-    size = piece_size(fetch(rows[:1])[0], len(rows))
+    size = piece_size(fetch(rows[:1])[0], len(rows), most)
     for start in range(0, len(rows), size):
         yield from chunks(*fetch(rows[start : start + size]), size=size)
 
@@ -64,7 +64,7 @@ def fetched(fetch: Fetch, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
 def eased_in(pieces: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
     """Splits the first piece into parts of doubling size, so that a learner sees its errors on new rows early."""
     *columns, valid = next(pieces)
-    part = np.arange(len(valid)) % (len(valid) // tuning.WARM_START_FIRST_ROWS + 1)
+    part = np.arange(len(valid)) // tuning.WARM_START_FIRST_ROWS
     for doublings in range(int(part.max()).bit_length() + 1):
         yield *columns, valid & (part >= 2**doublings // 2) & (part < 2**doublings)
     yield from pieces

@@ -19,18 +19,20 @@ from jax import Array
 from neuralucb_jax._core import discount, tuning
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import all_finite, take, tree_where
-from neuralucb_jax.agents import rounds
+from neuralucb_jax.agents.base import Agent
 from neuralucb_jax.agents.inputs import as_feedback
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.learners.adaptive import Adaptive
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.offline.chunks import Fetch, chunks, piece_size
-from neuralucb_jax.training.descent import Descent, DescentState
+from neuralucb_jax.training.descent import Descent
 from neuralucb_jax.training.replay import Rows, fold_of, uniform_hash
+from neuralucb_jax.training.trainers import Data, Optimizer
 
 Progress = Callable[[str], Any]
 Block = tuple[Rows, Array]  # [batches, rows] of the network's inputs, and their weights
 
 
-def is_long(agent: Any, state: State, num_rows: int) -> bool:
+def is_long(agent: Agent, state: State, num_rows: int) -> bool:
     """Says whether an agent has a network whose buffer is far too small for what it remembers of a log."""
     return any(
         _remembered(network, num_rows) >= tuning.LONG_LOG * max(network.buffer_size, 10 * tuning.EPOCH_BATCH)
@@ -50,7 +52,7 @@ def split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def train(
-    agent: Any,
+    agent: Agent,
     before: State,
     seen: State,
     fetch: Fetch,
@@ -60,9 +62,9 @@ def train(
     progress: Progress,
 ) -> State:
     """Trains each network of a state that has `seen` these rows, each at a tick of its clock, and not the `held`."""
-    priors = (own._own.trainer.tree for _, own in _networks(agent, before))
+    priors = (own.learner.trainer.tree for _, own in _networks(agent, before))
 
-    def trained(network: Any, state: State) -> State:
+    def trained(network: Adaptive, state: State) -> State:
         count, rng = _remembered(network, len(rows)), np.random.default_rng(0)
         most = piece_size(fetch(rows[:1])[0], min(count, len(held)), tuning.EPOCH_STAGE_ROWS)
         batch = min(tuning.EPOCH_BATCH, most)
@@ -79,7 +81,7 @@ def train(
 
         stream = (block for _ in itertools.count() for block in epoch())
         stage = max(min(count, tuning.EPOCH_STAGE_ROWS) // size, 1)
-        prior = next(priors).replace(steps=state._own.trainer.tree.steps)
+        prior = next(priors).replace(steps=state.learner.trainer.tree.steps)
         judges = list(blocks(held, np.zeros(len(held), np.int32), np.arange(len(held))))
         theta = _descended(
             network,
@@ -93,23 +95,23 @@ def train(
         )
         return _anchored(network, state, prior, count, theta, _fisher(network, state, theta, next(stream)))
 
-    return agent._map_networks(seen, trained)
+    return agent.assemble().map_networks(seen, trained)
 
 
-def _networks(agent: Any, state: State) -> list[tuple[Any, State]]:
-    found: list[tuple[Any, State]] = []
-    agent._map_networks(state, lambda *pair: found.append(pair) or pair[1])  # type: ignore[func-returns-value]
+def _networks(agent: Agent, state: State) -> list[tuple[Adaptive, State]]:
+    found: list[tuple[Adaptive, State]] = []
+    agent.assemble().map_networks(state, lambda *pair: found.append(pair) or pair[1])  # type: ignore[func-returns-value]
     return found
 
 
-def _remembered(network: Any, num_rows: int) -> int:
+def _remembered(network: Adaptive, num_rows: int) -> int:
     return min(round(float(discount.total(network.discount, jnp.float32(num_rows)))), num_rows)
 
 
 def _descended(
-    network: Any,
+    network: Adaptive,
     state: State,
-    prior: DescentState,
+    prior: Descent,
     count: int,
     share_of_epoch: float,
     stage: Callable[[], Iterator[Block]],
@@ -121,8 +123,8 @@ def _descended(
     def judged(theta: Any) -> float:
         return sum(float(_summed_loss(network, state, theta, block)) for block in judges)
 
-    best = theta = network._model(state).theta(state.params)
-    trainer = prior.replace(optimizer=state._own.trainer.tree.optimizer, offset=optax.tree.zeros_like(theta))
+    best = theta = network.model(state).theta(state.params)
+    trainer = prior.replace(trainer=state.learner.trainer.tree.trainer, offset=optax.tree.zeros_like(theta))
     least, waited, decays = judged(theta), 0, 0
     for index in range(tuning.EPOCH_MOST_STAGES):
         for block in stage():
@@ -138,55 +140,54 @@ def _descended(
 
 
 @compiled
-def _played(agent: Any, state: State, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
+def _played(agent: Agent, state: State, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
     """Returns the played arms' rows, and marks the sound ones. A sound row stands in for each of the others."""
-    agent, contexts = agent._prepare(state, contexts, batched=True, learns=True)
-    rows, are_sound = rounds.each_played(
-        agent, contexts, *as_feedback(actions, rewards, actions.shape, state.gamma.dtype)
-    )
+    contexts = (player := agent.player(state)).contexts(state, contexts, batched=True, learns=True)
+    rows, are_sound, *_ = player.feedback(contexts, *as_feedback(actions, rewards, actions.shape, state.gamma.dtype))
     places = jnp.where(are_sound, jnp.arange(len(actions)), jnp.argmax(are_sound))
-    return jax.tree.map(lambda x: x[places, 0], rows), are_sound
+    return jax.tree.map(lambda x: x[places], rows), are_sound
 
 
 @functools.partial(compiled, static_argnums=2)
-def _prepared(network: Any, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Any) -> Block:
-    rows = network._inputs(state, rows._replace(folds=None if state._own.replay.rows.folds is None else fold_of(ticks)))
+def _prepared(network: Adaptive, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Any) -> Block:
+    rows = network.standardised(
+        state, rows._replace(folds=None if state.learner.replay.rows.folds is None else fold_of(ticks))
+    )
     return jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, are_sound))
 
 
-def _loss(network: Any, state: State, theta: Any, block: Block, index: Array) -> Array:
-    rows, are_sound = take(block, index)
-    means = network._means(state, network._model(state), theta, rows)
-    return jnp.mean(are_sound * network._loss.function(means, rows.rewards, state._own.scales.rewards.unit))
+def _loss(network: Adaptive, state: State, theta: Any, batch: Block) -> Array:
+    return jnp.mean(batch[1] * network.losses(state, network.model(state), theta, batch[0]))
 
 
 @compiled
-def _summed_loss(network: Any, state: State, theta: Any, block: Block) -> Array:
-    return jnp.sum(jax.lax.map(lambda index: _loss(network, state, theta, block, index), jnp.arange(len(block[1]))))
+def _summed_loss(network: Adaptive, state: State, theta: Any, block: Block) -> Array:
+    return jnp.sum(jax.lax.map(functools.partial(_loss, network, state, theta), block))
 
 
 @compiled
 def _steps(
-    network: Any, state: State, trainer: DescentState, theta: Any, block: Block, count: float, share: float
-) -> tuple[Any, DescentState]:
-    rate = network.learning_rate(trainer.steps) if callable(network.learning_rate) else network.learning_rate
-    penalties, steps = trainer.penalties(network._penalty(state), 1, count), len(block[1])
-    *new, diverged = Descent(network.optimizer, share * rate).run(
-        trainer, theta, theta, lambda theta, i: _loss(network, state, theta, block, i), penalties, steps, 2.0 * steps
-    )
+    network: Adaptive, state: State, trainer: Descent, theta: Any, block: Block, count: float, share: float
+) -> tuple[Any, Descent]:
+    usual, steps, loss = network.recipe.trainer, len(block[1]), functools.partial(_loss, network, state)
+    assert isinstance(usual, Optimizer)
+    penalties = trainer.penalties(network.recipe.penalty(network, state), 1, count)
+    slowed = Optimizer(usual.build, share * usual.rate_at(trainer.steps))
+    data = Data(functools.partial(take, block), jnp.asarray(count), trainer.steps)
+    *new, diverged = trainer.run(slowed, theta, theta, loss, penalties, data, steps, 2.0 * steps)
     return tree_where(diverged | ~all_finite(new), (theta, trainer), (new[0], new[1].replace(steps=trainer.steps)))
 
 
 @compiled
-def _fisher(network: Any, state: State, theta: Any, block: Block) -> Any:
+def _fisher(network: Adaptive, state: State, theta: Any, block: Block) -> Any:
     """Returns the mean over the rows of the curvature times g². With random signs, one gradient serves a batch."""
 
     def signed(theta: Any, index: Array) -> Array:
         rows, are_sound = take(block, index)
-        means = network._means(state, network._model(state), theta, rows)
+        means = network.means(state, network.model(state), theta, rows)
         signs = jnp.sign(uniform_hash(index * len(means) + jnp.arange(len(means))) - 0.5) * are_sound
-        weights = signs * jax.lax.stop_gradient(network._loss.curvature(means)) ** 0.5
-        return jnp.vdot(weights, means) / state._own.scales.rewards.unit
+        weights = signs * jax.lax.stop_gradient(network.loss.curvature(means)) ** 0.5
+        return jnp.vdot(weights, means) / state.learner.scales.rewards.unit
 
     def add(index: Array, total: Any) -> Any:
         return jax.tree.map(lambda total, g: total + g**2 / block[1].size, total, jax.grad(signed)(theta, index))
@@ -194,8 +195,8 @@ def _fisher(network: Any, state: State, theta: Any, block: Block) -> Any:
     return jax.lax.fori_loop(0, len(block[1]), add, optax.tree.zeros_like(theta))
 
 
-def _anchored(network: Any, state: State, prior: DescentState, count: int, theta: Any, fisher: Any) -> State:
-    own, evidence = state._own, prior.evidence + count
+def _anchored(network: Adaptive, state: State, prior: Descent, count: int, theta: Any, fisher: Any) -> State:
+    own, evidence = state.learner, prior.evidence + count
     trainer = own.trainer.tree.replace(
         offset=optax.tree.zeros_like(theta),
         anchor=theta,
@@ -203,4 +204,4 @@ def _anchored(network: Any, state: State, prior: DescentState, count: int, theta
         evidence=evidence,
     )
     own = own.replace(trainer=own.trainer.holding(trainer), correction=optax.tree.zeros_like(own.correction))
-    return state.replace(params=network._model(state).with_theta(state.params, theta), _own=own)
+    return state.replace(params=network.model(state).with_theta(state.params, theta), learner=own)

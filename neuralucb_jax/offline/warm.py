@@ -12,11 +12,13 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core import host, sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.protocols import overrides
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import is_built_in, overrides
-from neuralucb_jax.agents.neural_ucb import NeuralUCB
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.base import Agent, has_own, is_built_in
+from neuralucb_jax.agents.neural_ucb import AuthorsNeuralUCB, PaperNeuralUCB
+from neuralucb_jax.learners.neural import Neural
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.offline import epochs
 from neuralucb_jax.offline.chunks import Fetch, as_columns, eased_in, fetched
 from neuralucb_jax.offline.epochs import Progress
@@ -48,28 +50,29 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
 def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progress: Progress = lambda _: None) -> State:
     """Does `warm_start` on the contexts, actions and rewards that `fetch` returns for some of these `rows`."""
     ticks: list[np.ndarray] = []
+    share = min(tuning.WARM_START_ROUNDS / len(rows), 1.0)
+    size = sizes.ROWS_IN_CHUNK * min(int(1 / share), sizes.CHUNKS_JOINED)
 
     def over(rows: np.ndarray, step: Any, state: State, *arguments: Any, eased: bool = False) -> State:
-        state, pieces = jax.tree.map(jnp.copy, state), fetched(fetch, rows)
+        state, pieces = jax.tree.map(jnp.copy, state), fetched(fetch, rows, size)
         for chunk in eased_in(pieces) if eased else pieces:
             state = jax.block_until_ready(step(agent, state, chunk, *arguments))  # or queued chunks would pile up
         return state
 
     def rehearse_and_count(agent: Any, state: State, chunk: tuple[Array, ...], share: float) -> State:
-        ticks.append(int(agent._clock(state)) + np.arange(np.sum(chunk[-1]), dtype=np.int32))
+        ticks.append(int(learner.clock(state)) + np.arange(np.sum(chunk[-1]), dtype=np.int32))
         if len(ticks) % sizes.CHUNKS_REPORTED == 0:
             progress(f"Read {sum(map(len, ticks)) / len(rows):.0%} of the rows")
         return _rehearse(agent, state, chunk, share)
 
     if overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch"):
         return over(rows, _update_in_turn, state)
-    if overrides(agent, "update_batch"):
+    if has_own(agent, "update_batch"):
         return over(rows, _update, state)
-    if not is_built_in(agent) or not agent._train_every:
-        return over(rows, _observe, state)
+    if not is_built_in(agent) or not (learner := agent.assemble()).period:
+        return over(rows, _observe, state, eased=True)
     is_mixed = not may_discount(agent) and not _is_published(agent)
     rows = np.random.default_rng(0).permutation(rows) if is_mixed else rows
-    share = min(tuning.WARM_START_ROUNDS / len(rows), 1.0)
     if epochs.is_long(agent, state, len(rows)):
         early, late = epochs.split(rows)
         seen = over(early, rehearse_and_count, state, share)
@@ -77,17 +80,14 @@ def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progres
         trained = epochs.train(agent, state, seen, fetch, early, ticks[0], late, progress)
         trained = over(late, _rehearse, trained, share)
     else:
-        trained = over(rows, _rehearse, state, share, eased=is_mixed)
-    if not isinstance(agent, NeuralUCB) or not agent._keeps_past_gradients(state):
+        trained = over(rows, _rehearse, state, share, eased=not _is_published(agent))
+    if not isinstance(learner, Neural) or not learner.keeps_past_gradients(state):
         return trained
-    own = trained._own.replace(unfaded=state._own.unfaded)
-    again = over(rows, _observe, trained.replace(covariance=state.covariance, _own=own))
-    own = trained._own.replace(unfaded=again._own.unfaded)
-    return _with_gamma(agent, trained.replace(covariance=again.covariance, _own=own))
+    return _with_z_of(agent, trained, over(rows, _observe, _with_z_of(agent, trained, state)))
 
 
-def _is_published(agent: Any) -> bool:
-    return isinstance(agent, NeuralUCB) and agent._is_published
+def _is_published(agent: Agent) -> bool:
+    return isinstance(agent, PaperNeuralUCB | AuthorsNeuralUCB)
 
 
 @_in_place
@@ -111,11 +111,13 @@ def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: float) 
     """Learns from the rows with a `share` of the usual trainings."""
     seen = agent.observe_batch(state, *chunk)
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
-    count = jnp.ceil(share * accepted / agent._train_every).astype(jnp.int32)
+    count = jnp.ceil(share * accepted / agent.assemble().period).astype(jnp.int32)
     most = 1 if _is_published(agent) else count
     return repeat(jnp.minimum(count, most), lambda _, state: agent.train(state), seen)
 
 
 @compiled
-def _with_gamma(agent: NeuralUCB, state: State) -> State:
-    return agent._with_gamma(state)
+def _with_z_of(agent: Agent, state: State, other: State) -> State:
+    own, learner = state.learner.replace(pending_discount=other.learner.pending_discount), agent.player(state).learner
+    assert isinstance(learner, Neural)
+    return learner.with_gamma(state.replace(covariance=other.covariance, learner=own))

@@ -8,22 +8,21 @@ import jax
 import optax
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax.agents.authors import AuthorsNeuralUCB
 from neuralucb_jax.agents.auto import Auto
 from neuralucb_jax.agents.base import is_built_in
 from neuralucb_jax.agents.blend import Blend
 from neuralucb_jax.agents.ensemble import Ensemble
-from neuralucb_jax.agents.guest import Guest, as_pytree
 from neuralucb_jax.agents.kernel import KernelUCB, NeuralUCB0
 from neuralucb_jax.agents.linear import LinUCB
-from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB
-from neuralucb_jax.agents.paper import PaperNeuralUCB
+from neuralucb_jax.agents.neural_ucb import NTKUCB, AuthorsNeuralUCB, NeuralUCB, PaperNeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.agents.trained import TrainedAgent
+from neuralucb_jax.agents.user import UserAgent, as_pytree
 from neuralucb_jax.bonuses import Confidence
 from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP
 from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB, Thompson
 from neuralucb_jax.rules.radius import ConfidenceRadius
+from neuralucb_jax.training.tuning import Calibration, Embedding, Memory, Regression, Scaling, Tuning
 
 # These names are part of the file format.
 _CLASSES: dict[str, type] = {
@@ -33,6 +32,8 @@ _CLASSES: dict[str, type] = {
     **{"UCB": UCB, "EpsilonGreedy": EpsilonGreedy, "Thompson": Thompson, "ConfidenceRadius": ConfidenceRadius},
     **{"Softmax": Softmax, "SquareCB": SquareCB, "MLP": MLP, "NTKMLP": NTKMLP},
     **{"NeuralUCB.authors": AuthorsNeuralUCB, "BlockMLP": BlockMLP, "Confidence": Confidence},
+    **{"Tuning": Tuning, "Scaling": Scaling, "Calibration": Calibration, "Memory": Memory},
+    **{"Embedding": Embedding, "Regression": Regression},
 }
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
 
@@ -91,7 +92,7 @@ def exploring(agent: Any, epsilon: float | None, usual: float | None = None) -> 
 
 def _adapted(agent: Any, num_arms: int | None, is_logistic: bool) -> Any:
     if not is_built_in(agent):
-        return Guest(num_arms, agent=as_pytree("agent", agent))
+        return UserAgent(num_arms, agent=as_pytree("agent", agent))
     if members := given_members(agent):
         return agent.replace(members=tuple(_adapted(member, num_arms, is_logistic) for member in members))
     changes: dict[str, Any] = {"num_arms": num_arms}

@@ -9,7 +9,8 @@ from jax import Array, lax
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax.agents.base import probabilities_of
-from neuralucb_jax.agents.state import Decision, State, plays_of
+from neuralucb_jax.agents.decisions import Decision
+from neuralucb_jax.learners.state import State
 
 MOST_SHARE = 0.09  # of a request's probability, for all the arms on trial together
 ENOUGH_REWARDS = 200  # an arm is on trial until it has this many,
@@ -59,7 +60,7 @@ class Cautious(Settings):
     def on_trial(self, state: State, context: Any, mask: Array) -> Array:
         """Marks the offered arms that are on trial, unless all of them are."""
         if self.agent.num_arms:
-            is_new = on_trial(plays_of(state))
+            is_new = on_trial(state.monitor.plays)
         else:
             uncertainty = self.agent.uncertainty(state, context)
             is_new = uncertainty**2 > LAG * jnp.min(uncertainty, where=mask, initial=jnp.inf) ** 2

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from neuralucb_jax.agents.auto import Auto
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy.budget import Curve
 
 RECENT_ROWS, RECENT_VALUES = 2_048, 2**18  # the most rows on which prices are tried, and the most arms over all of them

@@ -13,7 +13,6 @@ from jax import Array
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.state import moments_of, plays_of
 from neuralucb_jax.offline.epochs import Progress
 from neuralucb_jax.offline.warm import learn_rows
 from neuralucb_jax.policy import drift
@@ -62,7 +61,7 @@ def prepared(
     by_age = rng.permutation(np.arange(len(rounds.arms), dtype=np.int32)) if known is None else known
     live = sound = by_age[rounds.arms[by_age] >= 0]
     if known is not None and len(live):
-        weight, mean, variance = map(float, moments_of(before.state))
+        weight, mean, variance = map(float, before.state.monitor.moments)
         moments = (before.turned(mean), variance) if weight else (rounds.rewards.mean(), rounds.rewards.var())
         sound = without_outages(rounds, live, *moments)
         notes += _absences(snapshot, rounds, live)
@@ -130,7 +129,7 @@ def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: 
     contexts, actions = rounds.feedback(snapshot, rows, others)
     means = _means(snapshot.agent, snapshot.state, contexts, actions)
     is_old = np.arange(num_arms) < len(before.arms.names)
-    plays = is_old * count / is_old.sum() if snapshot.arms.encoder else np.asarray(plays_of(snapshot.state))
+    plays = is_old * count / is_old.sum() if snapshot.arms.encoder else np.asarray(snapshot.state.monitor.plays)
     weights = (plays / np.maximum(np.bincount(arms, minlength=num_arms), 1))[arms]
     weights *= min(memory_of(snapshot.agent) / count, 1)
     return drift.Block(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from neuralucb_jax._core.settings import check_count, picked
-from neuralucb_jax.agents.guest import Guest
+from neuralucb_jax.agents.user import UserAgent
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, needs_unit_rewards
 from neuralucb_jax.policy.arms import Name, as_list, new_arms
@@ -302,13 +302,13 @@ class Policy:
     def agent(self) -> Any:
         """The agent that chooses."""
         agent = self._snapshot.agent
-        return agent.agent if isinstance(agent, Guest) else agent
+        return agent.agent if isinstance(agent, UserAgent) else agent
 
     @property
     def state(self) -> Any:
         """What the agent has learned so far."""
         state = self._snapshot.state
-        return state.params if isinstance(self._snapshot.agent, Guest) else state
+        return state.params if isinstance(self._snapshot.agent, UserAgent) else state
 
     @property
     def budget(self) -> float | None:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
-from neuralucb_jax.agents.guest import Guest
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.user import UserAgent
 from neuralucb_jax.contexts.nodes import Candidates
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy.agents import embeds, is_linear, takes_raw_inputs
 from neuralucb_jax.policy.arms import Arms, keyed, new_arms
 from neuralucb_jax.policy.costs import Costs
@@ -95,13 +95,15 @@ class Snapshot(NamedTuple):
 
     def choosing_its_discount(self, may: bool) -> Self:
         """Leaves the discount to the logs, if it `may` and the agent has none."""
-        return self._replace(sets_discount=may and not isinstance(self.agent, Guest) and not may_discount(self.agent))
+        return self._replace(
+            sets_discount=may and not isinstance(self.agent, UserAgent) and not may_discount(self.agent)
+        )
 
     def with_discount(self, discount: float | None) -> Self:
         """Fixes the discount for good, if one is given."""
         if discount is None:
             return self
-        if isinstance(self.agent, Guest):
+        if isinstance(self.agent, UserAgent):
             raise ValueError("An agent of your own keeps its own memory, so it takes no discount.")
         return self._replace(agent=self.agent.replace(discount=discount), sets_discount=False)
 

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
-from neuralucb_jax.agents.state import State
 from neuralucb_jax.checkpoints import archive
 from neuralucb_jax.covariances import Covariance, Dual, Full, LastLayer
 from neuralucb_jax.covariances.base import chooses_by_rows
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.arms import Arms, keyed
 from neuralucb_jax.policy.budget import Curve

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
-from neuralucb_jax.agents.state import plays_of
 from neuralucb_jax.policy.appraisal import Appraisal, shares_of
 from neuralucb_jax.policy.caution import on_trial
 from neuralucb_jax.policy.lessons import Lesson, memory_of, taught
@@ -42,7 +41,7 @@ def held_out(lesson: Lesson, trial: Snapshot, rows: np.ndarray, held: np.ndarray
     means = trial.turned(
         scores_of(trial, lesson.rounds.records[some], np.ones((len(some), len(arms.names)), bool)).mean
     )
-    lacks_evidence = False if arms.encoder else on_trial(np.asarray(plays_of(trial.state)))
+    lacks_evidence = False if arms.encoder else on_trial(np.asarray(trial.state.monitor.plays))
     ranks = np.argsort(np.argsort(np.where(lacks_evidence, -np.inf, means.mean(axis=0))))
     found = {"policy": appraisal.value(), "best_arm": appraisal.best_arm(ranks), "logging": appraisal.logged()}
     if lesson.rounds.propensities is None and appraisal.method != "direct":

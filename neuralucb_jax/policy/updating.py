@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.agents.playing import has_own_methods, observed
-from neuralucb_jax.agents.state import State
+from neuralucb_jax.agents.base import Agent, has_own_methods
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.policy.arms import OFFERED, as_name
 from neuralucb_jax.policy.snapshot import Packings, Snapshot
@@ -84,7 +84,8 @@ def _update(agent: Any, state: State, packings: Packings, record: Any, arm: Any,
 
 
 @functools.partial(compiled, static_argnums=2)
-def _observe(agent: Any, state: State, packings: Packings, record: Any, arm: Any, action: Any, reward: Any) -> Any:
-    new, is_due = observed(agent, state, packings.context(record, arm), action, reward)
+def _observe(agent: Agent, state: State, packings: Packings, record: Any, arm: Any, action: Any, reward: Any) -> Any:
+    new = (player := agent.player(state)).observe_one(state, packings.context(record, arm), action, reward)
+    is_due = bool(player.learner.period) and player.due(state, new, 1, has_all=False).times > 0
     pairs = enumerate(zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True))
     return {index: leaf for index, (old, leaf) in pairs if leaf is not old}, is_due

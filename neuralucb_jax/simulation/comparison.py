@@ -27,16 +27,19 @@ class Comparison:
         traces: by task and then by agent, a `Trace` of NumPy arrays [seeds, rounds].
         states: likewise the final states, stacked over the seeds, if they were kept.
         predictions: likewise `Predictions` [seeds, rounds, arms], if they were kept.
+        settings: likewise the point that was chosen from the `sweep` of each agent that had one.
     """
 
     traces: dict[str, dict[str, Trace]]
     states: dict[str, dict[str, Any]] | None = None
     predictions: dict[str, dict[str, Predictions]] | None = None
+    settings: dict[str, dict[str, dict[str, Any]]] | None = None
 
     def table(self, format: str = "text", *, baseline: str | None = None, wide: bool = False) -> Any:
         """Shows each agent's final regret on each task, and its difference from a baseline's, with standard errors.
 
-        The differences are taken seed by seed, so what the seeds have in common does not enter their errors.
+        The differences are taken seed by seed, so what the seeds have in common does not enter their errors. After a
+        `sweep`, it also names the chosen settings.
 
         Args:
             format: "text", "markdown", "latex" (for booktabs) or "html" for a string, or "frame" for a pandas frame.
@@ -53,13 +56,20 @@ class Comparison:
             rows = [[*labels, *text.mean_and_error(own), *text.mean_and_error(gap)] for *labels, own, gap in finals]
             columns = ["task", "agent", "regret", "stderr", "difference", "difference_stderr"]
             frame = require("pandas", "frames").DataFrame(rows, columns=columns)
+            if self.settings:
+                frame["settings"] = [self._point(task, name) for task, name, *_ in finals]
+            if self.settings and wide:
+                return frame.pivot_table(["regret", "stderr", "settings"], "agent", "task", "first", sort=False)
             return frame.pivot_table(["regret", "stderr"], "agent", "task", sort=False) if wide else frame
         if wide:
             header = ["agent", *self.traces]
-            rows = [[name, *(text.with_error(own) for _, n, own, _ in finals if n == name)] for name in names]
+            cells = {(t, n): f"{text.with_error(own)} {self._point(t, n, '({})')}".strip() for t, n, own, _ in finals}
+            rows = [[name, *(cells[task, name] for task in self.traces)] for name in names]
         else:
             header = ["task", "agent", "regret", f"minus {baseline}"]
             rows = [[t, n, text.with_error(own), text.with_error(gap) * (n != baseline)] for t, n, own, gap in finals]
+            if self.settings:
+                header, rows = [*header, "settings"], [[*row, self._point(*row[:2])] for row in rows]
         header, *rows = (list(map(str, row)) for row in (header, *rows))
         if format != "latex":
             return text.table(header, rows, _STYLES[format], labels=1 if wide else 2)
@@ -91,6 +101,10 @@ class Comparison:
             picture = base64.b64encode(plots.as_bytes(self.plot(), "png")).decode()
             return f'{self.table("html")}<img alt="The regret curves" src="data:image/png;base64,{picture}">'
         return self.table("html")
+
+    def _point(self, task: str, name: str, form: str = "{}") -> str:
+        point = self.settings[task].get(name) if self.settings else None
+        return form.format(", ".join(f"{path}={value:g}" for path, value in point.items())) if point else ""
 
     def _finals(self, baseline: str) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
         """Yields each task and agent, with each seed's regret and its difference from the baseline's."""

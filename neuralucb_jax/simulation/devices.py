@@ -1,6 +1,7 @@
-"""Spreads a batch of runs over every device, on every host."""
+"""Spreads groups of runs over every device and core, on every host."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import map_drawing
-from neuralucb_jax._core.machine import check_fits, device_memory
-from neuralucb_jax.simulation.rollout import Options, Outcome, advance, first_state
+from neuralucb_jax._core.machine import check_fits, device_memory, num_cores
+from neuralucb_jax.agents.scan import Options
+from neuralucb_jax.simulation.rollout import Outcome, advance, first_state
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
@@ -24,15 +26,20 @@ def mesh_for(num_runs: int) -> Mesh:
     return Mesh(np.array(jax.devices()[: num_runs if jax.process_count() == 1 else None]), ("runs",))
 
 
-def batch_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
-    """Returns how many runs to play at once: a multiple of the devices, and as even a split as memory allows."""
+def group_width(mesh: Mesh, num_runs: int, state_bytes: int) -> int:
+    """Returns how many runs one program plays: a multiple of the devices, and as even a split as memory allows.
+
+    It may change the rounding, so it does not depend on the number of cores.
+    """
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     budget = sizes.CPU_BATCH_BYTES if on_cpu else int(device_memory() * sizes.STATE_SHARE_OF_MEMORY)
     per_device = -(-num_runs // mesh.size)
     most = max(budget // max(state_bytes, 1), 1)
     if on_cpu and most < sizes.FEWEST_BATCHED:
         return mesh.size
-    if on_cpu and per_device > most:  # a short batch is padded, and there every member costs its full time
+    if on_cpu and mesh.size == 1:  # a wide group is cheaper for each run, but leaves cores without one
+        most = min(most, max(sizes.FEWEST_BATCHED, 2 * math.isqrt(num_runs)))
+    if on_cpu and per_device > most:  # a short group is padded, and there every member costs its full time
         return mesh.size * min(range(most, most // 2, -1), key=lambda width: -per_device % width)
     num_batches = -(-per_device // most)
     return mesh.size * -(-per_device // num_batches)
@@ -49,6 +56,20 @@ def fitting_width(mesh: Mesh, width: int, program: Any) -> int:
         check_fits(needed, "One run needs {size}", "Use fewer arms or features, or a smaller agent.", 2 * memory)
     budget = int(memory * sizes.PROGRAM_SHARE_OF_MEMORY)
     return width if needed <= budget else mesh.size * max(per_device * budget // needed, 1)
+
+
+def num_threads(mesh: Mesh, program: Any) -> int:
+    """Returns how many groups to play side by side. One device of a CPU runs each on a core of its own."""
+    if mesh.size > 1 or mesh.devices.flat[0].platform != "cpu":
+        return 1
+    used = program.memory_analysis()
+    needed = used.temp_size_in_bytes + used.output_size_in_bytes if used else 1
+    return min(num_cores(), max(int(device_memory() * sizes.PROGRAM_SHARE_OF_MEMORY) // needed, 1))
+
+
+def chunk_size(options: Options) -> int:
+    """Returns the most rounds that one call plays, which are whole batches."""
+    return -(-sizes.ROUNDS_IN_CHUNK // options.batch) * options.batch
 
 
 def place(mesh: Mesh, tree: Any, by_run: bool) -> Any:
@@ -121,10 +142,10 @@ def first_states(mesh: Mesh, keys: Array, agents: Any, env: Any, variables: Any)
 def play_chunk(
     mesh: Mesh, keys: Array, agents: Any, states: Any, env: Any, start: Any, count: Any, options: Options
 ) -> tuple[Any, Outcome]:
-    """Plays up to a chunk of rounds of each run. Every chunk of every batch is this one program."""
+    """Plays up to a chunk of rounds of each run. Every chunk of every group is this one program."""
 
     def one(run: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Any, Outcome]:
         (key, agent, state), (env, start, count) = run, shared
-        return advance(key, agent, env, state, start, count, sizes.ROUNDS_IN_CHUNK, options)
+        return advance(key, agent, env, state, start, count, chunk_size(options), options)
 
     return _over_runs(mesh, one, (keys, agents, states), (env, start, count))

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.checkpoints.archive import as_plain, load, save
+from neuralucb_jax.checkpoints.archive import as_plain, load, read, restore, save
 
 
 class Journal:
@@ -24,7 +25,7 @@ class Journal:
         digest = hashlib.sha256("".join(program.as_text() for program in programs).encode())
         for leaf in map(as_plain, jax.tree.leaves(inputs)):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode() + leaf.tobytes())
-        self._stem = Path(folder) / digest.hexdigest()[:24]
+        self._partial, self._done = (Path(folder) / f"{digest.hexdigest()[:24]}.{x}.npz" for x in ("partial", "done"))
         self._due = time.monotonic()
 
     @property
@@ -32,20 +33,26 @@ class Journal:
         """Says whether to write now. Writing is kept to a small share of the time."""
         return time.monotonic() >= self._due
 
-    def read(self, part: str, like: Any) -> Any:
-        """Returns what was written as `part`, or None."""
-        path = self._stem.with_suffix(f".{part}.npz")
-        return load(path, like) if path.exists() else None
+    def read_done(self, runs: Any) -> Any:
+        """Returns the finished results, which are like `runs`, or None."""
+        return load(self._done, runs) if self._done.exists() else None
 
-    def write(self, part: str, value: Any) -> None:
-        """Writes one part."""
+    def read_partial(self, states: Any, runs: Any) -> tuple[int, int, list[Any], Any] | None:
+        """Returns what `write_partial` was last given, or None. `states` are like those of one group."""
+        if not self._partial.exists():
+            return None
+        header, arrays = read(self._partial)
+        first, start, num_groups = (place := arrays["0"].array).tolist()
+        return first, start, *restore(self._partial, header, arrays, (place, [states] * num_groups, runs))[1:]
+
+    def write_partial(self, first: int, start: int, states: list[Any], runs: Any) -> None:
+        """Writes the `states` of the groups from the run `first` on, after `start` rounds, and the results so far."""
         began = time.monotonic()
-        save(self._stem.with_suffix(f".{part}.npz"), value)
+        save(self._partial, (np.array([first, start, len(states)], np.int64), states, runs))
         pause = (time.monotonic() - began) / sizes.SAVING_SHARE_OF_TIME
         self._due = time.monotonic() + max(sizes.LEAST_SECONDS_BETWEEN_SAVES, pause)
 
-    def keep_only(self, part: str) -> None:
-        """Deletes the other parts."""
-        for path in self._stem.parent.glob(f"{self._stem.name}.*.npz"):
-            if path.suffixes[0] != f".{part}":
-                path.unlink()
+    def write_done(self, runs: Any) -> None:
+        """Writes the finished results in the place of the partial ones."""
+        save(self._done, runs)
+        self._partial.unlink(missing_ok=True)

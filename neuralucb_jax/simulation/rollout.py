@@ -17,7 +17,8 @@ from neuralucb_jax._core.loops import batch_max, map_drawing, while_loop
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.tracing import compiled, numerics
 from neuralucb_jax._core.trees import num_bytes
-from neuralucb_jax.agents.playing import Block, block_size, has_own_methods, play_block
+from neuralucb_jax.agents.base import has_own_methods
+from neuralucb_jax.agents.scan import Block, Options, block_size, play_block
 from neuralucb_jax.envs import Round
 
 
@@ -56,13 +57,6 @@ class Predictions(NamedTuple):
     expected_rewards: Any
 
 
-class Options(NamedTuple):
-    """What decides which program plays a run."""
-
-    discounts: bool  # from `may_discount`
-    records: bool = False  # the predictions are kept
-
-
 Outcome = tuple[Trace, Predictions | None]
 
 
@@ -74,7 +68,15 @@ class _Keys(NamedTuple):
 
 
 def rollout(
-    key: Array, agent: Any, env: Any, num_rounds: int, *, state: Any = None, start: ArrayLike = 0, variables: Any = None
+    key: Array,
+    agent: Any,
+    env: Any,
+    num_rounds: int,
+    *,
+    state: Any = None,
+    start: ArrayLike = 0,
+    variables: Any = None,
+    batch: int = 1,
 ) -> tuple[Any, Trace]:
     """Plays `num_rounds` rounds, and returns the final state and the trace. It can be jitted and vmapped.
 
@@ -89,6 +91,9 @@ def rollout(
         state: a state to go on from, in place of a new one.
         start: the first round's number. To go on with a run, pass its key, its state and the rounds played.
         variables: a pretrained network's, for `agent.init`.
+        batch: the rounds that are decided before any of their rewards come. `select_batch` decides them with the key
+            of the first, and `update_batch` learns them. The last batch may be shorter. An agent that lacks those
+            methods, or overrides only `select` or `update`, is called for one round after another.
     """
     check_key(key)
     if state is not None and variables is not None:
@@ -97,7 +102,13 @@ def rollout(
     if not isinstance(start, jax.core.Tracer):
         start = np.int32(check_count("start", np.asarray(start)[()], least=0, most=2**31 - 1))
     num_rounds = check_count("num_rounds", num_rounds, least=0)
-    return _rollout(key, agent, env, state, variables, start, num_rounds, may_discount(agent))
+    options = Options(may_discount(agent), batch=batch_within(batch, num_rounds), is_fresh=state is None)
+    return _rollout(key, agent, env, state, variables, start, num_rounds, options)
+
+
+def batch_within(batch: int, num_rounds: int) -> int:
+    """Checks `batch`, and cuts it to the length of a run."""
+    return min(check_count("batch", batch), max(num_rounds, 1))
 
 
 def check_players(agent: Any, env: Any) -> None:
@@ -134,10 +145,10 @@ def advance(
 ) -> tuple[Any, Outcome]:
     """Plays `count` rounds, which may be traced, into an outcome of `most` rounds."""
     keys = _Keys(*jax.random.split(key, 4))
-    discounts, records = options
+    discounts, records, batch, _ = options
     instance, first = env.init(keys.instance), jax.eval_shape(_first_round, key, env)
     _warn_of_shared_rows(agent, first)
-    size = block_size(agent, max(min(most, sizes.BYTES_DRAWN // num_bytes(first)), 1))
+    size = block_size(agent, max(min(most, sizes.BYTES_DRAWN // num_bytes(first)), 1), batch)
     agent = agent if discounts or has_own_methods(agent) else without_discount(agent)
 
     def next_block(carry: tuple[Array, Any, Outcome]) -> tuple[Array, Any, Outcome]:
@@ -147,7 +158,7 @@ def advance(
         rounds = map_drawing(key, lambda t: _draw(keys, env, instance, t), times)
         decision_keys = map_drawing(key, lambda t: jax.random.fold_in(keys.decisions, t), times)
         block = Block(decision_keys, rounds.context, rounds.rewards, rounds.mask)
-        state, decided, played = play_block(agent, state, block, jnp.minimum(count - done, size), records)
+        state, decided, played = play_block(agent, state, block, jnp.minimum(count - done, size), options)
         part = jax.vmap(_outcome)(rounds, *decided[: 1 + 2 * records])
         outcome = jax.tree.map(
             lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), done, 0), outcome, part
@@ -160,13 +171,13 @@ def advance(
     return state, jax.tree.map(lambda x: x[:most], outcome)
 
 
-@functools.partial(compiled, static_argnames=("num_rounds", "discounts"))
+@functools.partial(compiled, static_argnames=("num_rounds", "options"))
 def _rollout(
-    key: Array, agent: Any, env: Any, state: Any, variables: Any, start: Any, num_rounds: int, discounts: bool
+    key: Array, agent: Any, env: Any, state: Any, variables: Any, start: Any, num_rounds: int, options: Options
 ) -> tuple[Any, Trace]:
     state = first_state(key, agent, env, variables) if state is None else state
     start, count = start.astype(jnp.int32), jnp.int32(num_rounds)
-    state, (trace, _) = advance(key, agent, env, state, start, count, num_rounds, Options(discounts))
+    state, (trace, _) = advance(key, agent, env, state, start, count, num_rounds, options)
     return state, trace
 
 

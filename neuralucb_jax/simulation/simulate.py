@@ -1,23 +1,25 @@
 """Many seeds and settings at once."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from neuralucb_jax._core import sizes
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.machine import check_fits, host_memory, require
 from neuralucb_jax._core.settings import check_count, check_key
 from neuralucb_jax._core.trees import num_bytes
+from neuralucb_jax.agents.scan import Options
 from neuralucb_jax.simulation import devices
 from neuralucb_jax.simulation.resume import Journal
-from neuralucb_jax.simulation.rollout import Options, Predictions, Trace, blank_outcome, check_players, first_state
+from neuralucb_jax.simulation.rollout import Predictions, Trace, batch_within, blank_outcome, check_players, first_state
 from neuralucb_jax.simulation.sweep import stack_agents
 
 
@@ -32,8 +34,9 @@ def simulate(
     progress: bool | Callable[[float], None] = False,
     checkpoint: str | os.PathLike[str] | None = None,
     variables: Any = None,
+    batch: int = 1,
 ) -> Trace:
-    """Runs `rollout` for each of `jax.random.split(key, num_seeds)` and each point of a grid, on all devices.
+    """Runs `rollout` for each of `jax.random.split(key, num_seeds)` and each point of a grid, on all devices and cores.
 
     Args:
         key: the seed of the seeds.
@@ -46,12 +49,13 @@ def simulate(
             or a function to call with the share done, between chunks.
         checkpoint: a folder for the progress so far. The same call then goes on where it stopped.
         variables: a pretrained network's, for each run's `agent.init`.
+        batch: as for `rollout`, the rounds that are decided before any of their rewards come.
 
     Returns:
         A trace of NumPy arrays [*sweep, seeds, rounds].
     """
     with reporter(progress) as report:
-        runs = play(key, agent, env, num_rounds, num_seeds, sweep, report, checkpoint, variables)
+        runs = play(key, agent, env, num_rounds, num_seeds, sweep, report, checkpoint, variables, batch)
     return runs.trace
 
 
@@ -73,6 +77,7 @@ def play(
     report: Callable[[float], None],
     folder: str | os.PathLike[str] | None,
     variables: Any,
+    batch: int,
     records: bool = False,
     keeps_states: bool = False,
 ) -> Runs:
@@ -94,7 +99,8 @@ def play(
         check_fits(size, "The results need {size}", "Ask for fewer seeds or rounds in one call.", host_memory())
         trace, predictions = _zeros(outcome, num_runs, num_rounds)
         runs = Runs(trace, predictions, _zeros(kept, num_runs))
-        runs = _play_all(seeds, agents, env, variables, runs, num_bytes(state), folder, report)
+        options = Options(may_discount(agents), records, batch_within(batch, num_rounds))
+        runs = _play_all(seeds, agents, env, variables, runs, num_bytes(state), options, folder, report)
     runs = jax.tree.map(lambda x: x.reshape(*grid, num_seeds, *x.shape[1:]), runs)
     return runs._replace(states=devices.data_as_keys(runs.states, state)) if keeps_states else runs
 
@@ -110,58 +116,66 @@ def _play_all(
     variables: Any,
     runs: Runs,
     state_bytes: int,
+    options: Options,
     folder: str | os.PathLike[str] | None,
     report: Callable[[float], None],
 ) -> Runs:
-    """Fills `runs`, a batch of them at a time and a chunk of rounds at a time."""
+    """Fills `runs`, a chunk of rounds at a time. One program plays a group of runs, and each thread has a group."""
     num_runs, num_rounds = runs.trace.actions.shape
     mesh = devices.mesh_for(num_runs)
-    width = devices.batch_width(mesh, num_runs, state_bytes)
+    width = devices.group_width(mesh, num_runs, state_bytes)
     env, variables = devices.place(mesh, (env, variables), by_run=False)
 
-    def batch(first: int) -> tuple[Array, Any]:
-        members = np.minimum(first + np.arange(width), num_runs - 1)  # a short batch repeats its last run
+    def group(first: int) -> tuple[Array, Any]:
+        members = np.minimum(first + np.arange(width), num_runs - 1)  # a short group repeats its last run
         chosen = seeds[members % len(seeds)], jax.tree.map(lambda x: x[members // len(seeds)], agents)
         return devices.place(mesh, chosen, by_run=True)
 
     first, start, journal, zero = 0, 0, None, np.int32(0)
-    options = Options(may_discount(agents), runs.predictions is not None)
     while True:  # only the compiler knows what the temporaries take
-        members = batch(0)
-        states = devices.first_states(mesh, *members, env, variables)
-        playing = devices.play_chunk.lower(mesh, *members, states, env, zero, zero, options)
-        if (fitting := devices.fitting_width(mesh, width, playing.compile())) == width:
+        states = [devices.first_states(mesh, *(members := group(0)), env, variables)]
+        playing = devices.play_chunk.lower(mesh, *members, states[0], env, zero, zero, options)
+        if (fitting := devices.fitting_width(mesh, width, program := playing.compile())) == width:
             break
         width = fitting
     if folder is not None:
         starting = devices.first_states.lower(mesh, *members, env, variables)
         sizes_asked = np.array([num_rounds, runs.states is None])
         journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, sizes_asked))
-        if finished := journal.read("done", runs):
+        if finished := journal.read_done(runs):
             return finished
-        if saved := journal.read("partial", (np.zeros(2, np.int64), states, runs)):
-            (first, start), states, runs = map(int, saved[0]), devices.place(mesh, saved[1], by_run=True), saved[2]
-    while first < num_runs:
-        members, real = batch(first), min(width, num_runs - first)
-        states = devices.first_states(mesh, *members, env, variables) if states is None else states
-        while start < num_rounds:
-            count = min(sizes.ROUNDS_IN_CHUNK, num_rounds - start)
-            states, chunk = devices.play_chunk(mesh, *members, states, env, np.int32(start), np.int32(count), options)
-            for whole, new in zip(jax.tree.leaves(runs[:2]), jax.tree.leaves(devices.gather(chunk)), strict=True):
-                whole[first : first + real, start : start + count] = new[:real, :count]
-            start += count
-            if journal and journal.is_due:
-                journal.write("partial", (np.array([first, start], np.int64), states, runs))
-            report((first + real * start / num_rounds) / num_runs)
-        if runs.states is not None:
-            final = jax.tree.leaves(devices.gather(devices.keys_as_data(states)))
-            for whole, new in zip(jax.tree.leaves(runs.states), final, strict=True):
-                whole[first : first + real] = new[:real]
-        first, start, states = first + width, 0, None
+        if saved := journal.read_partial(states[0], runs):
+            first, start, states, runs = *saved[:2], devices.place(mesh, saved[2], by_run=True), saved[3]
+
+    def play_chunk(start: int, count: int, first: int, members: Any, states: Any) -> Any:
+        """It only runs a compiled program, since a thread does not share its caller's settings of JAX."""
+        states, chunk = program(*members, states, env, np.int32(start), np.int32(count))
+        _fill(runs[:2], jax.tree.map(lambda x: x[:, :count], devices.gather(chunk)), first, slice(start, start + count))
+        return states
+
+    num_threads = devices.num_threads(mesh, program)
+    with ThreadPoolExecutor(num_threads) as pool:
+        while firsts := range(first, num_runs, width)[: len(states) if start else num_threads]:
+            groups, last = list(map(group, firsts)), min(firsts[-1] + width, num_runs)
+            states += [devices.first_states(mesh, *members, env, variables) for members in groups[len(states) :]]
+            while start < num_rounds:
+                count = min(devices.chunk_size(options), num_rounds - start)
+                each = functools.partial(play_chunk, start, count), firsts, groups, states
+                states, start = list(pool.map(*each) if len(groups) > 1 else map(*each)), start + count
+                if journal and journal.is_due:
+                    journal.write_partial(first, start, states, runs)
+                report((first + (last - first) * start / num_rounds) / num_runs)
+            for place, own in zip(firsts, states, strict=True) if runs.states is not None else ():
+                _fill(runs.states, devices.gather(devices.keys_as_data(own)), place, ...)
+            first, start, states = last, 0, []
     if journal:
-        journal.write("done", runs)
-        journal.keep_only("done")
+        journal.write_done(runs)
     return runs
+
+
+def _fill(results: Any, group: Any, first: int, rounds: Any) -> None:
+    for whole, new in zip(jax.tree.leaves(results), jax.tree.leaves(group), strict=True):
+        whole[first : first + len(new), rounds] = new[: len(whole) - first]
 
 
 @contextlib.contextmanager

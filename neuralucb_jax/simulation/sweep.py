@@ -1,6 +1,7 @@
 """Turns a grid of settings into a stack of agents."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +10,29 @@ import jax
 import numpy as np
 
 from neuralucb_jax._core.settings import is_static
+from neuralucb_jax.training.tuning import Tuning
 
 
 def stack_agents(agent: Any, sweep: Mapping[str, Any]) -> tuple[Any, tuple[int, ...]]:
     """Returns an agent whose leaves have a first axis over the grid's points, and the grid's shape."""
+    agents = [at_point(agent, point) for point in grid_points(sweep)]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *agents), tuple(map(len, sweep.values()))
+
+
+def grid_points(sweep: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Lists the settings at each point of a grid, with the last one changing fastest."""
+    if not isinstance(sweep, Mapping):
+        raise ValueError(f'A grid must be a dict such as {{"exploration": [0.1, 1]}}, but it is {sweep!r}.')
     axes = {name: np.asarray(values) for name, values in sweep.items()}
     for name, values in axes.items():
         if values.ndim != 1 or not values.size or values.dtype.kind not in "iuf":
             raise ValueError(f"sweep[{name!r}] must be a list of numbers, but it is {sweep[name]!r}.")
-    agents = []
-    for point in itertools.product(*axes.values()):
-        changed = agent
-        for name, value in zip(axes, point, strict=True):
-            changed = replaced(changed, name, value.item())
-        agents.append(changed)
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *agents), tuple(map(len, axes.values()))
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*(x.tolist() for x in axes.values()))]
+
+
+def at_point(agent: Any, point: Mapping[str, Any]) -> Any:
+    """Returns the agent with these settings, by their dotted paths."""
+    return functools.reduce(lambda node, pair: replaced(node, *pair), point.items(), agent)
 
 
 def replaced(node: Any, path: str, value: Any) -> Any:
@@ -37,5 +46,6 @@ def replaced(node: Any, path: str, value: Any) -> Any:
     if name not in names:
         problem = "is static, so each value needs its own call" if name in fields else "is not one of its settings"
         raise ValueError(f"Cannot sweep {name!r} of {type(node).__name__}: it {problem}. It can sweep {names}.")
-    change = {name: replaced(getattr(node, name), rest, value) if rest else value}
+    child = Tuning() if name == "tuning" and node.tuning is None else getattr(node, name)
+    change = {name: replaced(child, rest, value) if rest else value}
     return dataclasses.replace(node, **change) if fields else node._replace(**change)

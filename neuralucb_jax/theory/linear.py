@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from neuralucb_jax._core.settings import check_number
 from neuralucb_jax._core.tracing import exact, numerics
-from neuralucb_jax.agents.state import State, signature_of
+from neuralucb_jax.learners.state import State
 from neuralucb_jax.rules.radius import ConfidenceRadius
 
 
@@ -50,7 +50,7 @@ def beta(
 @exact
 def in_confidence_ball(state: State, weights: ArrayLike) -> Array:
     """Says whether (μ̂ − μ)ᵀ Z (μ̂ − μ) ≤ γ², for a state of `LinUCB` and `weights` μ in the shape of its `params`."""
-    if dict(signature_of(state).settings)["agent"] != "LinUCB" or jnp.shape(weights) != state.params.shape:
+    if dict(state.signature.settings)["agent"] != "LinUCB" or jnp.shape(weights) != state.params.shape:
         raise ValueError(f"Pass a state of LinUCB, and weights in the shape of its params, not {jnp.shape(weights)}.")
     return state.covariance.squared_length(state.params - jnp.asarray(weights, state.params.dtype)) <= state.gamma**2
 

@@ -11,6 +11,7 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.settings import Settings
+from neuralucb_jax._core.sums import fading
 from neuralucb_jax._core.trees import vector
 from neuralucb_jax.training.scaling import RewardScale
 
@@ -41,10 +42,12 @@ class Errors(struct.PyTreeNode):
         return self.noise**2 / (self.noise**2 + self.levels[1])
 
 
-def faded_sums(sums: Array, terms: list[Any], valid: Array, num_rows: Array) -> Array:
-    """Adds a `valid` row's terms. Row i of n then has the weight (i/n)², so a poor start is forgiven."""
-    new = jnp.clip(vector(*terms).astype(sums.dtype), -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
-    return jnp.where(valid, (1 - 1 / num_rows) ** 2 * sums + new, sums)
+def faded_sums(sums: Array, terms: list[Any], valid: Array, weights: Any, num_rows: Array) -> Array:
+    """Adds the `valid` rows' terms, each [rows]. Row i of n then fades to (i/n)², so a poor start is forgiven."""
+    new = vector(*(jnp.asarray(term, sums.dtype)[..., None] for term in terms))
+    kept, left = fading(jnp.where(valid, (1 - 1 / num_rows) ** 2, 1))
+    new = (left * weights)[:, None] * jnp.clip(new, -sizes.LARGEST_ERROR, sizes.LARGEST_ERROR)
+    return kept * sums + jnp.sum(jnp.where(valid[:, None], new, 0), axis=0)
 
 
 def in_new_units(squares: Array, old: RewardScale, new: RewardScale) -> Array:
@@ -89,12 +92,20 @@ class Calibration(Settings):
     constancy: float = 32.0
 
     def observe(
-        self, errors: Errors, scale: RewardScale, expected: Array, reward: Array, valid: Array, num_rows: Array
+        self,
+        errors: Errors,
+        scale: RewardScale,
+        expected: Array,
+        residuals: Array,
+        rewards: Array,
+        valid: Array,
+        weights: Any,
+        num_rows: Array,
     ) -> Errors:
-        """Takes note of a reward, and of what was `expected` of it. While all are equal, only another one counts."""
-        u, e = vector(expected - scale.center, scale.clipped(reward) - expected) / scale.spread
-        counts = valid & (scale.has_varied | (reward != scale.center))
-        return errors.replace(sums=faded_sums(errors.sums, [1, e**2, e * u, u**2], counts, num_rows))
+        """Takes note of rewards, and of what was `expected` of them. While all are equal, only another one counts."""
+        u, e = (expected - scale.center) / scale.spread, residuals / scale.spread
+        counts = valid & (scale.has_varied | (rewards != scale.center))
+        return errors.replace(sums=faded_sums(errors.sums, [1, e**2, e * u, u**2], counts, weights, num_rows))
 
     def refit(self, errors: Errors, old: RewardScale, new: RewardScale, expected: Array) -> Errors:
         """Follows the new scales, and sets the levels, given the `expected` rewards [rows, heads] of some rows."""

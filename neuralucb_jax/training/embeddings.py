@@ -46,13 +46,13 @@ class IdCounts(struct.PyTreeNode):
         counts = tuple(jnp.zeros(shape, dtype) for shape in shapes)
         return cls(counts, jnp.zeros(len(counts), dtype), jnp.int32(0))
 
-    def add(self, row: Rows, valid: Array) -> "IdCounts":
-        """Counts the values in one row if it is `valid`."""
+    def add(self, rows: Rows, weights: Array, count: Array) -> "IdCounts":
+        """Counts the values in some rows by their `weights`. `count` of them are new in the replay buffer."""
         counts = tuple(
-            counts.at[places_of(category), row.heads(counts.shape[1])].add(valid.astype(counts.dtype))
-            for counts, category in zip(self.counts, categories_of(row.contexts), strict=True)
+            counts.at[places_of(category), rows.heads(counts.shape[1])].add(weights[:, None].astype(counts.dtype))
+            for counts, category in zip(self.counts, categories_of(rows.contexts), strict=True)
         )
-        return self.replace(counts=counts, new=jnp.minimum(self.new, 2**30) + valid)
+        return self.replace(counts=counts, new=jnp.minimum(self.new, 2**30) + count)
 
     def measured(self, model: Model, params: Any, inputs: Any) -> "IdCounts":
         """Measures the effects on some standardised rows."""
@@ -83,15 +83,18 @@ class Embedding(Settings):
     item_prior: float = 1 / 8
     shared_prior: float = 1 / 400
 
-    def width(self, ids: IdCounts, model: Model, contexts: Any, heads: Array, noise: Any, has_arm_rows: bool) -> Any:
-        """Returns the sum over the categories of each value's posterior deviation, over the `noise`: [rows, arms]."""
+    def width(self, ids: IdCounts, model: Model, places: Any, heads: Array, noise: Any, has_arm_rows: bool) -> Any:
+        """Returns the sum over the categories of each value's posterior deviation, over the `noise`: [rows, arms].
+
+        `places` holds each category's rows in its table: [rows, arms or 1, draws].
+        """
         total: Any = 0.0
-        each = zip(model.context.categories, categories_of(contexts), ids.counts, ids.effects, strict=True)
-        for field, category, counts, effect in each:
+        each = zip(model.context.categories, places, ids.counts, ids.effects, strict=True)
+        for field, at, counts, effect in each:
             is_item = has_arm_rows and not field.is_shared
             prior = jnp.minimum((effect / noise) ** 2, sizes.LARGEST_ERROR)
             prior += self.item_prior if is_item else self.shared_prior
-            seen = counts[places_of(category)[:, None], heads[..., None]]
+            seen = counts[at, heads[..., None]]
             variance = jnp.mean(1 / (1 / prior[..., None] + seen), axis=-1)
             total += (self.item_optimism if is_item else 1) * jnp.sqrt(variance)
         return total
@@ -105,7 +108,8 @@ class Embedding(Settings):
         # A table remembers rows that have left the buffer, so those still in it must not count many times over.
         share = jnp.minimum(recent / discount.total(rate, jnp.maximum(count, 1).astype(dtype)), 1)
         weights = jnp.where(old < recent, share * discount.weight(rate, old), 0)
-        return jnp.concatenate([fresh, old]), jnp.concatenate([fresh < new, weights]).astype(dtype)
+        ages = jnp.concatenate([fresh, old])
+        return ages, jnp.concatenate([fresh < new, weights]).astype(dtype) * replay.importance(ages)
 
     def step(
         self,
@@ -114,6 +118,7 @@ class Embedding(Settings):
         params: Any,
         rows: Rows,
         weights: Array,
+        mean_weight: Array,
         regularization: Array,
         slopes: Callable[[Array], tuple[Array, Any]],
     ) -> Any:
@@ -135,10 +140,13 @@ class Embedding(Settings):
 
         def moved(table: Array, counts: Array, category: Category, e: Array, j: Array) -> Array:
             at = places_of(category), rows.folds[:, None]
-            k = jnp.clip((jnp.sum(counts[at[0]], axis=-1) + 1) / 2, 1, self.longest_record)[..., None]
+            longest = self.longest_record * jnp.maximum(mean_weight, 1)
+            k = jnp.clip((jnp.sum(counts[at[0]], axis=-1) + 1) / 2, 1, longest)[..., None]
             # In proportion to ‖J‖, so that the embeddings keep their size while the layer above has no use for them.
             c = self.ridge * regularization * jnp.sqrt(jnp.mean(jnp.sum(j**2, axis=(1, 2))))
-            change = -(j * errors[:, None, None] + c / k * e) / (k * curvature + c) * weights[:, None, None]
+            change = (
+                -(j * errors[:, None, None] + c / k * e) / (k * curvature + c) * jnp.minimum(weights[:, None, None], k)
+            )
             return table.at[at].add(jnp.where(jnp.isfinite(change), change, 0))
 
         each: Any = zip(tables, ids.counts, categories, embeddings, gradients, strict=True)

@@ -15,6 +15,7 @@ from neuralucb_jax._core.loops import batch_max, fori_loop, repeat
 from neuralucb_jax._core.machine import check_fits
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.settings import Settings
+from neuralucb_jax._core.sums import sums_before
 from neuralucb_jax._core.trees import num_bytes, put, take, tree_where
 from neuralucb_jax.contexts.structure import Structure, cast_numbers
 
@@ -35,7 +36,7 @@ class Rows(NamedTuple):
         return self.arms[:, None] * (num_heads > 1)
 
 
-@saved_as(rows="rows", weights="weights", count="count", stored="stored")
+@saved_as(rows="rows", weights="weights", given="given", count="count", stored="stored")
 class Replay(struct.PyTreeNode):
     """A ring in which the i-th observation enters slot i modulo the size. The newest row has the age 0.
 
@@ -43,37 +44,58 @@ class Replay(struct.PyTreeNode):
     """
 
     rows: Rows
-    weights: Any  # [size], how many observations each row stands for, or None if all rows are recent
+    weights: Array  # [size], how many observations each row stands for
+    given: Array  # [2], the means of w and of |w − 1|, for the weights w with which the rows were added
     count: Array  # of the rows added, less any whole laps of the ring that were taken off to keep it from overflowing
     stored: Array  # how many of the newest slots are in use
     recent: int = struct.field(pytree_node=False)
 
     @classmethod
-    def create(cls, recent: int, context: Structure, has_sample: bool = False, has_folds: bool = False) -> Self:
+    def create(cls, recent: int, context: Structure, has_sample: bool = False) -> Self:
         """Returns an empty buffer. A sample takes three quarters as many slots again."""
         size, dtype = recent + has_sample * (3 * recent // 4), context.dtype
         problem = f"The replay buffer needs {{size}} for buffer_size={recent:,}"
         check_fits(size * num_bytes(jax.eval_shape(context.stored_zeros)), problem, "Use a smaller buffer_size.")
-        folds = jnp.zeros(size, jnp.int32) if has_folds else None
-        rows = Rows(context.stored_zeros(size), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype), folds)
-        return cls(rows, jnp.zeros(size, dtype) if size > recent else None, jnp.int32(0), jnp.int32(0), recent)
+        rows = Rows(context.stored_zeros(size), jnp.zeros(size, jnp.int32), jnp.zeros(size, dtype))
+        return cls(rows, jnp.zeros(size, dtype), jnp.array([1, 0], dtype), jnp.int32(0), jnp.int32(0), recent)
+
+    def with_folds(self) -> Self:
+        """Returns an empty buffer that also draws each row's fold."""
+        return self.replace(rows=self.rows._replace(folds=jnp.zeros(self.size, jnp.int32)))
 
     @property
     def size(self) -> int:
         """The number of slots."""
         return len(self.rows.rewards)
 
-    def add(self, row: Rows, valid: Array) -> Self:
-        """Writes one row over the oldest if it is `valid`, and draws its fold."""
-        if self.rows.folds is not None:
-            row = row._replace(folds=fold_of(self.count[None]))
-        slot, whole = jax.lax.rem(self.count, jnp.int32(self.size)), (self.rows, self.weights)
-        row = jax.tree.map(lambda new, old: new.astype(old.dtype), row, self.rows)
-        new = row, None if self.weights is None else jnp.ones_like(row.rewards)
-        rows, weights = put(whole, slot, tree_where(valid, new, take(whole, slot, keepdims=True)))
-        count, laps = self.count + valid, max(2**30 // self.size, 1) * self.size
-        count, stored = jnp.where(count - laps >= self.size, count - laps, count), self.stored + valid
-        return self.replace(rows=rows, weights=weights, count=count, stored=jnp.minimum(stored, self.size))
+    @property
+    def mean_weight(self) -> Array:
+        """The mean of the weights with which the rows were added."""
+        return jnp.maximum(self.given[0], sizes.LEAST_WEIGHT)
+
+    def add(self, rows: Rows, valid: Array, weights: Any, rate: Any) -> Self:
+        """Writes the `valid` rows over the oldest, and draws their folds. `weights` is [rows], or 1.0."""
+        count, dtype = jnp.sum(valid, dtype=jnp.int32), self.weights.dtype
+        ticks = self.count + sums_before(valid.astype(jnp.int32))
+        rows = rows._replace(folds=None if self.rows.folds is None else fold_of(ticks))
+        whole, slots = (self.rows, self.weights), jax.lax.rem(ticks, jnp.int32(self.size))
+        new = jax.tree.map(lambda x, old: x.astype(old.dtype), (rows, weights * jnp.ones(len(valid), dtype)), whole)
+        ages = self.count + count - 1 - ticks
+        if len(valid) == 1:
+            whole = put(whole, slots[0], tree_where(valid[0], new, take(whole, slots[0], keepdims=True)))
+        else:
+            slots = jnp.where(valid & (ages < self.size), slots, self.size)
+            whole = jax.tree.map(lambda old, x: old.at[slots].set(x, mode="drop"), whole, new)
+        laps, total = max(2**30 // self.size, 1) * self.size, self.count + count
+        total = jnp.where(total - laps >= self.size, total - laps, total)
+        self = self.replace(
+            rows=whole[0], weights=whole[1], count=total, stored=jnp.minimum(self.stored + count, self.size)
+        )
+        shares = jnp.where(valid, discount.weight(rate, ages), 0).astype(dtype)
+        shares /= jnp.maximum(self.num_rows(rate), jnp.sum(shares))
+        terms = jnp.where(valid[:, None], jnp.abs(new[1][:, None] - np.arange(2, dtype=dtype)), 0)
+        given = (1 - jnp.sum(shares)) * self.given + jnp.sum(shares[:, None] * terms, axis=0)
+        return self.replace(given=jnp.where(given[1] > 0, given, self.given))
 
     def take(self, ages: Array) -> Rows:
         """Reads rows by age, with their numbers in the dtype to work in."""
@@ -82,13 +104,20 @@ class Replay(struct.PyTreeNode):
 
     def importance(self, ages: Array) -> Array:
         """Returns how many observations the rows of these ages stand for."""
-        if self.weights is None:
-            return jnp.ones(ages.shape, self.rows.rewards.dtype)
         return _read(self.weights, self.slots(ages))
 
     def num_rows(self, rate: Any) -> Array:
         """Returns n, the number of stored rows after a discount, or 1 if there are none."""
         return discount.total(rate, jnp.maximum(self.stored, 1).astype(self.rows.rewards.dtype))
+
+    def num_rows_after(self, valid: Array, rate: Any) -> Array:
+        """Returns what `num_rows` will be after each of some rows has been added."""
+        stored = jnp.minimum(self.stored + sums_before(valid.astype(jnp.int32)) + valid, self.size)
+        return self.replace(stored=stored).num_rows(rate)
+
+    def total_weight(self, rate: Any) -> Array:
+        """Returns how many rows of the weight 1 those n rows stand for."""
+        return self.num_rows(rate) * self.mean_weight
 
     def horizon(self, rate: Any) -> Array:
         """Returns how many of the newest rows a discount has not yet faded away."""
@@ -97,6 +126,22 @@ class Replay(struct.PyTreeNode):
     def draw(self, uniform: Array, rate: Any) -> Array:
         """Turns `uniform` numbers into ages, each with a chance in proportion to what a discount leaves of it."""
         return jnp.clip(discount.quantile(rate, uniform, self.stored).astype(jnp.int32), 0, self.stored - 1)
+
+    def sample(self, uniform: Array, rate: Any, may_be_weighted: bool) -> tuple[Array, Array]:
+        """Turns `uniform` numbers into the ages of rows for minibatches, and their weights within one.
+
+        Rows that were given weights are drawn in proportion to them, or a heavy one would miss most minibatches.
+        """
+
+        def by_weight(_: Array, drawn: tuple[Array, Array, Array, Self]) -> tuple[Array, Array, Array, Self]:
+            *_, uniform, replay = drawn
+            ages, weights = replay.slots(jnp.arange(self.size, dtype=jnp.int32)), replay.weights
+            sums = jnp.cumsum(jnp.where(ages < replay.stored, weights * discount.weight(rate, ages), 0))
+            slots = jnp.minimum(jnp.searchsorted(sums, uniform * sums[-1], side="right"), self.size - 1)
+            return replay.slots(slots.astype(jnp.int32)), (weights[slots] > 0).astype(weights.dtype), uniform, replay
+
+        ages, is_weighted = self.draw(uniform, rate), may_be_weighted and self.given[1] > sizes.LEAST_UNEVEN
+        return repeat(is_weighted, by_weight, (ages, self.importance(ages), uniform, self))[:2]
 
     def reduce(self, step: Callable[[T, Rows, Array], T], value: T, rate: Any, count: Array | None = None) -> T:
         """Calls `step(value, rows, weights)` on each piece of the newest `count` rows, by default the horizon."""
@@ -115,7 +160,7 @@ class Replay(struct.PyTreeNode):
         stays = (arms[slots] >= 0) & (jnp.arange(self.size) < self.stored)
         sources, stored = self.slots(jnp.argsort(~stays, stable=True))[slots], jnp.sum(stays, dtype=jnp.int32)
         rows = jax.tree.map(lambda x: x[sources], self.rows._replace(arms=jnp.maximum(arms, 0)))
-        weights = jax.tree.map(lambda x: jnp.where(slots < stored, x[sources], 0), self.weights)
+        weights = jnp.where(slots < stored, self.weights[sources], 0)
         return self.replace(rows=rows, weights=weights, stored=stored)
 
     def slots(self, ages: Array) -> Array:

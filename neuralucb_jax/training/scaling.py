@@ -142,10 +142,12 @@ class Scaling(Settings):
         """Returns each column's weight, mean, variance, least and greatest value, and the rewards' constancy."""
         median, limit = self._limits(replay, count)
         unit = jnp.where(jnp.isfinite(limit) & (limit > sizes.LEAST_SCALE), limit, 1)  # so no square overflows
+        heavy = (self.few + self.outliers * count) * jnp.maximum(replay.mean_weight, 1)  # too many rows to be outliers
 
         def add(totals: Any, rows: Rows, weights: Array) -> Any:
             values = _table(rows)
-            weights = jnp.where(jnp.abs(values - median) <= limit, weights[:, None], 0)
+            is_usual = (jnp.abs(values - median) <= limit) | (weights[:, None] > heavy)
+            weights = jnp.where(is_usual, weights[:, None], 0)
             values = jnp.where(weights > 0, values, median)
             gaps = (values - median) / unit
             sums = tuple(total + jnp.sum(weights * gaps**power, axis=0) for power, total in enumerate(totals[0]))

@@ -1,7 +1,7 @@
-"""What an agent remembers, and what it answers."""
+"""What an agent remembers."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jax import Array
 from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.contexts.structure import Structure
+from neuralucb_jax.learners.monitor import Monitor
+
+S = TypeVar("S")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +32,6 @@ class Signature:
     def __hash__(self) -> int:
         return hash(self.settings)
 
-    def row(self, dtype: Any) -> Structure:
-        """Describes one row of this dtype."""
-        return dataclasses.replace(self.context, dtype=jnp.dtype(dtype))
-
 
 @saved_as(
     params="params",
@@ -41,10 +40,10 @@ class Signature:
     num_observations="num_observations",
     num_rejected="num_rejected",
     num_diverged="num_diverged",
-    _own="mean",
-    _monitor="monitor",
+    learner="mean",
+    monitor="monitor",
 )
-class State(struct.PyTreeNode):
+class State(struct.PyTreeNode, Generic[S]):
     """Everything an agent has learned: an immutable pytree of arrays whose shapes never change. `init` makes one.
 
     Attributes:
@@ -64,9 +63,14 @@ class State(struct.PyTreeNode):
     num_observations: Array
     num_rejected: Array
     num_diverged: Array
-    _own: Any  # whatever else its kind of agent needs
-    _monitor: Any
-    _signature: Signature = struct.field(pytree_node=False)
+    learner: S  # whatever else its learner needs. This and the next two are not for users
+    monitor: Monitor
+    signature: Signature = struct.field(pytree_node=False)
+
+    @property
+    def row(self) -> Structure:
+        """Describes one row of its contexts."""
+        return dataclasses.replace(self.signature.context, dtype=jnp.dtype(self.gamma.dtype))
 
     def __repr__(self) -> str:
         arrays = [leaf for leaf in jax.tree.leaves(self) if hasattr(leaf, "dtype")]
@@ -75,64 +79,4 @@ class State(struct.PyTreeNode):
             parts.append(f"stacked {shape}")
         elif isinstance(self.gamma, Array | np.ndarray) and not any(isinstance(x, jax.core.Tracer) for x in arrays):
             parts += [f"{name}={getattr(self, name)}" for name in ("num_observations", "num_rejected", "num_diverged")]
-        return f"<State of {dict(self._signature.settings)['agent']}: {', '.join(parts)}>"
-
-
-def signature_of(state: State) -> Signature:
-    """Returns the static facts that a state was made under."""
-    return state._signature
-
-
-def plays_of(state: State) -> Array:
-    """Returns how many rewards each arm has had, for an agent with `num_arms`."""
-    return state._monitor.plays
-
-
-def moments_of(state: State) -> Array:
-    """Returns the total weight, the mean and the variance of the last several thousand rewards."""
-    return state._monitor.moments
-
-
-def row_of(state: State) -> Structure:
-    """Describes one row of a state's contexts."""
-    return state._signature.row(state.gamma.dtype)
-
-
-class Prediction(NamedTuple):
-    """What is known of some arms. Every array starts with [rows, arms], or [rows, 1] if the arms share it."""
-
-    mean: Array  # as the rule sees it
-    width: Array  # exploration · γ · uncertainty, in the units of the mean
-    uncertainty: Array  # √(gᵀZ⁻¹g)
-    features: Any  # the vectors g, prepared by Z
-    parts: Any = None  # whatever else the agent needs in order to learn from these arms
-
-
-class Decision(NamedTuple):
-    """An agent's choice, and the grounds for it.
-
-    Attributes:
-        action: the arm to play, or −1 if none may be played.
-        mean: [arms], each arm's predicted reward.
-        bonus: [arms], each arm's optimism, in the reward's units.
-        propensity: the probability that this action had.
-    """
-
-    action: Array
-    mean: Array
-    bonus: Array
-    propensity: Array
-
-
-class Point(NamedTuple):
-    """A choice from an infinite set.
-
-    Attributes:
-        context: [features], the point to play.
-        mean: its predicted reward.
-        bonus: its optimism.
-    """
-
-    context: Array
-    mean: Array
-    bonus: Array
+        return f"<State of {dict(self.signature.settings)['agent']}: {', '.join(parts)}>"

@@ -1,0 +1,160 @@
+"""The default learner: `Neural`, with the mechanisms that let it run untuned on raw inputs.
+
+every reward        a Kalman step moves the last layer. It waits in `correction` until a training folds it into θ
+every training      the errors on new rewards set the penalty and γ (`online`)
+as the rows grow    the scales and the last layer's Z are computed anew from the replay buffer (`refit`)
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from neuralucb_jax._core import sizes
+from neuralucb_jax._core.arms import ArmChange
+from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.packing import packed_like, unpacked
+from neuralucb_jax._core.sums import saturating_add
+from neuralucb_jax.contexts.structure import categories_of
+from neuralucb_jax.covariances import LastLayer
+from neuralucb_jax.covariances.base import measured
+from neuralucb_jax.covariances.full import Spread
+from neuralucb_jax.learners import ids, refit
+from neuralucb_jax.learners.base import Due, Encoding, Feedback, Prediction
+from neuralucb_jax.learners.neural import Neural, NeuralState
+from neuralucb_jax.learners.online import Online
+from neuralucb_jax.learners.state import State
+from neuralucb_jax.networks.inputs import places_of
+from neuralucb_jax.training.calibration import Errors
+from neuralucb_jax.training.embeddings import IdCounts, out_of_fold
+from neuralucb_jax.training.replay import Rows
+from neuralucb_jax.training.scaling import Scales
+from neuralucb_jax.training.trainers import Optimizer
+
+
+@saved_as(errors="errors", correction="correction", ids="embeddings", unfitted="unfitted")
+class AdaptiveState(NeuralState):
+    """A part that a learner has no use for is None."""
+
+    errors: Any  # if it calibrates
+    correction: Any  # [heads, n], the Kalman steps since the last training
+    ids: Any  # if its network embeds categories
+    unfitted: Array  # the rows since the last refit
+
+
+class Adaptive(Neural):
+    """With `LastLayer`, each refit rebuilds Z. Any other form keeps each g as it was when its row came."""
+
+    recipe: Online
+
+    def start(self, key: Array, blank: State[Any], variables: Any) -> State[Any]:
+        state = super().start(key, blank, variables)
+        own, z, model = state.learner, state.covariance, self.model(state)
+        if self.recipe.calibrates and not self.normalize:  # the errors are measured in the rewards' spread
+            own = own.replace(scales=Scales.create(state.row).only_measured())
+        if model.has_tables:
+            own = own.replace(replay=own.replay.with_folds())
+        if is_rebuilt := isinstance(z, LastLayer):
+            z, own = z.replace(residue=None), own.replace(pending_discount=None)
+        moves_last_layer = is_rebuilt and not self.takes_initial_gradients and self.loss.has_curvature
+        own = AdaptiveState(
+            **vars(own),
+            errors=Errors.create(state.row.dtype) if self.recipe.calibrates else None,
+            correction=jnp.zeros_like(z.root[:, 0]) if moves_last_layer else None,
+            ids=IdCounts.create(model) if model.has_tables else None,
+            unfitted=jnp.int32(0),
+        )
+        return state.replace(covariance=z, learner=own)
+
+    def encode(self, state: State[Any], contexts: Any, heads: Array) -> Encoding:
+        features, f = super().encode(state, contexts, heads)
+        return Encoding(features, (f, [places_of(category)[:, None] for category in categories_of(contexts)], heads))
+
+    def predict(self, state: State[Any], encoding: Encoding) -> Prediction:
+        own, (f, places, heads) = state.learner, encoding.parts
+        g, uncertainty = measured(state.covariance, encoding.features)
+        if own.correction is not None:
+            f += state.covariance.dot(own.correction, g)
+        if own.ids is not None:
+            uncertainty += ids.width(self, self.recipe.tuning.embedding, state, places, heads, f)
+        return self.bounds(state, f, g, uncertainty)
+
+    def observe(self, state: State[Any], feedback: Feedback, seen: Prediction) -> State[Any]:
+        (rows, valid, weights, _), before = feedback, state.learner
+        state = self.remember(self.add_to_z(state, feedback, seen), feedback, seen)
+        own = state.learner.replace(unfitted=saturating_add(before.unfitted, valid))
+        if self.recipe.calibrates:
+            scale, calibration = own.scales.rewards, self.recipe.tuning.calibration
+            errors = self.loss.residual(seen.mean[:, 0], scale.clipped(rows.rewards), scale)
+            noted = self.loss.expected(seen.mean[:, 0]), errors, rows.rewards, valid
+            weighing = weights / own.replay.mean_weight, before.replay.num_rows_after(valid, self.discount)
+            own = own.replace(errors=calibration.observe(own.errors, scale, *noted, *weighing))
+        return self.following_z(self._counting(state.replace(learner=own), feedback), jnp.any(valid))
+
+    def add_to_z(self, state: State[Any], feedback: Feedback, seen: Prediction) -> State[Any]:
+        own, z, valid = state.learner, state.covariance, feedback.valid
+        if not isinstance(z, LastLayer):
+            return super().add_to_z(state, feedback, seen)
+        factor = (feedback.weights * self.loss.curvature(seen.parts[:, 0])) ** 0.5
+        errors = feedback.weights * self.errors(state, feedback, seen) / jnp.where(factor > 0, factor, 1)
+        z, step = z.regress(seen.features.scaled(factor), valid, errors, keeps_log_det=bool(self.recipe.radius))
+        if own.correction is None or not self.recipe.train_steps:
+            return state.replace(covariance=z)
+        if len(valid) > 1 and not self.loss.has_units:
+            step /= jnp.maximum(z.typical_change(step, seen.features, valid) / sizes.LONGEST_LOGIT_STEP, 1)[:, None]
+        correction = own.correction + jnp.where(jnp.isfinite(step), step, 0) * self.recipe.tuning.kalman
+        return state.replace(covariance=z, learner=own.replace(correction=correction))
+
+    def reserve(self, state: State[Any], picks: Feedback, seen: Prediction) -> State[Any]:
+        return self._counting(super().reserve(state, picks, seen), picks)
+
+    def fade(self, state: State[Any], count: Array) -> State[Any]:
+        return state if isinstance(state.covariance, LastLayer) else super().fade(state, count)
+
+    def following_z(self, state: State[Any], has_changed: Array) -> State[Any]:
+        return super().following_z(state, has_changed) if self.recipe.radius else state
+
+    def train(self, state: State[Any], due: Due) -> State[Any]:
+        state = repeat((due.times > 0) & self.needs_refit(state), lambda _, state: self.refitted(state), state)
+        return self.recipe.train(self, state, due)
+
+    def needs_refit(self, state: State[Any]) -> Array:
+        """Says whether the rows have grown by a share since the last refit, or the rewards have differed at last."""
+        own = state.learner
+        recent = jnp.minimum(own.replay.num_rows(self.discount), own.replay.recent)
+        has_woken = self.recipe.calibrates and ~own.scales.rewards.has_varied & (own.errors.sums[0] > 0)
+        return (own.unfitted >= self.recipe.tuning.refit_share * recent) | has_woken
+
+    def refitted(self, state: State[Any]) -> State[Any]:
+        """Returns the state after a refit."""
+        return refit.refit(self, self.recipe, state)
+
+    def standardised(self, state: State[Any], rows: Rows) -> Rows:
+        rows = super().standardised(state, rows)
+        return rows if rows.folds is None else rows._replace(contexts=out_of_fold(state.params, rows))
+
+    def resize(self, state: State[Any], like: State[Any], change: ArmChange, **options: Any) -> State[Any]:
+        old, other = unpacked(state.learner), unpacked(like.learner)
+        options = {"widening": self.recipe.tuning.newcomer} if isinstance(state.covariance, LastLayer) else {}
+        state = super().resize(state.replace(learner=old), like.replace(learner=other), change, **options)
+        # A new arm has no rows, and a long log says nothing about it. A refit would narrow it, so that waits.
+        counts, fisher = change.resized((old.ids, old.trainer.fisher), (other.ids, other.trainer.fisher), 0)
+        descent, unfitted = state.learner.trainer.replace(fisher=fisher), old.unfitted * (not change.added)
+        own = state.learner.replace(ids=counts, trainer=descent, unfitted=unfitted)
+        return state.replace(learner=packed_like(like.learner, own))
+
+    def map_networks(self, state: State[Any], function: Callable[[Any, State[Any]], State[Any]]) -> State[Any]:
+        is_plain = type(self.recipe) is Online and isinstance(self.recipe.trainer, Optimizer)
+        return function(self, state) if is_plain and self.recipe.train_steps else state
+
+    def keeps_past_gradients(self, state: State[Any]) -> bool:
+        return not isinstance(state.covariance, LastLayer | Spread)
+
+    def _counting(self, state: State[Any], feedback: Feedback) -> State[Any]:
+        """Counts the values of the rows' categories."""
+        if (counts := state.learner.ids) is None:
+            return state
+        weights, count = jnp.where(feedback.valid, feedback.weights, 0), jnp.sum(feedback.valid, dtype=jnp.int32)
+        return state.replace(learner=state.learner.replace(ids=counts.add(feedback.rows, weights, count)))
