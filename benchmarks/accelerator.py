@@ -1,6 +1,6 @@
 """Checks Z against float64 and measures rounds a second, on whatever device JAX finds and on this machine's CPU.
 
-It also counts the steps that run in turn. It needs no data and no other library, ends within its time limit, and writes one JSON file.
+It also counts the steps that run in turn. It needs no data, ends within its time limit, and writes one JSON file.
 """
 
 import json

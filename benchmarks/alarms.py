@@ -7,9 +7,9 @@ import numpy as np
 import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
-from neuralucb_jax.policy import lessons, logs
+from neuralucb_jax.logs.roles import LogOptions
+from neuralucb_jax.policy import fit, opening
 from neuralucb_jax.policy.snapshot import Design
-from neuralucb_jax.tables.logs import LogOptions
 
 ARMS = 3
 LOGGERS = {  # from the scores [rows, arms] of a logging policy to its probabilities, before they are normalised
@@ -46,9 +46,9 @@ def verdict(columns):
     """Returns "refuses", "forgets" or "keeps". Nothing is learned."""
     design = Design(agent=nj.LinUCB)
     try:
-        with logs.first_log(columns, LogOptions(), design) as opened:
-            snapshot = logs.untrained(opened, design)[0]
-            return "forgets" if lessons.prepared(snapshot, opened).snapshot.agent.discount < 1 else "keeps"
+        with opening.first_log(columns, LogOptions(), design) as opened:
+            snapshot = opening.untrained(opened, design)[0]
+            return "forgets" if fit.prepared(snapshot, opened).snapshot.agent.discount < 1 else "keeps"
     except ValueError as error:
         if "after the choice" not in str(error):
             raise

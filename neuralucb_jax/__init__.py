@@ -12,9 +12,9 @@ from neuralucb_jax.agents.neural_ucb import NTKUCB, NeuralUCB
 from neuralucb_jax.agents.presets import LinTS, NeuralEpsilonGreedy, NeuralTS
 from neuralucb_jax.checkpoints.archive import load, save
 from neuralucb_jax.contexts.nodes import Candidates, Category
+from neuralucb_jax.interface import Policy
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy.choosing import Choice
-from neuralucb_jax.policy.policy import Policy
 from neuralucb_jax.rules.radius import ConfidenceRadius
 from neuralucb_jax.simulation.compare import compare
 from neuralucb_jax.simulation.comparison import Comparison

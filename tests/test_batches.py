@@ -29,7 +29,7 @@ def rows_of(kind, rows, width, rng):
 
 
 @pytest.mark.quick(".*-3-6-40", "plain-40-8-300", "collinear-1-20-300")
-@pytest.mark.parametrize(("arms", "width", "rows"), [(3, 6, 5), (3, 6, 40), (1, 20, 300), (40, 8, 300), (7, 64, 300)])
+@pytest.mark.parametrize(("arms", "width", "rows"), [(3, 6, 9), (3, 6, 40), (1, 20, 300), (40, 8, 300), (7, 64, 300)])
 @pytest.mark.parametrize("kind", ["plain", "repeated", "collinear"])
 def test_a_block_is_the_weighted_ridge_regression_of_its_sound_and_valid_rows(kind, arms, width, rows):
     rng = np.random.default_rng(rows)
@@ -54,6 +54,16 @@ def test_a_block_is_the_weighted_ridge_regression_of_its_sound_and_valid_rows(ki
                 assert found.bonus[arm] == pytest.approx(np.sqrt(solved @ probe), rel=2e-3)
                 mean = solved @ (g.T * w[own] @ rewards[own])
                 assert found.mean[arm] == pytest.approx(mean, rel=2e-3, abs=0.02 * float(found.bonus[arm]))
+
+
+@pytest.mark.parametrize("size", [1e6, 1e12])
+def test_an_outlier_in_a_block_leaves_the_other_directions_as_they_were(size):
+    agent, (x, _, rewards) = nj.LinUCB(1), feedback(AGENTS["lin"], 30)
+    others, across = np.arange(30) != 7, np.float32([[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]) / np.c_[[2**0.5, 1, 1]]
+    x[7] = size, -size, 0, 0
+    state, g = agent.update_batch(agent.init(KEY, x[0]), x, np.zeros(30, int), rewards), x[others] @ across.T
+    found, inverse = jax.vmap(agent.select, (None, None, 0))(KEY, state, across), np.linalg.inv(np.eye(3) + g.T @ g)
+    assert_close((found.mean[:, 0], found.bonus[:, 0] ** 2), (inverse @ g.T @ rewards[others], np.diag(inverse)), 1e-3)
 
 
 @pytest.mark.parametrize("weight", [1e-3, 5e6])

@@ -25,7 +25,7 @@ def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
     status, out, error = command(f"{line} --json --out results")
     assert (status, out) == command(f"{line} --json")[:2] and status == 0 and "600 rows" in error
     results = json.loads(out)
-    assert set(results) == {"task", "arms", "features", "rounds", "seeds", "seed", "agents"}
+    assert set(results) == {"task", "arms", "features", "rounds", "seeds", "seed", "batch", "agents"}
     assert set(results["agents"]["lin-ucb"]) == {"regret_mean", "regret_stderr"}
     header = "round,neural-ucb_mean,neural-ucb_stderr,lin-ucb_mean,lin-ucb_stderr\n"
     assert (tmp_path / "results" / "curves.csv").read_text().startswith(header)

@@ -20,7 +20,9 @@ def test_each_run_is_the_rollout_of_its_seed(monkeypatch):
     monkeypatch.setattr(sizes, "CPU_BATCH_BYTES", 1)  # so that the runs come in several batches
     found, agent = compared(), nj.LinUCB(5)
     state, trace = nj.rollout(jax.random.split(KEY, 3)[2], agent, TASKS["wheel"], 60)
-    kept = jax.tree.map(lambda x: x[2], [part["wheel"]["ucb"] for part in vars(found).values()])
+    kept = jax.tree.map(
+        lambda x: x[2], [part["wheel"]["ucb"] for part in (found.traces, found.states, found.predictions)]
+    )
     assert_close(kept[:2], [trace, state])
     means, bonuses, expected = kept[2]
     assert (np.argmax(means + bonuses, axis=1) == trace.actions)[10:].all()

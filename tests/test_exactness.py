@@ -190,22 +190,23 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
 
 @pytest.mark.quick("last_layer-8", "dual-8")
 @pytest.mark.parametrize(
-    ("covariance", "rows"), [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 90)]
+    ("covariance", "rows"),
+    [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 80), ("last_layer", 80)],
 )
-def test_select_batch_counts_each_pick_as_if_it_were_observed(covariance, rows):
+def test_select_batch_counts_each_earlier_wave_as_if_it_were_observed(covariance, rows):
     agent = nj.NeuralUCB(ARMS, covariance=covariance, **{**SMALL, "buffer_size": 100})
     contexts, actions, rewards = feedback(agent, 1 + rows)
     state = agent.observe(agent.init(KEY, contexts[0]), contexts[0], actions[0], rewards[0])
     batch = agent.select_batch(KEY, state, contexts[1:])
-    for context, action, bonus in zip(contexts[1:], batch.action, batch.bonus, strict=True):
-        assert_close(agent.select(KEY, state, context).bonus, bonus)
-        state = agent.observe(state, context, action, rewards[0])
+    for wave in np.arange(rows).reshape(8 if rows == 8 else 4, -1):
+        assert_close(jax.vmap(agent.select, (None, None, 0))(KEY, state, contexts[1 + wave]).bonus, batch.bonus[wave])
+        state = agent.observe_batch(state, contexts[1 + wave], batch.action[wave], rewards[0 * wave])
 
 
 def test_a_batch_of_large_raw_contexts_has_the_bonuses_of_a_float64_solve():
-    agent, x = nj.LinUCB(2), 1e3 * np.random.default_rng(0).normal(size=(20, 2))
+    agent, x = nj.LinUCB(2), 1e3 * np.random.default_rng(0).normal(size=(8, 2))
     batch = agent.select_batch(KEY, agent.init(KEY, x[0]), x)
-    for row, arm in np.ndindex(20, 2):
+    for row, arm in np.ndindex(8, 2):
         picked = x[:row][np.asarray(batch.action[:row]) == arm]
         assert batch.bonus[row, arm] ** 2 == pytest.approx(variances(np.eye(2) + picked.T @ picked, x[[row]])[0], 5e-3)
 

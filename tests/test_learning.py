@@ -125,9 +125,9 @@ def test_update_is_observe_and_then_train_when_due():
     assert_same(agent.train(trained(agent, 0)), trained(agent, 0))
 
 
-def test_update_batch_trains_as_often_as_fell_due_up_to_32_times():
+def test_update_batch_runs_the_root_of_the_trainings_that_fell_due():
     agent, start = AGENTS["neural"], trained(AGENTS["neural"], 0)
-    for rows, trainings in ((13, 3), (400, 32)):
+    for rows, trainings in ((3, 0), (7, 1), (13, 2), (400, 10)):
         state = agent.update_batch(start, *feedback(agent, 400), np.arange(400) < rows)
         assert state.learner.trainer.tree.steps == trainings * agent.train_steps
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import neuralucb_jax as nj
 from neuralucb_jax.cli import catalog
+from neuralucb_jax.logs.values import key_of
 from neuralucb_jax.policy import agents
-from neuralucb_jax.tables.values import key_of
 from neuralucb_jax.tables.words import escaped, unescaped
 from tests.helpers import assert_same
 from tests.logs import NAMES, RECORD, best_arms, logs, share_of_best

@@ -12,7 +12,7 @@ import pytest
 
 import neuralucb_jax as nj
 from neuralucb_jax.offline.estimators import Rounds, difference_of
-from neuralucb_jax.policy import budget
+from neuralucb_jax.policy import prices
 from tests.logs import offers, rates, worth
 
 FIRST, SECOND = offers(3000), offers(3000, 1)
@@ -99,12 +99,12 @@ def test_the_page_stands_alone_and_shows_names_as_text(command):
 def test_the_prices_find_the_best_that_a_linear_programme_can(monkeypatch):
     from scipy.optimize import linprog
 
-    monkeypatch.setattr(budget, "STDERRS", 0)
+    monkeypatch.setattr(prices, "STDERRS", 0)
     rng = np.random.default_rng(0)
     means, costs = rng.random((100, 3)) + np.array([0, 0.3, 0.6]), rng.random((100, 3)) * [1, 10, 100]
-    scores = budget.Scores(means, 0, None, means, means, means > -1, means < -1, costs)
+    scores = prices.Scores(means, 0, None, means, means, means > -1, means < -1, costs)
     for allowed in (3, 10, 25):
-        chances = budget.within(scores, budget.curve_of(scores, 0.06), allowed, 0.06)
+        chances = prices.within(scores, prices.curve_of(scores, 0.06), allowed, 0.06)
         best = linprog(
             -means.ravel(), [costs.ravel()], [100 * allowed], np.repeat(np.eye(100), 3, 1), [1] * 100, (0.02, 1)
         )

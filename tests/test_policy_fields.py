@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import neuralucb_jax as nj
-from neuralucb_jax.tables.fields import Vocabulary
+from neuralucb_jax.logs.fields import Vocabulary
 from tests.helpers import assert_close
 
 RNG = np.random.default_rng(0)

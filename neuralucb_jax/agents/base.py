@@ -311,7 +311,7 @@ class Agent(Settings):
         return player, player.estimates(state, prediction.mean[0], prediction.width[0], mask)
 
     def _train_if_due(self, before: State, state: State, most_rows: int, has_all: bool) -> State:
-        if not (player := self.player(state)).learner.period:
+        if not self._may_train or not (player := self.player(state)).learner.period:
             return state
         due = player.due(before, state, most_rows, has_all)
         if has_own(self, "train"):

@@ -148,9 +148,10 @@ class Player(Settings):
             feedback = rows[0] if is_weighted else rows[0]._replace(weights=1.0)
             return self.learn(state, feedback, rows[1], predicted(state, feedback.rows)), None
 
-        most = len(asked)
+        most = 1 if len(asked) <= sizes.WAVE_ROWS else -(-len(asked) // self.learner.num_pieces)
         if most > 1:
-            most = _fitting(num_bytes(jax.eval_shape(predicted, state, jax.tree.map(lambda x: x[:1], feedback.rows))))
+            first = jax.tree.map(lambda x: x[:1], feedback.rows)
+            most = min(most, _fitting(num_bytes(jax.eval_shape(predicted, state, first))))
         weights, later = feedback.weights if is_weighted else None, sums_before(taken, reverse=True)
         return scan_pieces(piece, state, (feedback._replace(weights=weights, later=later), asked), most)[0]
 

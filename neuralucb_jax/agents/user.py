@@ -14,6 +14,7 @@ from neuralucb_jax.agents.base import Agent, is_built_in
 from neuralucb_jax.agents.decisions import Decision
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.learners.user import UserLearner
+from neuralucb_jax.rules.samplers import with_epsilon
 
 
 class _Methods(NamedTuple):
@@ -47,7 +48,7 @@ class UserAgent(Agent, kw_only=True):
         own = self.agent.select(own_key, state.params, context, mask)
         allowed = inputs.as_mask("mask", mask, jnp.shape(own.mean))
         epsilon = self.rule.epsilon * (own.propensity >= 1)
-        chances = (1 - epsilon) * jax.nn.one_hot(own.action, len(allowed)) + epsilon * allowed / jnp.sum(allowed)
+        chances = with_epsilon(jax.nn.one_hot(own.action, len(allowed)), allowed, epsilon)
         action = jnp.where(epsilon > 0, jax.random.categorical(mixing_key, jnp.log(chances)), own.action)
         return Decision(action, own.mean, own.bonus, jnp.where(epsilon > 0, chances[action], own.propensity))
 

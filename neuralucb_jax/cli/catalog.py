@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import neuralucb_jax as nj
+from neuralucb_jax.logs.scales import centre_and_scale
 from neuralucb_jax.policy.agents import needs_unit_rewards, takes_raw_inputs
-from neuralucb_jax.tables.scales import centre_and_scale
 
 TASKS: dict[str, Callable[[], Any]] = {
     "square": lambda: nj.envs.Synthetic("square"),

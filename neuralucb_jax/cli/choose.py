@@ -13,16 +13,16 @@ import typer
 
 from neuralucb_jax.cli import flags
 from neuralucb_jax.cli.outputs import say
+from neuralucb_jax.logs.arms import offers_in
+from neuralucb_jax.logs.encoder import column_for
+from neuralucb_jax.logs.fields import Bag, Vocabulary
+from neuralucb_jax.logs.stream import Stream, with_fields
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.arms import offers_in
+from neuralucb_jax.policy.budget import with_budget
 from neuralucb_jax.policy.choosing import check_slate, choose_all, figures_of
 from neuralucb_jax.policy.scoring import scores_of
 from neuralucb_jax.policy.snapshot import Snapshot
-from neuralucb_jax.policy.spending import with_budget
-from neuralucb_jax.policy.stream import Stream, with_fields
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.encoder import column_for
-from neuralucb_jax.tables.fields import Bag, Vocabulary
 from neuralucb_jax.tables.formats import Reading, open_table
 from neuralucb_jax.tables.words import counted, escaped, find, spelling
 

@@ -5,28 +5,21 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import numpy as np
 import typer
 
-from neuralucb_jax._core import tuning
 from neuralucb_jax._core.settings import picked
-from neuralucb_jax._core.text import warnings_of
-from neuralucb_jax.cli import catalog, flags, page, summaries
+from neuralucb_jax.cli import catalog, flags, page
 from neuralucb_jax.cli.outputs import check_page, say
-from neuralucb_jax.offline.estimators import ESTIMATORS
-from neuralucb_jax.offline.evaluation import ESTIMATED, Evaluation
+from neuralucb_jax.logs.roles import LogOptions
+from neuralucb_jax.offline.evaluation import ESTIMATED
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.agents import epsilon_of
-from neuralucb_jax.policy.appraisal import Appraisal, figures
-from neuralucb_jax.policy.lessons import Lesson, prepared
-from neuralucb_jax.policy.logs import first_log, later_log, untrained
+from neuralucb_jax.policy.budget import with_budget
+from neuralucb_jax.policy.opening import first_log, later_log
 from neuralucb_jax.policy.snapshot import Design
-from neuralucb_jax.policy.spending import with_budget
-from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.policy.trials import evaluated, tried
-from neuralucb_jax.tables.logs import LogOptions
-from neuralucb_jax.tables.schema import described
+from neuralucb_jax.reports import summaries
+from neuralucb_jax.reports.results import agents_results
+from neuralucb_jax.reports.trials import evaluated
 
 
 class Gate(enum.StrEnum):
@@ -90,9 +83,12 @@ def evaluate(
             results = evaluated(log, snapshots[0], snapshots[1] if against else None)
         summary = summaries.of_policy(results, against.name if against else "the logging policy")
     else:
-        names = catalog.agent_names(agents or flags.DEFAULT_AGENTS)
+        named = {name: catalog.AGENTS[name](None) for name in catalog.agent_names(agents or flags.DEFAULT_AGENTS)}
         with first_log(logs, options, design) as log:
-            results = _compared(names, log, design)
+            outcomes = log.feedback(log.sample).rewards
+            for name, agent in named.items():
+                catalog.check_rewards(name, agent, np.abs(outcomes) if log.options.minimize else outcomes)
+            results = agents_results(named, log, design, say)
         summary = summaries.of_agents(results)
     if "propensities" in results and as_json:
         say(ESTIMATED)
@@ -102,43 +98,3 @@ def evaluate(
     passing = ("better", "unknown") if gate is Gate.NOT_WORSE else ("better",)
     if gate and (results["verdict"] not in passing or results.get("over_budget")):
         raise typer.Exit(1)
-
-
-def _compared(names: list[str], log: Log, design: Design) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    rewards = log.feedback(log.sample).rewards
-    for name in names:
-        agent = catalog.AGENTS[name](None)
-        catalog.check_rewards(name, agent, np.abs(rewards) if log.options.minimize else rewards)
-        snapshot, notes = untrained(log, design._replace(agent=agent, epsilon=epsilon_of(agent)))
-        if not results:
-            say(f"Found {'; '.join([str(log), *described(snapshot.all_fields), *notes])}.")
-        if (trial := tried(lesson := prepared(snapshot, log))) is None:
-            raise ValueError(f"it has too few rows to hold out {tuning.FEWEST_HELD_OUT} of them.")
-        appraisal = Appraisal(trial[0], lesson.rounds, trial[2], name)
-        results = results or {
-            "rows": len(lesson.rounds.arms),
-            "arms": len(lesson.snapshot.arms.names),
-            "features": len(snapshot.all_fields),
-            **({"propensities": "estimated"} if lesson.rounds.propensities is None else {}),
-            "logged": appraisal.logged(),
-            "agents": {},
-        }
-        results["agents"][name] = {method: appraisal.value(method) for method in ESTIMATORS} | _replayed(name, lesson)
-        for warning in appraisal.warnings:
-            say(warning)
-    return results
-
-
-def _replayed(name: str, lesson: Lesson) -> dict[str, Any]:
-    """Replay needs single rounds, and the same arms in each."""
-    snapshot, rounds, rows = lesson[:3]
-    if snapshot.arms.encoder or rounds.weights is not None:
-        return {}
-    columns = *rounds.feedback(snapshot, rows), snapshot.turned(rounds.rewards[rows])
-    logged, masks = None if rounds.propensities is None else rounds.propensities[rows], rounds.masks(snapshot, rows)
-    with warnings_of(name, say):
-        found = Evaluation(
-            snapshot.agent, snapshot.state, *columns, logged, masks, jax.random.key(snapshot.seed)
-        ).estimate("replay")
-    return {"replay": figures(found._replace(value=snapshot.turned(found.value)))}

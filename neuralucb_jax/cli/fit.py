@@ -1,7 +1,6 @@
 """`neuralucb fit`, which makes a policy from logs."""
 
 import contextlib
-import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -9,29 +8,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-import numpy as np
 import pyarrow as pa
 import typer
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import picked
-from neuralucb_jax.cli import catalog, flags, page, summaries
+from neuralucb_jax.cli import catalog, flags, page
 from neuralucb_jax.cli.outputs import check_page, reserved, say
+from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.roles import LogOptions
+from neuralucb_jax.logs.schema import described
+from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.policy import storage
-from neuralucb_jax.policy.agents import exploration_of, needs_unit_rewards
-from neuralucb_jax.policy.appraisal import influences, shares_of
-from neuralucb_jax.policy.caution import on_trial
-from neuralucb_jax.policy.lessons import Lesson, prepared, taught
-from neuralucb_jax.policy.logs import first_log, later_log, untrained
-from neuralucb_jax.policy.scoring import scores_of
+from neuralucb_jax.policy.agents import needs_unit_rewards
+from neuralucb_jax.policy.budget import with_budget
+from neuralucb_jax.policy.fit import fitted, prepared
+from neuralucb_jax.policy.opening import first_log, later_log, untrained
 from neuralucb_jax.policy.snapshot import Design, Snapshot
-from neuralucb_jax.policy.spending import with_budget
-from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.policy.trials import held_out, tried
-from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.reports import summaries
+from neuralucb_jax.reports.results import fit_results
 from neuralucb_jax.tables.formats import files_in
-from neuralucb_jax.tables.logs import LogOptions
-from neuralucb_jax.tables.schema import described
 from neuralucb_jax.tables.words import missing_words, spelling
 
 
@@ -104,10 +100,14 @@ def fit(
             say(f"Found {'; '.join(found)}.")
             if serving_out:
                 storage.check_can_serve(before)
-            lesson = prepared(before.with_discount(discount), log, again, drop_arm or [], budget)
+            plan = prepared(before.with_discount(discount), log, again, drop_arm or [], budget)
         del log  # its sample is large
         pa.default_memory_pool().release_unused()
-        snapshot, results = _learn(lesson, before, budget)
+        say("Learning from all the rows")
+        snapshot = fitted(plan, say)
+        snapshot = snapshot if budget is None else with_budget(snapshot, budget)
+        say("Judging a trial policy on held-out rows")
+        results = fit_results(plan, before, snapshot)
         storage.save(out, snapshot)
         if serving_out:
             storage.save(serving_out, snapshot, serving_only=True)
@@ -115,37 +115,6 @@ def fit(
     if html:
         page.write(html, f"The policy from {Path(logs).name}", summaries.of_fit(results))
     say(f"Wrote {' and '.join(map(str, filter(None, (out, serving_out, html))))}")
-
-
-def _learn(lesson: Lesson, before: Snapshot, budget: float | None) -> tuple[Snapshot, dict[str, Any]]:
-    """Learns the real policy, judges a trial one, and returns what to report."""
-    say("Learning from all the rows")
-    snapshot, rounds = taught(lesson, say), lesson.rounds
-    snapshot = snapshot if budget is None else with_budget(snapshot, budget)
-    say("Judging a trial policy on held-out rows")
-    trial = tried(lesson)
-    newest = lesson.by_age[-sizes.ROWS_SHOWN :]
-    scores = scores_of(snapshot, rounds.records[newest], rounds.masks(snapshot, newest))
-    arms = list(snapshot.arms.names.values())
-    are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(snapshot.state.monitor.plays).tolist()
-    return snapshot, {
-        "rows": len(rounds.rewards),
-        "learned": int(np.count_nonzero(np.bincount(lesson.order))),
-        "discarded": snapshot.num_discarded - before.num_discarded,
-        "arms": arms,
-        "on_trial": list(itertools.compress(arms, are_rare)),
-        "fields": [field.name for field in snapshot.encoder.fields],
-        "shares": shares_of(snapshot, scores),
-        "influences": influences(snapshot, rounds.records[newest], scores),
-        "minimize": snapshot.ceiling is not None,
-        "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",
-        "discount": snapshot.agent.discount,
-        "budget": snapshot.costs and snapshot.costs.budget,
-        "exploration": exploration_of(snapshot.agent),
-        "notes": lesson.notes,
-        **({"propensities": "estimated"} if rounds.propensities is None else {}),
-        "held_out": trial and held_out(lesson, *trial),
-    }
 
 
 def _spare_memory(logs: str) -> None:

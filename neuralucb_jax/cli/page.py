@@ -11,7 +11,7 @@ import numpy as np
 
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.text import table
-from neuralucb_jax.cli.summaries import Summary, Table
+from neuralucb_jax.reports.summaries import Summary, Table
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 50rem; margin: 2rem auto; padding: 0 1rem; color: #222 }

@@ -9,8 +9,8 @@ import numpy as np
 from neuralucb_jax._core.atomic import replacing
 from neuralucb_jax._core.settings import describe
 from neuralucb_jax._core.text import mean_and_error, table
-from neuralucb_jax.cli.summaries import shown
-from neuralucb_jax.policy.appraisal import number
+from neuralucb_jax.reports.evaluation import number
+from neuralucb_jax.reports.summaries import shown
 from neuralucb_jax.simulation.comparison import Comparison
 from neuralucb_jax.simulation.rollout import Trace
 from neuralucb_jax.tables.words import counted

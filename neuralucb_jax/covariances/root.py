@@ -87,13 +87,21 @@ def _add_exactly(step: Any, root: Root, rows: Whitened) -> Root:
     """Adds the rows whole, unless their factorisation would cancel, as it does for large and collinear ones.
 
     Those enter in doses, which are shares of their weight. Each dose shrinks R, so the next can be many times as large.
+    A few outliers enter whole and alone, since the rounding of their last doses would pass for more rows.
     """
     root, is_sound = step(root, rows, 2 * sizes.EXACT_DOSE)
 
     def add_dose(carry: tuple[Root, Array, Array]) -> tuple[Root, Array, Array]:
         root, left, count = carry
-        dosed, dose = _dosed(_anew(root, rows), left, sizes.EXACT_DOSE)
-        return step(root, dosed, jnp.inf)[0], left - dose, count + 1
+        now = _anew(root, rows)
+        lengths = left * jnp.sum(now.whitened**2, axis=1)
+        num_outliers = jnp.sum(lengths > sizes.LONGEST_DOSED)
+        is_alone = (num_outliers > 0) & (num_outliers <= sizes.MOST_ALONE)
+        whole = jnp.where(is_alone & (jnp.arange(len(left)) == jnp.argmax(lengths)), left, 0)
+        one = add_one(root, take(_scaled(now, whole), jnp.argmax(lengths), keepdims=True))
+        root = one._replace(shift=root.shift + one.shift, growth=root.growth + one.growth)
+        dose = _dose(now, jnp.where(is_alone, 0, left), sizes.EXACT_DOSE)
+        return step(root, _scaled(now, dose), jnp.inf)[0], left - dose - whole, count + 1
 
     def goes_on(carry: tuple[Root, Array, Array]) -> Array:
         return batch_max(jnp.any(carry[1] > 0) * (sizes.MOST_DOSES - carry[2])) > 0
@@ -102,7 +110,7 @@ def _add_exactly(step: Any, root: Root, rows: Whitened) -> Root:
 
 
 def _add_roughly(step: Any, root: Root, rows: Whitened) -> Root:
-    return step(root, _dosed(rows, jnp.ones_like(rows.errors), sizes.ROUGH_DOSE)[0], jnp.inf)[0]
+    return step(root, _scaled(rows, _dose(rows, jnp.ones_like(rows.errors), sizes.ROUGH_DOSE)), jnp.inf)[0]
 
 
 def _anew(root: Root, rows: Whitened) -> Whitened:
@@ -111,13 +119,17 @@ def _anew(root: Root, rows: Whitened) -> Whitened:
     return rows._replace(whitened=block_products(root.matrix, rows.owners, rows.vectors), errors=errors)
 
 
-def _dosed(rows: Whitened, left: Array, most: float) -> tuple[Whitened, Array]:
-    """Takes up to the share `left` of each row, so that no row or column of V has a squared length over `most`."""
+def _dose(rows: Whitened, left: Array, most: float) -> Array:
+    """Returns up to the share `left` of each row, so that no row or column of V has a squared length over `most`."""
     squares = rows.whitened**2
     dose = jnp.minimum(left, most / jnp.maximum(jnp.sum(squares, axis=1), most))
-    dose *= most / jnp.maximum(jnp.max(dose @ squares), most)
-    factor = jnp.sqrt(lax.stop_gradient(dose))
-    return rows._replace(whitened=factor[:, None] * rows.whitened, errors=factor * rows.errors), dose
+    return dose * (most / jnp.maximum(jnp.max(dose @ squares), most))
+
+
+def _scaled(rows: Whitened, shares: Array) -> Whitened:
+    """Returns the rows with these shares of their weights."""
+    factor = jnp.sqrt(lax.stop_gradient(shares))
+    return rows._replace(whitened=factor[:, None] * rows.whitened, errors=factor * rows.errors)
 
 
 def _factored(gram: Array, limit: float) -> tuple[Array, Array, Array]:

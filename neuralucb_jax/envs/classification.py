@@ -104,7 +104,7 @@ def from_file(
         numeric: columns that are quantities, although they look like ids or dates.
         encoding: of a text file, such as "cp1250". By default it is detected.
     """
-    from neuralucb_jax.tables.labelled import read_labelled  # it imports Arrow
+    from neuralucb_jax.logs.labelled import read_labelled  # it imports Arrow
 
     data = read_labelled(path, label, drop, categorical, numeric, missing, encoding)
     if not quiet:

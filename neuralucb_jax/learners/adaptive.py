@@ -14,7 +14,6 @@ from jax import Array
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.loops import repeat
-from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.packing import packed_like, unpacked
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax.contexts.structure import categories_of
@@ -23,8 +22,8 @@ from neuralucb_jax.covariances.base import measured
 from neuralucb_jax.covariances.full import Spread
 from neuralucb_jax.learners import ids, refit
 from neuralucb_jax.learners.base import Due, Encoding, Feedback, Prediction
-from neuralucb_jax.learners.neural import Neural, NeuralState
-from neuralucb_jax.learners.online import Online
+from neuralucb_jax.learners.neural import Neural
+from neuralucb_jax.learners.online import AdaptiveState, Online, OnlineState
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.networks.inputs import places_of
 from neuralucb_jax.training.calibration import Errors
@@ -34,22 +33,12 @@ from neuralucb_jax.training.scaling import Scales
 from neuralucb_jax.training.trainers import Optimizer
 
 
-@saved_as(errors="errors", correction="correction", ids="embeddings", unfitted="unfitted")
-class AdaptiveState(NeuralState):
-    """A part that a learner has no use for is None."""
-
-    errors: Any  # if it calibrates
-    correction: Any  # [heads, n], the Kalman steps since the last training
-    ids: Any  # if its network embeds categories
-    unfitted: Array  # the rows since the last refit
-
-
-class Adaptive(Neural):
+class Adaptive(Neural[AdaptiveState]):
     """With `LastLayer`, each refit rebuilds Z. Any other form keeps each g as it was when its row came."""
 
     recipe: Online
 
-    def start(self, key: Array, blank: State[Any], variables: Any) -> State[Any]:
+    def start(self, key: Array, blank: State[Any], variables: Any) -> OnlineState:
         state = super().start(key, blank, variables)
         own, z, model = state.learner, state.covariance, self.model(state)
         if self.recipe.calibrates and not self.normalize:  # the errors are measured in the rewards' spread
@@ -68,11 +57,11 @@ class Adaptive(Neural):
         )
         return state.replace(covariance=z, learner=own)
 
-    def encode(self, state: State[Any], contexts: Any, heads: Array) -> Encoding:
+    def encode(self, state: OnlineState, contexts: Any, heads: Array) -> Encoding:
         features, f = super().encode(state, contexts, heads)
         return Encoding(features, (f, [places_of(category)[:, None] for category in categories_of(contexts)], heads))
 
-    def predict(self, state: State[Any], encoding: Encoding) -> Prediction:
+    def predict(self, state: OnlineState, encoding: Encoding) -> Prediction:
         own, (f, places, heads) = state.learner, encoding.parts
         g, uncertainty = measured(state.covariance, encoding.features)
         if own.correction is not None:
@@ -81,7 +70,7 @@ class Adaptive(Neural):
             uncertainty += ids.width(self, self.recipe.tuning.embedding, state, places, heads, f)
         return self.bounds(state, f, g, uncertainty)
 
-    def observe(self, state: State[Any], feedback: Feedback, seen: Prediction) -> State[Any]:
+    def observe(self, state: OnlineState, feedback: Feedback, seen: Prediction) -> OnlineState:
         (rows, valid, weights, _), before = feedback, state.learner
         state = self.remember(self.add_to_z(state, feedback, seen), feedback, seen)
         own = state.learner.replace(unfitted=saturating_add(before.unfitted, valid))
@@ -93,7 +82,7 @@ class Adaptive(Neural):
             own = own.replace(errors=calibration.observe(own.errors, scale, *noted, *weighing))
         return self.following_z(self._counting(state.replace(learner=own), feedback), jnp.any(valid))
 
-    def add_to_z(self, state: State[Any], feedback: Feedback, seen: Prediction) -> State[Any]:
+    def add_to_z(self, state: OnlineState, feedback: Feedback, seen: Prediction) -> OnlineState:
         own, z, valid = state.learner, state.covariance, feedback.valid
         if not isinstance(z, LastLayer):
             return super().add_to_z(state, feedback, seen)
@@ -107,35 +96,35 @@ class Adaptive(Neural):
         correction = own.correction + jnp.where(jnp.isfinite(step), step, 0) * self.recipe.tuning.kalman
         return state.replace(covariance=z, learner=own.replace(correction=correction))
 
-    def reserve(self, state: State[Any], picks: Feedback, seen: Prediction) -> State[Any]:
+    def reserve(self, state: OnlineState, picks: Feedback, seen: Prediction) -> OnlineState:
         return self._counting(super().reserve(state, picks, seen), picks)
 
-    def fade(self, state: State[Any], count: Array) -> State[Any]:
+    def fade(self, state: OnlineState, count: Array) -> OnlineState:
         return state if isinstance(state.covariance, LastLayer) else super().fade(state, count)
 
-    def following_z(self, state: State[Any], has_changed: Array) -> State[Any]:
+    def following_z(self, state: OnlineState, has_changed: Array) -> OnlineState:
         return super().following_z(state, has_changed) if self.recipe.radius else state
 
-    def train(self, state: State[Any], due: Due) -> State[Any]:
+    def train(self, state: OnlineState, due: Due) -> OnlineState:
         state = repeat((due.times > 0) & self.needs_refit(state), lambda _, state: self.refitted(state), state)
         return self.recipe.train(self, state, due)
 
-    def needs_refit(self, state: State[Any]) -> Array:
+    def needs_refit(self, state: OnlineState) -> Array:
         """Says whether the rows have grown by a share since the last refit, or the rewards have differed at last."""
         own = state.learner
         recent = jnp.minimum(own.replay.num_rows(self.discount), own.replay.recent)
         has_woken = self.recipe.calibrates and ~own.scales.rewards.has_varied & (own.errors.sums[0] > 0)
         return (own.unfitted >= self.recipe.tuning.refit_share * recent) | has_woken
 
-    def refitted(self, state: State[Any]) -> State[Any]:
+    def refitted(self, state: OnlineState) -> OnlineState:
         """Returns the state after a refit."""
         return refit.refit(self, self.recipe, state)
 
-    def standardised(self, state: State[Any], rows: Rows) -> Rows:
+    def standardised(self, state: OnlineState, rows: Rows) -> Rows:
         rows = super().standardised(state, rows)
         return rows if rows.folds is None else rows._replace(contexts=out_of_fold(state.params, rows))
 
-    def resize(self, state: State[Any], like: State[Any], change: ArmChange, **options: Any) -> State[Any]:
+    def resize(self, state: OnlineState, like: OnlineState, change: ArmChange, **options: Any) -> OnlineState:
         old, other = unpacked(state.learner), unpacked(like.learner)
         options = {"widening": self.recipe.tuning.newcomer} if isinstance(state.covariance, LastLayer) else {}
         state = super().resize(state.replace(learner=old), like.replace(learner=other), change, **options)
@@ -145,14 +134,14 @@ class Adaptive(Neural):
         own = state.learner.replace(ids=counts, trainer=descent, unfitted=unfitted)
         return state.replace(learner=packed_like(like.learner, own))
 
-    def map_networks(self, state: State[Any], function: Callable[[Any, State[Any]], State[Any]]) -> State[Any]:
+    def map_networks(self, state: OnlineState, function: Callable[[Any, State[Any]], State[Any]]) -> OnlineState:
         is_plain = type(self.recipe) is Online and isinstance(self.recipe.trainer, Optimizer)
         return function(self, state) if is_plain and self.recipe.train_steps else state
 
-    def keeps_past_gradients(self, state: State[Any]) -> bool:
+    def keeps_past_gradients(self, state: OnlineState) -> bool:
         return not isinstance(state.covariance, LastLayer | Spread)
 
-    def _counting(self, state: State[Any], feedback: Feedback) -> State[Any]:
+    def _counting(self, state: OnlineState, feedback: Feedback) -> OnlineState:
         """Counts the values of the rows' categories."""
         if (counts := state.learner.ids) is None:
             return state

@@ -19,14 +19,14 @@ from neuralucb_jax._core.shuffling import draw_order, shuffled_row
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.learners.base import Due
-from neuralucb_jax.learners.neural import NetworkState, Neural, Recipe
+from neuralucb_jax.learners.neural import NetworkState, Neural, NeuralState, Recipe
 from neuralucb_jax.training.trainers import built, descend
 
 EVERY_ROUND_UNTIL, LATER_EVERY = 2_000, 100  # the scripts' schedule of trainings
 SMALL_LOSS = 1e-3  # a pass whose mean loss is at most this ends a training
 
 
-class Authors(Recipe):
+class Authors(Recipe[NeuralState]):
     """`NeuralUCB.authors` documents its settings."""
 
     nu: float
@@ -34,7 +34,7 @@ class Authors(Recipe):
     optimizer: Callable[[Any], optax.GradientTransformation] = static()
     train_steps: int = static()
 
-    def gamma(self, learner: Neural, state: NetworkState) -> Array:
+    def gamma(self, learner: Neural[NeuralState], state: NetworkState) -> Array:
         return jnp.sqrt(state.covariance.regularization * self.nu)
 
     def clock(self, state: NetworkState) -> Array:
@@ -42,12 +42,12 @@ class Authors(Recipe):
         early = jnp.minimum(state.num_observations, EVERY_ROUND_UNTIL)
         return early + -(-(state.num_observations - early) // LATER_EVERY)
 
-    def train(self, learner: Neural, state: NetworkState, due: Due) -> NetworkState:
+    def train(self, learner: Neural[NeuralState], state: NetworkState, due: Due) -> NetworkState:
         most = self.train_steps if due.num_steps is None else due.num_steps
         count = jnp.minimum(due.times, sizes.MOST_TRAININGS)
         return repeat(count, lambda _, state: self._passes(learner, state, most), state)
 
-    def _passes(self, learner: Neural, state: NetworkState, most: Any) -> NetworkState:
+    def _passes(self, learner: Neural[NeuralState], state: NetworkState, most: Any) -> NetworkState:
         """Takes up to `most` steps, and stops early after a pass whose mean loss is small."""
         model, replay, decay = learner.model(state), state.learner.replay, state.covariance.regularization
         optimizer, n = built(self.optimizer, self.learning_rate), jnp.maximum(replay.stored, 1)

@@ -125,6 +125,11 @@ class Learner(Generic[S], Settings):
         return 0
 
     @property
+    def num_pieces(self) -> int:
+        """In how many pieces it learns a batch at least. Each is predicted after the earlier ones have been learned."""
+        return 1
+
+    @property
     def likelihood(self) -> Loss:
         """Says what the units of its means are."""
         return SQUARED

@@ -8,9 +8,7 @@ from jax import Array
 
 from neuralucb_jax._core.packing import Packed
 from neuralucb_jax._core.trees import tree_where
-from neuralucb_jax.learners.neural import Neural
-from neuralucb_jax.learners.online import Online, Turn
-from neuralucb_jax.learners.state import State
+from neuralucb_jax.learners.online import Online, OnlineLearner, OnlineState, Turn
 from neuralucb_jax.training.calibration import Errors
 from neuralucb_jax.training.descent import Descent
 from neuralucb_jax.training.replay import uniform_hash
@@ -27,12 +25,19 @@ class Bootstrap(Online):
     def deviation(self, errors: Errors, num_heads: int) -> float:
         return 1.0  # the spread already follows the noise
 
-    def turn(self, learner: Neural, state: State[Any], turn: Turn) -> State[Any]:
+    def turn(self, learner: OnlineLearner, state: OnlineState, turn: Turn) -> OnlineState:
         z = tree_where(turn.is_due, state.covariance.reset(), state.covariance)
         return super().turn(learner, state.replace(covariance=z), turn)
 
     def minimise(
-        self, learner: Neural, state: State[Any], model: Any, descent: Descent, theta: Any, moved: Any, turn: Turn
+        self,
+        learner: OnlineLearner,
+        state: OnlineState,
+        model: Any,
+        descent: Descent,
+        theta: Any,
+        moved: Any,
+        turn: Turn,
     ) -> tuple[Any, Descent, Array]:
         """Each member gives each row a fixed weight from the exponential distribution: the Bayesian bootstrap."""
 

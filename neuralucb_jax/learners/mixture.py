@@ -135,6 +135,11 @@ class Mixture(Learner[MixtureState]):
         return max(member.period for member in self.members)
 
     @property
+    def num_pieces(self) -> int:
+        """So that even one batch shows which member learns best."""
+        return sizes.WAVE_ROWS
+
+    @property
     def has_network(self) -> bool:
         return any(member.has_network for member in self.members)
 

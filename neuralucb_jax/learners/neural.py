@@ -8,7 +8,7 @@
 """
 
 import functools
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +50,13 @@ class NeuralState(struct.PyTreeNode):
 
 
 NetworkState = State[NeuralState]
+N = TypeVar("N", bound=NeuralState)
 
 
-class Recipe(Settings):
+class Recipe(Generic[N], Settings):
     """How a `Neural` trains, and what its γ is."""
 
-    def gamma(self, learner: "Neural", state: NetworkState) -> Any:
+    def gamma(self, learner: "Neural[N]", state: State[N]) -> Any:
         """Returns γ."""
         raise NotImplementedError
 
@@ -63,23 +64,23 @@ class Recipe(Settings):
         """Returns what the first training starts from."""
         return None
 
-    def train(self, learner: "Neural", state: NetworkState, due: Due) -> NetworkState:
+    def train(self, learner: "Neural[N]", state: State[N], due: Due) -> State[N]:
         """Does `Learner.train`. A training that diverges is undone and counted."""
         raise NotImplementedError
 
-    def penalty(self, learner: "Neural", state: NetworkState) -> Array:
+    def penalty(self, learner: "Neural[N]", state: State[N]) -> Array:
         """Returns the c with which c‖θ‖²/2 is added to the summed loss."""
         return state.covariance.regularization
 
-    def clock(self, state: NetworkState) -> Array:
+    def clock(self, state: State[N]) -> Array:
         """Does `Learner.clock`."""
         return state.learner.replay.count
 
 
-class Neural(Learner[NeuralState]):
+class Neural(Learner[N]):
     """A trained network, whose Z keeps each g as it was when its row came."""
 
-    recipe: Recipe
+    recipe: Recipe[N]
     bonus: Bonus
     exploration: float
     regularization: float
@@ -94,33 +95,33 @@ class Neural(Learner[NeuralState]):
     has_sample: bool = static(default=False)  # of older rows, in the replay buffer
     takes_initial_gradients: bool = static(default=False)
 
-    def encode(self, state: NetworkState, contexts: Any, heads: Array) -> Encoding:
+    def encode(self, state: State[N], contexts: Any, heads: Array) -> Encoding:
         inputs = state.learner.scales.features(contexts)
         return Encoding(self.features(state, inputs, heads), self.model(state).predict(state.params, inputs, heads))
 
-    def predict(self, state: NetworkState, encoding: Encoding) -> Prediction:
+    def predict(self, state: State[N], encoding: Encoding) -> Prediction:
         return self.bounds(state, encoding.parts, *measured(state.covariance, encoding.features))
 
-    def observe(self, state: NetworkState, feedback: Feedback, seen: Prediction) -> NetworkState:
+    def observe(self, state: State[N], feedback: Feedback, seen: Prediction) -> State[N]:
         state = self.remember(self.add_to_z(state, feedback, seen), feedback, seen)
         return self.following_z(state, jnp.any(feedback.valid))
 
-    def train(self, state: NetworkState, due: Due) -> NetworkState:
+    def train(self, state: State[N], due: Due) -> State[N]:
         return self.recipe.train(self, state, due)
 
     # The parts of those steps.
 
-    def model(self, state: NetworkState) -> Model:
+    def model(self, state: State[N]) -> Model:
         """Returns f."""
         return self.network.fitted(state.params, state.row)
 
-    def features(self, state: NetworkState, inputs: Any, heads: Array) -> Features:
+    def features(self, state: State[N], inputs: Any, heads: Array) -> Features:
         """Returns g, given standardised inputs."""
         model, initial = self.model(state), state.learner.initial
         params = model.with_theta(state.params, initial) if self.takes_initial_gradients else state.params
         return self._gradients(model, params, inputs, heads)
 
-    def bounds(self, state: NetworkState, f: Array, g: Features, uncertainty: Array) -> Prediction:
+    def bounds(self, state: State[N], f: Array, g: Features, uncertainty: Array) -> Prediction:
         """Brings the network's outputs to the rewards' scale. No mean is shown below the floor, but it learns so."""
         scale = state.learner.scales.rewards
 
@@ -132,14 +133,14 @@ class Neural(Learner[NeuralState]):
         mean, bonus = scale.origin + scale.unit * f, map_rows(width, g, state.gamma / scale.unit * uncertainty)
         return Prediction(jnp.maximum(mean, scale.floor), self.exploration * scale.unit * bonus, uncertainty, g, mean)
 
-    def add_to_z(self, state: NetworkState, feedback: Feedback, seen: Prediction) -> NetworkState:
+    def add_to_z(self, state: State[N], feedback: Feedback, seen: Prediction) -> State[N]:
         """Z has yet to fade for the rows of its `pending_discount`, and these rows must not fade with it."""
         weights = feedback.weights * discount.weight(self.discount, feedback.later - state.learner.pending_discount)
         return state.replace(
             covariance=added(state.covariance, self.gradients(seen).scaled(weights**0.5), feedback.valid)
         )
 
-    def remember(self, state: NetworkState, feedback: Feedback, seen: Prediction) -> NetworkState:
+    def remember(self, state: State[N], feedback: Feedback, seen: Prediction) -> State[N]:
         """Puts the rows into the replay buffer, and shows them to a bonus that learns."""
         own, bonus = state.learner, state.learner.bonus
         if type(self.bonus).update is not Bonus.update:
@@ -153,43 +154,43 @@ class Neural(Learner[NeuralState]):
         replay = own.replay.add(feedback.rows, feedback.valid, feedback.weights, self.discount)
         return state.replace(learner=own.replace(replay=replay, bonus=bonus))
 
-    def errors(self, state: NetworkState, feedback: Feedback, seen: Prediction) -> Array:
+    def errors(self, state: State[N], feedback: Feedback, seen: Prediction) -> Array:
         """Returns each reward less its prediction, in the units of the network's output: [rows]."""
         scale = state.learner.scales.rewards
         return self.loss.residual(seen.parts[:, 0], scale.clipped(feedback.rows.rewards), scale) / scale.unit
 
-    def standardised(self, state: NetworkState, rows: Rows) -> Rows:
+    def standardised(self, state: State[N], rows: Rows) -> Rows:
         """Returns stored rows as training sees them."""
         scales = state.learner.scales
         return rows._replace(contexts=scales.features(rows.contexts), rewards=scales.rewards.clipped(rows.rewards))
 
-    def means(self, state: NetworkState, model: Model, theta: Any, rows: Rows) -> Array:
+    def means(self, state: State[N], model: Model, theta: Any, rows: Rows) -> Array:
         """Returns what a θ predicts for `standardised` rows."""
         f = model.predict(model.with_theta(state.params, theta), rows.contexts, rows.heads(model.num_outputs))
         return state.learner.scales.rewards.origin + state.learner.scales.rewards.unit * f[:, 0]
 
-    def losses(self, state: NetworkState, model: Model, theta: Any, rows: Rows) -> Array:
+    def losses(self, state: State[N], model: Model, theta: Any, rows: Rows) -> Array:
         """Returns the loss of a θ on each of some `standardised` rows."""
         return self.loss.function(self.means(state, model, theta, rows), rows.rewards, state.learner.scales.rewards)
 
-    def with_gamma(self, state: NetworkState) -> NetworkState:
+    def with_gamma(self, state: State[N]) -> State[N]:
         """Brings γ up to date."""
         return state.replace(gamma=jnp.asarray(self.recipe.gamma(self, state), state.gamma.dtype))
 
-    def following_z(self, state: NetworkState, has_changed: Array) -> NetworkState:
+    def following_z(self, state: State[N], has_changed: Array) -> State[N]:
         """Does that if Z `has_changed`."""
         return tree_where(has_changed, self.with_gamma(state), state)
 
-    def keeps_past_gradients(self, state: NetworkState) -> bool:
+    def keeps_past_gradients(self, state: State[N]) -> bool:
         """Says whether Z holds each g as it was when its row came."""
         return True
 
     # The rest of what an agent asks.
 
-    def init(self, key: Array, blank: State[Any], variables: Any) -> NetworkState:
+    def init(self, key: Array, blank: State[Any], variables: Any) -> State[N]:
         return self.with_gamma(self.start(key, blank, variables))
 
-    def start(self, key: Array, blank: State[Any], variables: Any) -> NetworkState:
+    def start(self, key: Array, blank: State[Any], variables: Any) -> State[N]:
         """Does `init`, except for γ."""
         row = blank.row
         model = self.network.fitted(blank.params if variables is None else variables, row)
@@ -207,10 +208,10 @@ class Neural(Learner[NeuralState]):
         )
         return blank.replace(params=params, covariance=z, learner=own)
 
-    def reserve(self, state: NetworkState, picks: Feedback, seen: Prediction) -> NetworkState:
+    def reserve(self, state: State[N], picks: Feedback, seen: Prediction) -> State[N]:
         return state.replace(covariance=reserved(state.covariance, self.gradients(seen), picks.valid))
 
-    def fade(self, state: NetworkState, count: Array) -> NetworkState:
+    def fade(self, state: State[N], count: Array) -> State[N]:
         """Fading Z is costly, so it is put off until it matters."""
         if not discount.fades(self.discount):
             return state
@@ -220,20 +221,20 @@ class Neural(Learner[NeuralState]):
         own = state.learner.replace(pending_discount=jnp.where(is_due | (kept == 1), 0, pending))
         return state.replace(covariance=state.covariance.faded(jnp.where(is_due, kept, 1)), learner=own)
 
-    def defer(self, state: NetworkState, encoding: Encoding) -> tuple[NetworkState, Encoding]:
+    def defer(self, state: State[N], encoding: Encoding) -> tuple[State[N], Encoding]:
         fades_each_round = self.least_pending == 1 and discount.fades(self.discount)
         if fades_each_round or not is_worth_deferring(state.covariance):
             return state, encoding
         z, features = Deferred.of(state.covariance, encoding.features)
         return state.replace(covariance=z), encoding._replace(features=features)
 
-    def settle(self, state: NetworkState) -> NetworkState:
+    def settle(self, state: State[N]) -> State[N]:
         if not isinstance(z := state.covariance, Deferred):
             return state
         state = state.replace(covariance=z.settled(discount.fades(self.discount)))
         return self.following_z(state, z.count > 0)
 
-    def resize(self, state: NetworkState, like: NetworkState, change: ArmChange, **options: Any) -> NetworkState:
+    def resize(self, state: State[N], like: State[N], change: ArmChange, **options: Any) -> State[N]:
         params, own = change.resized((state.params, state.learner), (like.params, like.learner))
         z = state.covariance.with_arms(change, like.covariance, **options)
         return state.replace(params=params, covariance=z, learner=own.replace(replay=own.replay.with_arms(change)))
@@ -241,14 +242,14 @@ class Neural(Learner[NeuralState]):
     def gradients(self, seen: Prediction) -> Features:
         return seen.features.scaled(self.loss.curvature(seen.parts) ** 0.5)
 
-    def report(self, state: NetworkState) -> dict[str, Array]:
+    def report(self, state: State[N]) -> dict[str, Array]:
         return {"penalty": self.recipe.penalty(self, state)}
 
-    def clipped(self, state: NetworkState, rewards: Array) -> Array:
+    def clipped(self, state: State[N], rewards: Array) -> Array:
         scale = state.learner.scales.rewards
         return jnp.where(scale.has_varied, scale.clipped(rewards), rewards)
 
-    def clock(self, state: NetworkState) -> Array:
+    def clock(self, state: State[N]) -> Array:
         return self.recipe.clock(state)
 
     @property

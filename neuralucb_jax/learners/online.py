@@ -11,13 +11,14 @@ from jax import Array
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.loops import repeat
+from neuralucb_jax._core.names import saved_as
 from neuralucb_jax._core.packing import Packed
 from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import all_finite, take, tree_where
 from neuralucb_jax.learners import ids
 from neuralucb_jax.learners.base import Due
-from neuralucb_jax.learners.neural import Neural, Recipe
+from neuralucb_jax.learners.neural import Neural, NeuralState, Recipe
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.rules.radius import ConfidenceRadius
@@ -26,6 +27,20 @@ from neuralucb_jax.training.descent import Descent
 from neuralucb_jax.training.replay import Rows, uniform_hash
 from neuralucb_jax.training.trainers import Data, Trainer
 from neuralucb_jax.training.tuning import Tuning
+
+
+@saved_as(errors="errors", correction="correction", ids="embeddings", unfitted="unfitted")
+class AdaptiveState(NeuralState):
+    """A part that a learner has no use for is None."""
+
+    errors: Any  # if it calibrates
+    correction: Any  # [heads, n], the Kalman steps since the last training
+    ids: Any  # if its network embeds categories
+    unfitted: Array  # the rows since the last refit
+
+
+OnlineState = State[AdaptiveState]
+OnlineLearner = Neural[AdaptiveState]
 
 
 class Turn(NamedTuple):
@@ -38,8 +53,8 @@ class Turn(NamedTuple):
     may_be_weighted: bool
 
 
-class Online(Recipe):
-    """Its learner's state is an `AdaptiveState`. `NeuralUCB` documents the settings."""
+class Online(Recipe[AdaptiveState]):
+    """`NeuralUCB` documents its settings."""
 
     trainer: Trainer
     tuning: Tuning
@@ -48,14 +63,14 @@ class Online(Recipe):
     train_steps: int = static()
     batch_size: int = static()
 
-    def gamma(self, learner: Neural, state: State[Any]) -> Array:
+    def gamma(self, learner: OnlineLearner, state: OnlineState) -> Array:
         own, scale, z, heads = state.learner, state.learner.scales.rewards, state.covariance, learner.network.num_heads
         if self.radius or not self.calibrates:
             return scale.unit * (self.radius(z.log_det, z.regularization) if self.radius else 1)
         gamma = self.calibrated(learner, state, self.deviation(own.errors, heads))
         return gamma * scale.spread if learner.loss.has_units else gamma
 
-    def calibrated(self, learner: Neural, state: State[Any], deviation: Any) -> Array:
+    def calibrated(self, learner: OnlineLearner, state: OnlineState, deviation: Any) -> Array:
         """Returns γ in standard units, for a model whose usual one is `deviation`."""
         own, heads = state.learner, learner.network.num_heads
         count = state.num_observations * own.replay.mean_weight
@@ -65,7 +80,7 @@ class Online(Recipe):
         """Returns the network's usual γ."""
         return self.tuning.calibration.deviation(errors, num_heads)
 
-    def penalty(self, learner: Neural, state: State[Any]) -> Array:
+    def penalty(self, learner: OnlineLearner, state: OnlineState) -> Array:
         """A logit moves by 1/spread for each standard unit of the reward, so less holds it back."""
         own, regularization = state.learner, state.covariance.regularization
         if not self.calibrates:
@@ -83,7 +98,7 @@ class Online(Recipe):
         anchor = theta if is_pretrained else jax.tree.unflatten(structure, shrunk)
         return Packed.of(Descent.create(self.trainer, jax.random.fold_in(key, 3), theta, anchor), model.context.dtype)
 
-    def train(self, learner: Neural, state: State[Any], due: Due) -> State[Any]:
+    def train(self, learner: OnlineLearner, state: OnlineState, due: Due) -> OnlineState:
         """A long training is split into turns of the usual length, between which the embeddings follow.
 
         After a batch, d trainings become √d turns on larger minibatches, which matrix products take far more cheaply.
@@ -91,7 +106,7 @@ class Online(Recipe):
         each = max(self.train_steps, 1)
         usual = Turn(due.times > 0, self.train_steps, self.batch_size, learner.train_every / each, due.may_be_weighted)
 
-        def run(turn_at: Callable[[Array], Turn]) -> Callable[[Array, State[Any]], State[Any]]:
+        def run(turn_at: Callable[[Array], Turn]) -> Callable[[Array, OnlineState], OnlineState]:
             return lambda index, state: self.turn(learner, state, turn_at(index))
 
         if (asked := due.num_steps) is not None:
@@ -109,7 +124,7 @@ class Online(Recipe):
         usual = usual._replace(batch_size=size, rows_per_step=num_rows / jnp.maximum(count, 1))
         return repeat(count, run(lambda _: usual), state)
 
-    def turn(self, learner: Neural, state: State[Any], turn: Turn) -> State[Any]:
+    def turn(self, learner: OnlineLearner, state: OnlineState, turn: Turn) -> OnlineState:
         """Runs the trainer once, from a θ into which the Kalman steps have been folded."""
         own, model = state.learner, learner.model(state)
         theta = model.theta(state.params)
@@ -127,15 +142,22 @@ class Online(Recipe):
         return tree_where(turn.is_due, learner.with_gamma(new), new)
 
     def minimise(
-        self, learner: Neural, state: State[Any], model: Any, descent: Descent, theta: Any, moved: Any, turn: Turn
+        self,
+        learner: OnlineLearner,
+        state: OnlineState,
+        model: Any,
+        descent: Descent,
+        theta: Any,
+        moved: Any,
+        turn: Turn,
     ) -> tuple[Any, Descent, Array]:
         """Returns θ, what the next training goes on from, and whether this one diverged."""
         return self.descend(learner, state, model, descent, theta, moved, turn, lambda ages: 1.0)
 
     def descend(
         self,
-        learner: Neural,
-        state: State[Any],
+        learner: OnlineLearner,
+        state: OnlineState,
         model: Model,
         descent: Descent,
         theta: Any,

@@ -20,7 +20,7 @@ from neuralucb_jax._core.settings import static
 from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import all_finite, tree_where
 from neuralucb_jax.learners.base import Due
-from neuralucb_jax.learners.neural import NetworkState, Neural, Recipe
+from neuralucb_jax.learners.neural import NetworkState, Neural, NeuralState, Recipe
 from neuralucb_jax.networks.model import Model
 from neuralucb_jax.rules.radius import ConfidenceRadius, optimization_error, stable_learning_rate
 from neuralucb_jax.training.descent import has_diverged
@@ -37,7 +37,7 @@ class PaperState(struct.PyTreeNode):
     key: Array  # raw Threefry key data, which every serialiser takes. Each training adds 1 to its first word
 
 
-class Paper(Recipe):
+class Paper(Recipe[NeuralState]):
     """`NeuralUCB.paper` documents its settings."""
 
     radius: ConfidenceRadius | None
@@ -51,7 +51,7 @@ class Paper(Recipe):
     batch_size: int | None = static()
     mean_loss: bool = static()
 
-    def gamma(self, learner: Neural, state: NetworkState) -> Array:
+    def gamma(self, learner: Neural[NeuralState], state: NetworkState) -> Array:
         z, t = state.covariance, state.num_observations.astype(state.gamma.dtype)
         gamma = state.learner.scales.rewards.unit * (self.radius(z.log_det, z.regularization) if self.radius else 1)
         if self.optimization_constant is None:
@@ -60,20 +60,20 @@ class Paper(Recipe):
         terms = rate * scale * self.penalty(learner, state), self._steps(state), self.optimization_constant
         return gamma + optimization_error(t, self.depth, z.regularization, *terms)
 
-    def penalty(self, learner: Neural, state: NetworkState) -> Array:
+    def penalty(self, learner: Neural[NeuralState], state: NetworkState) -> Array:
         return self.width * state.covariance.regularization
 
     def init(self, key: Array, model: Model, theta: Any, is_pretrained: bool) -> PaperState:
         return PaperState(theta, jax.random.bits(jax.random.split(key)[1], (2,), jnp.uint32))
 
-    def train(self, learner: Neural, state: NetworkState, due: Due) -> NetworkState:
+    def train(self, learner: Neural[NeuralState], state: NetworkState, due: Due) -> NetworkState:
         """Of several trainings from θ₀, only the last would count."""
         if due.num_steps is None and self.train_steps == 0:
             return state
         steps = self._steps(state) if due.num_steps is None else due.num_steps
         return repeat(due.times > 0, lambda _, state: learner.with_gamma(self._retrain(learner, state, steps)), state)
 
-    def _retrain(self, learner: Neural, old: NetworkState, num_steps: Any) -> NetworkState:
+    def _retrain(self, learner: Neural[NeuralState], old: NetworkState, num_steps: Any) -> NetworkState:
         own, model, replay, fading = old.learner, learner.model(old), old.learner.replay, learner.discount
         scales = self.scaling.fit(replay, fading, learner.loss) if learner.normalize else own.scales
         state, start, key = old.replace(learner=own.replace(scales=scales)), own.trainer.start, own.trainer.key

@@ -12,17 +12,15 @@ from jax import Array
 
 from neuralucb_jax._core import discount, sizes
 from neuralucb_jax.covariances.full import LastLayer, normal_equations
-from neuralucb_jax.learners.neural import Neural
-from neuralucb_jax.learners.online import Online
-from neuralucb_jax.learners.state import State
+from neuralucb_jax.learners.online import Online, OnlineLearner, OnlineState
 from neuralucb_jax.training.replay import Rows
 
 
-def refit(learner: Neural, recipe: Online, state: State[Any]) -> State[Any]:
-    """Refits an `AdaptiveState`. A Z over all of θ stays as it is."""
+def refit(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineState:
+    """Returns the state after a refit. A Z over all of θ stays as it is."""
     own, tuning, rate, model = state.learner, recipe.tuning, learner.discount, learner.model(state)
     own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, rate))
-    spread_out = np.arange(sizes.ROWS_JUDGED, dtype=np.float32) / sizes.ROWS_JUDGED
+    spread_out = jnp.asarray(np.arange(sizes.ROWS_JUDGED) / sizes.ROWS_JUDGED, jnp.float32)
     inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, rate)).contexts)
     if learner.normalize or recipe.calibrates:
         scales = tuning.scaling.fit(own.replay, rate, learner.loss)
@@ -42,7 +40,7 @@ def refit(learner: Neural, recipe: Online, state: State[Any]) -> State[Any]:
     return _with_last_layer(learner, recipe, state) if isinstance(state.covariance, LastLayer) else state
 
 
-def _with_last_layer(learner: Neural, recipe: Online, state: State[Any]) -> State[Any]:
+def _with_last_layer(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineState:
     """Sums Z over the buffer. One Newton step then takes the last layer to its best weights under the new scales."""
     own, model, z, tuning = state.learner, learner.model(state), state.covariance, recipe.tuning
     theta, descent, penalty = model.theta(state.params), own.trainer.tree, recipe.penalty(learner, state)

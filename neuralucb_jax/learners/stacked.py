@@ -14,9 +14,10 @@ from neuralucb_jax._core.trees import vector
 from neuralucb_jax.covariances.base import measured
 from neuralucb_jax.covariances.features import Features
 from neuralucb_jax.covariances.full import LastLayer, normal_equations
-from neuralucb_jax.learners.adaptive import Adaptive, AdaptiveState
+from neuralucb_jax.learners.adaptive import Adaptive
 from neuralucb_jax.learners.base import Due, Encoding, Feedback, Learner, Prediction
 from neuralucb_jax.learners.mixture import mixed
+from neuralucb_jax.learners.online import AdaptiveState, OnlineState
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.training.calibration import faded_sums, in_new_units
 from neuralucb_jax.training.losses import SQUARED
@@ -183,7 +184,7 @@ def _regressors(state: AutoState, contexts: Any) -> Array:
     return regressors(state.learner.network.scales.features(contexts), len(state.params[0]), state.gamma.dtype)
 
 
-def _inner(state: AutoState) -> State[Any]:
+def _inner(state: State[Any]) -> OnlineState:
     """Returns the network's state."""
     return state.replace(params=state.params[1], covariance=state.covariance[1], learner=state.learner.network)
 

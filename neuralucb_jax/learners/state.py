@@ -14,7 +14,7 @@ from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.contexts.structure import Structure
 from neuralucb_jax.learners.monitor import Monitor
 
-S = TypeVar("S")
+S = TypeVar("S", covariant=True)
 
 
 @dataclasses.dataclass(frozen=True)

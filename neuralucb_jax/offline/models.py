@@ -15,8 +15,10 @@ from jax import Array, lax
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax._core.trees import tree_where
 from neuralucb_jax.contexts.nodes import is_category
 from neuralucb_jax.contexts.structure import fields_of
+from neuralucb_jax.training.trainers import descend
 
 
 class Inputs(NamedTuple):
@@ -119,21 +121,24 @@ def _train(key: Array, rows: Any, is_reward: Array, is_train: Array, is_check: A
         # The rate rises, so that early stopping has small steps to choose from, and falls, so that the noise dies away.
         steps = tuning.MODEL_CHECKS * tuning.MODEL_STEPS
         rate = tuning.MODEL_RATES[is_linear]
-        optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 4, steps))
-
-        def step(carry: Any, picks: Array) -> tuple[Any, None]:
-            weights, moments, average = carry
-            updates, moments = optimizer.update(jax.grad(loss)(weights, learned[picks], is_linear), moments)
-            weights = optax.apply_updates(weights, updates)
-            return (weights, moments, optax.incremental_update(weights, average, 1 / tuning.MODEL_STEPS)), None
+        adam = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 4, steps))
+        optimizer = optax.chain(adam, optax.GradientTransformation(lambda weights: weights, _averaging))
 
         def check(carry: Any, picks: Array) -> tuple[Any, None]:
-            training, best = lax.scan(step, carry[0], picks)[0], carry[1]
-            tried = loss(training[2], checked, is_linear), training[2]
-            return (training, jax.tree.map(lambda a, b: jnp.where(tried[0] < best[0], a, b), tried, best)), None
+            def slope_at(weights: Any, index: Array) -> tuple[Any, dict[str, Any]]:
+                return jax.grad(loss)(weights, learned[picks[index]], is_linear), {}
+
+            weights, state, _ = descend(lambda _: optimizer, carry[1], carry[0], slope_at, tuning.MODEL_STEPS)
+            tried = loss(state[1], checked, is_linear), state[1]
+            return (weights, state, tree_where(tried[0] < carry[2][0], tried, carry[2])), None
 
         shape = tuning.MODEL_CHECKS, tuning.MODEL_STEPS, tuning.MODEL_BATCH
-        start = (weights, optimizer.init(weights), weights), (loss(weights, checked, is_linear), weights)
-        return lax.scan(check, start, jax.random.randint(key, shape, 0, is_train.sum()))[0][1][1]
+        start = weights, optimizer.init(weights), (loss(weights, checked, is_linear), weights)
+        return lax.scan(check, start, jax.random.randint(key, shape, 0, is_train.sum()))[0][2][1]
 
     return stage(keys[3], stage(keys[2], weights, is_linear=True), is_linear=False)
+
+
+def _averaging(updates: Any, average: Any, params: Any = None) -> tuple[Any, Any]:
+    """Passes an optimiser's updates on, and keeps a Polyak average of the weights as its state."""
+    return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 1 / tuning.MODEL_STEPS)

@@ -1,63 +1,100 @@
-"""Earns the most reward whose average cost stays within a budget.
+"""Teaches a policy its costs, and keeps the prices of its budget up to date."""
 
-At a price λ for each unit of cost, a policy plays the highest mean + bonus − λ · cost. On some recent records, each
-of many prices gives an average cost, with the random choices counted. The policy draws between the two neighbouring
-prices whose costs enclose the budget. That is the solution of the linear programme, by its Lagrange multiplier.
-"""
-
-from typing import Any, NamedTuple
+import reprlib
+from typing import Any
 
 import numpy as np
 
-from neuralucb_jax.policy.caution import limited
+from neuralucb_jax.logs.values import as_number
+from neuralucb_jax.offline.warm import learn_rows
+from neuralucb_jax.policy import prices
+from neuralucb_jax.policy.agents import epsilon_of
+from neuralucb_jax.policy.costs import RECENT_ROWS, Costs, Recent
+from neuralucb_jax.policy.scoring import offer_of, unpriced
+from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.policy.updating import Played, learn_one
 
-PRICES = np.array([0, *np.geomspace(1e-3, 1e4, 62), 1e12])  # in a typical gap of reward for a typical gap of cost
-STDERRS = 2.0  # are added to an average cost, since the next requests will differ from the recent ones
-
-
-class Scores(NamedTuple):
-    """What a policy knows of some requests. Each is [rows, arms]."""
-
-    mean: np.ndarray  # of the reward, or of the loss that is minimised
-    bonus: np.ndarray
-    probability: np.ndarray
-    bound: np.ndarray  # what the policy maximises: the mean with its bonus, in the direction in which more is better
-    careful: np.ndarray  # the same without the arms on trial, or without any bonus if arms have features
-    offered: np.ndarray
-    on_trial: np.ndarray
-    cost: Any = None
+REPRICING = 50  # the most rounds between two curves. The first ones come sooner, as the rounds grow by a tenth
 
 
-class Curve(NamedTuple):
-    """Rising prices, and an upper bound on the average cost at each."""
-
-    prices: np.ndarray
-    costs: np.ndarray
-
-
-def curve_of(scores: Scores, epsilon: float) -> Curve:
-    """Tries every price."""
-    gaps = [np.mean(np.ptp(x, axis=1)) or 1.0 for x in (scores.bound, scores.cost)]
-    prices = PRICES * gaps[0] / gaps[1]
-    each = (np.sum(_at_price(scores, price, epsilon) * scores.cost, axis=1) for price in prices)
-    return Curve(prices, np.minimum.accumulate([x.mean() + STDERRS * x.std() / len(x) ** 0.5 for x in each]))
-
-
-def within(scores: Scores, curve: Curve, budget: float, epsilon: float) -> np.ndarray:
-    """Returns each arm's probability. Under a budget that cannot be met, it spends the least that it can."""
-    if not 0 < (high := int(np.sum(curve.costs > budget))) < len(curve.prices):
-        return _at_price(scores, curve.prices[min(high, len(curve.prices) - 1)], epsilon)
-    share = (budget - curve.costs[high]) / (curve.costs[high - 1] - curve.costs[high])
-    dear, cheap = (_at_price(scores, price, epsilon) for price in curve.prices[high - 1 : high + 1])
-    return share * dear + (1 - share) * cheap
+def with_budget(snapshot: Snapshot, allowed: Any, is_checked: bool = True) -> Snapshot:
+    """Sets the most that a request may cost on average, or None. If it `is_checked`, the known costs must allow it."""
+    if allowed is None:
+        return snapshot._replace(costs=snapshot.costs and snapshot.costs._replace(budget=None))
+    if epsilon_of(snapshot.agent) is None:
+        raise ValueError(f"A budget needs the rule UCB, but this policy's is {type(snapshot.agent.rule).__name__}.")
+    if snapshot.costs is None:
+        raise ValueError(
+            "A budget needs costs. Learn from a log with `cost` (`--cost`), or start from `Policy(budget=)`."
+        )
+    if (amount := _amount("budget", allowed)) < (least := snapshot.costs.curve.costs[-1]) and is_checked:
+        step = 10 ** (np.floor(np.log10(least)) - 2)
+        raise ValueError(
+            f"Not even the cheapest arm can meet a budget of {amount:g}. With its random choices, this policy needs "
+            f"at least {np.ceil(least / step) * step:.3g}."
+        )
+    return snapshot._replace(
+        costs=snapshot.costs._replace(budget=amount, debt=snapshot.costs.debt * (amount == snapshot.costs.budget))
+    )
 
 
-def _at_price(scores: Scores, price: float, epsilon: float) -> np.ndarray:
-    def by(values: np.ndarray) -> np.ndarray:
-        allowed = scores.offered & (values > -np.inf)
-        best = np.argmax(np.where(allowed, values - price * scores.cost, -np.inf), axis=1)
-        is_best = np.arange(allowed.shape[1]) == best[:, None]
-        return allowed * ((1 - epsilon) * is_best + epsilon / np.maximum(allowed.sum(axis=1, keepdims=True), 1))
+def with_logged_costs(snapshot: Snapshot, rounds: Any, order: np.ndarray, newest: np.ndarray) -> Snapshot:
+    """Learns the costs of the rows in `order`, and draws the curve on the `newest`, which end with the latest."""
+    if (costs := snapshot.costs) is None:
+        return snapshot
+    logged = np.full(len(rounds.arms), np.nan) if rounds.costs is None else rounds.costs
+    if len(known := order[~np.isnan(logged[order])]):
+        counted = costs.counting(rounds.arms[known] * bool(costs.agent.num_arms), logged[known])
 
-    bold = by(scores.bound)
-    return limited(bold, by(scores.careful), scores.on_trial) if scores.on_trial.any() else bold
+        def fetch(rows: np.ndarray) -> tuple[Any, ...]:
+            contexts, actions = rounds.feedback(snapshot.packings, rows)
+            return contexts, actions, counted.relative(actions, logged[rows])
+
+        costs = counted._replace(state=learn_rows(costs.agent, costs.state, fetch, known))
+    rows = newest[-RECENT_ROWS:]
+    recent = Recent(rounds.records[rows], rounds.masks(snapshot.arms, rows), rounds.arms[rows], logged[rows])
+    return repriced(snapshot._replace(costs=costs.remembering(recent)._replace(debt=0.0 if len(known) else costs.debt)))
+
+
+def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
+    """Takes note of a round, whose reward the policy has learned. Its cost may be None."""
+    if (costs := snapshot.costs) is None:
+        if cost is not None:
+            raise ValueError("This policy keeps no costs. Build it with `budget`, or from logs with `cost`.")
+        return snapshot
+    if cost is None and costs.budget is not None and not costs.totals.any():
+        raise ValueError("This policy has a budget, and knows no cost yet. Pass what the choice cost, as `cost`.")
+    if cost is not None:
+        cost = _amount("cost", cost)
+        costs = costs.counting(np.array([played.action]), np.array([cost])).owing(cost)
+        relative = float(costs.relative(played.action, cost))
+        costs = costs._replace(state=learn_one(costs.agent, costs.state, snapshot.packings, played, relative))
+    row = played.record[None], snapshot.arms.masks([played.offered]), np.array([played.place]), np.array([cost], float)
+    snapshot = snapshot._replace(costs=(costs := costs.remembering(Recent(*row))))
+    return repriced(snapshot) if costs.unpriced >= min(REPRICING, len(costs.recent.arms) / 10) else snapshot
+
+
+def repriced(snapshot: Snapshot) -> Snapshot:
+    """Draws the curve anew, if there are recent rounds to draw it on."""
+    costs: Costs | Any = snapshot.costs
+    if snapshot.has_budget and snapshot.is_serving_only:
+        raise ValueError(
+            "A file for servers has no rows on which to meet its budget after that. Change the whole policy."
+        )
+    if costs is None or not len(rows := np.flatnonzero(costs.recent.masks.any(axis=1))):
+        return snapshot
+    scores = unpriced(snapshot, costs.recent.records, costs.recent.masks, offer_of(snapshot.arms))
+    costs = costs.with_factors(scores.cost)
+    scores = prices.Scores(*(x[rows] for x in scores._replace(cost=scores.cost * costs.factors)))
+    return snapshot._replace(
+        costs=costs._replace(curve=prices.curve_of(scores, epsilon_of(snapshot.agent) or 0), unpriced=0)
+    )
+
+
+def _amount(name: str, value: Any) -> float:
+    try:
+        if (number := as_number(value)) is not None and number >= 0:
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be one finite number, and not negative, but it is {reprlib.repr(value)}.")

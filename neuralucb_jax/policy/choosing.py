@@ -13,14 +13,14 @@ from jax import Array, lax
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.logs.arms import OFFERED, Name, entries_of
+from neuralucb_jax.logs.encoder import Packings, as_mapping
+from neuralucb_jax.logs.values import key_of
 from neuralucb_jax.offline.chunks import chunks
-from neuralucb_jax.policy.arms import OFFERED, Name, entries_of
-from neuralucb_jax.policy.budget import Scores
-from neuralucb_jax.policy.caution import Cautious
+from neuralucb_jax.policy.new_arms import NewArmLimit
+from neuralucb_jax.policy.prices import Scores
 from neuralucb_jax.policy.scoring import Offer, offer_of, scores_of
-from neuralucb_jax.policy.snapshot import Packings, Snapshot
-from neuralucb_jax.tables.encoder import as_mapping
-from neuralucb_jax.tables.values import key_of
+from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.tables.words import flattened, spelling
 
 
@@ -124,7 +124,7 @@ def _drawn(scores: Scores, seeds: np.ndarray) -> np.ndarray:
 
 def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Any, record: Any) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), seeds[2])
-    decision = Cautious(agent).select(key, state, packings.context(record, arms), mask)
+    decision = NewArmLimit(agent).select(key, state, packings.context(record, arms), mask)
     return jnp.stack([decision.action.astype(jnp.float32), decision.propensity.astype(jnp.float32)])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from neuralucb_jax.agents.auto import Auto
 from neuralucb_jax.learners.state import State
-from neuralucb_jax.policy.budget import Curve
+from neuralucb_jax.policy.prices import Curve
 
 RECENT_ROWS, RECENT_VALUES = 2_048, 2**18  # the most rows on which prices are tried, and the most arms over all of them
 MEMORY = 500  # the requests over which a price is followed, and over which what was overspent is saved again

@@ -11,13 +11,14 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.logs.arms import Arms, Name, as_list, keyed
+from neuralucb_jax.logs.encoder import Packings
 from neuralucb_jax.offline.chunks import chunks
-from neuralucb_jax.policy import budget
+from neuralucb_jax.policy import prices
 from neuralucb_jax.policy.agents import epsilon_of
-from neuralucb_jax.policy.arms import Arms, Name, as_list, keyed
-from neuralucb_jax.policy.budget import Scores
-from neuralucb_jax.policy.caution import Cautious
-from neuralucb_jax.policy.snapshot import Packings, Snapshot
+from neuralucb_jax.policy.new_arms import NewArmLimit
+from neuralucb_jax.policy.prices import Scores
+from neuralucb_jax.policy.snapshot import Snapshot
 
 LEAST_RELATIVE_COST = 0.05  # of its arm's average, below which a regression's guess is not believed
 
@@ -75,7 +76,7 @@ def under(snapshot: Snapshot, scores: Scores, allowed: float) -> Scores:
     """Returns the scores with the probabilities of another budget."""
     assert snapshot.costs is not None
     return scores._replace(
-        probability=budget.within(scores, snapshot.costs.curve, allowed, epsilon_of(snapshot.agent) or 0)
+        probability=prices.within(scores, snapshot.costs.curve, allowed, epsilon_of(snapshot.agent) or 0)
     )
 
 
@@ -100,10 +101,10 @@ def unpriced(snapshot: Snapshot, records: np.ndarray, masks: np.ndarray, offer: 
 @functools.partial(compiled, static_argnums=2)
 def _scored(agent: Any, state: Any, packings: Packings, arms: Any, records: Array, masks: Array) -> Array:
     def one(row: tuple[Array, Array]) -> Array:
-        context, mask, cautious = packings.context(row[0], arms), row[1], Cautious(agent)
+        context, mask, limit = packings.context(row[0], arms), row[1], NewArmLimit(agent)
         decision = agent.select(jax.random.key(0), state, context, jnp.ones_like(mask))
-        parts = decision.mean, decision.bonus, cautious.probabilities(state, context, mask)
-        return jnp.stack([*parts, cautious.on_trial(state, context, mask)], dtype=jnp.float32)
+        parts = decision.mean, decision.bonus, limit.probabilities(state, context, mask)
+        return jnp.stack([*parts, limit.on_trial(state, context, mask)], dtype=jnp.float32)
 
     return lax.map(one, (records, masks), batch_size=min(sizes.ROWS_SCORED, len(masks)))
 

@@ -10,14 +10,13 @@ import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax.agents.user import UserAgent
-from neuralucb_jax.contexts.nodes import Candidates
 from neuralucb_jax.learners.state import State
+from neuralucb_jax.logs.arms import Arms, keyed, new_arms
+from neuralucb_jax.logs.encoder import Encoder, Packings, as_mapping
+from neuralucb_jax.logs.fields import Field
+from neuralucb_jax.logs.schema import FieldOptions, field_of_example, useful
 from neuralucb_jax.policy.agents import embeds, is_linear, takes_raw_inputs
-from neuralucb_jax.policy.arms import Arms, keyed, new_arms
 from neuralucb_jax.policy.costs import Costs
-from neuralucb_jax.tables.encoder import Encoder, Packing, as_mapping
-from neuralucb_jax.tables.fields import Field
-from neuralucb_jax.tables.schema import FieldOptions, field_of_example, useful
 from neuralucb_jax.tables.words import as_names, flattened, listed, missing_words, spelling
 
 
@@ -35,18 +34,6 @@ class Design(NamedTuple):
     epsilon: float | None = None
     seed: int | None = None
     variables: Any = None
-
-
-class Packings(NamedTuple):
-    """How a policy's contexts are packed. It is static in the compiled programs."""
-
-    record: Packing
-    arm: Packing | None
-
-    def context(self, record: Any, arms: Any) -> Any:
-        """Unpacks a record, and the arms on offer if they have features."""
-        shared = self.record.context(record)
-        return Candidates(shared, self.arm.context(arms)) if self.arm else shared
 
 
 class Snapshot(NamedTuple):

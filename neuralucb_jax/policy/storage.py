@@ -15,15 +15,15 @@ from neuralucb_jax.checkpoints import archive
 from neuralucb_jax.covariances import Covariance, Dual, Full, LastLayer
 from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.learners.state import State
+from neuralucb_jax.logs.arms import Arms, keyed
+from neuralucb_jax.logs.encoder import Encoder
+from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.values import digest_of, key_of, salted
 from neuralucb_jax.policy import agents
-from neuralucb_jax.policy.arms import Arms, keyed
-from neuralucb_jax.policy.budget import Curve
+from neuralucb_jax.policy.budget import repriced, with_budget
 from neuralucb_jax.policy.costs import Costs, Recent
+from neuralucb_jax.policy.prices import Curve
 from neuralucb_jax.policy.snapshot import Snapshot, started
-from neuralucb_jax.policy.spending import repriced, with_budget
-from neuralucb_jax.tables.encoder import Encoder
-from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
-from neuralucb_jax.tables.values import digest_of, key_of, salted
 from neuralucb_jax.tables.words import TRUTHS
 from neuralucb_jax.training.scaling import Scales
 

@@ -10,11 +10,11 @@ import numpy as np
 from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import Agent, has_own_methods
 from neuralucb_jax.learners.state import State
+from neuralucb_jax.logs.arms import OFFERED, as_name
+from neuralucb_jax.logs.encoder import Packings, as_mapping
+from neuralucb_jax.logs.values import as_number, key_of
 from neuralucb_jax.policy.agents import needs_unit_rewards
-from neuralucb_jax.policy.arms import OFFERED, as_name
-from neuralucb_jax.policy.snapshot import Packings, Snapshot
-from neuralucb_jax.tables.encoder import as_mapping
-from neuralucb_jax.tables.values import as_number, key_of
+from neuralucb_jax.policy.snapshot import Snapshot
 
 UNIT_REWARDS = 'For other rewards, build the policy with `loss="squared"` (`--loss squared`).'
 

@@ -36,6 +36,12 @@ def allowed_arms(estimates: Estimates) -> Array:
     return estimates.mask & jnp.isfinite(estimates.mean + estimates.width)
 
 
+def with_epsilon(chances: Any, allowed: Any, epsilon: Any) -> Any:
+    """Spreads the share ε of some probabilities [..., arms] evenly over the `allowed` arms, in JAX or in NumPy."""
+    allowed = allowed.astype(chances.dtype)
+    return (1 - epsilon) * chances + epsilon * (allowed / allowed.sum(axis=-1, keepdims=True).clip(1))
+
+
 class Sampler(Protocol):
     """A distribution over the allowed arms."""
 
@@ -105,7 +111,7 @@ class EpsilonSampler(ExactSampler):
     def probabilities(self, estimates: Estimates) -> Array:
         mean, allowed = estimates.mean, allowed_arms(estimates)
         best = _best_arms(self.score(mean, estimates.width), allowed)
-        return (1 - self.epsilon) * _shares(best, mean.dtype) + self.epsilon * _shares(allowed, mean.dtype)
+        return with_epsilon(_shares(best, mean.dtype), allowed, self.epsilon)
 
 
 class NormalSampler(ExactSampler):

@@ -134,7 +134,7 @@ class Replay(struct.PyTreeNode):
         """
 
         def by_weight(_: Array, drawn: tuple[Array, Array, Array, Self]) -> tuple[Array, Array, Array, Self]:
-            *_, uniform, replay = drawn
+            uniform, replay = drawn[2:]
             ages, weights = replay.slots(jnp.arange(self.size, dtype=jnp.int32)), replay.weights
             sums = jnp.cumsum(jnp.where(ages < replay.stored, weights * discount.weight(rate, ages), 0))
             slots = jnp.minimum(jnp.searchsorted(sums, uniform * sums[-1], side="right"), self.size - 1)

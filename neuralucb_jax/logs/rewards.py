@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from neuralucb_jax.logs.roles import LogOptions
+from neuralucb_jax.logs.times import holds_times
+from neuralucb_jax.logs.values import as_scalar, digest_of
 from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.formats import Reading, open_table
-from neuralucb_jax.tables.logs import LogOptions
 from neuralucb_jax.tables.source import Batch, Source
-from neuralucb_jax.tables.times import holds_times
-from neuralucb_jax.tables.values import as_scalar, digest_of
 from neuralucb_jax.tables.words import counted, find, spelling
 
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from neuralucb_jax._core.settings import check_count, picked
 from neuralucb_jax.agents.user import UserAgent
+from neuralucb_jax.logs.arms import Name, as_list, new_arms
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, needs_unit_rewards
-from neuralucb_jax.policy.arms import Name, as_list, new_arms
+from neuralucb_jax.policy.budget import repriced, with_budget, with_cost
 from neuralucb_jax.policy.choosing import Choice, choose, explained
 from neuralucb_jax.policy.forks import refuse_forked
 from neuralucb_jax.policy.snapshot import Design, Snapshot, from_example, with_arms, without_arms
-from neuralucb_jax.policy.spending import repriced, with_budget, with_cost
 from neuralucb_jax.policy.updating import updated
 from neuralucb_jax.tables.words import listed
 
@@ -137,9 +137,9 @@ class Policy:
             key: the column that names a request in both tables.
             cost: the column of a second outcome, which `budget` limits.
         """
-        from neuralucb_jax.policy.lessons import learned
-        from neuralucb_jax.policy.logs import first_log, untrained
-        from neuralucb_jax.tables.logs import LogOptions
+        from neuralucb_jax.logs.roles import LogOptions
+        from neuralucb_jax.policy.fit import learned
+        from neuralucb_jax.policy.opening import first_log, untrained
 
         refuse_forked()
         options, design = picked(LogOptions, locals()), picked(Design, locals())._replace(seed=_checked_seed(seed))
@@ -148,7 +148,8 @@ class Policy:
             if notes:
                 warnings.warn(f"Among the columns of the logs: {'; '.join(notes)}.", stacklevel=2)
             snapshot = learned(snapshot.with_discount(discount), log, budget=budget)
-        return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
+        self = cls.__new__(cls)
+        return self._start(snapshot)
 
     @classmethod
     def load(
@@ -176,7 +177,8 @@ class Policy:
         refuse_forked()
         snapshot = storage.load(path, agent, _checked_seed(seed), variables, epsilon)
         snapshot = snapshot if budget is None else with_budget(snapshot, budget)
-        return cls.__new__(cls)._start(snapshot)  # noqa: SLF001
+        self = cls.__new__(cls)
+        return self._start(snapshot)
 
     def select(
         self, record: Any = None, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]] | None = None
@@ -234,9 +236,9 @@ class Policy:
         in place of any that `add_arms` gave it. Propensities are checked, and do not affect what is learned. A log
         that was learned before is refused, unless it is wanted `again`.
         """
-        from neuralucb_jax.policy.lessons import learned
-        from neuralucb_jax.policy.logs import later_log
-        from neuralucb_jax.tables.logs import LogOptions
+        from neuralucb_jax.logs.roles import LogOptions
+        from neuralucb_jax.policy.fit import learned
+        from neuralucb_jax.policy.opening import later_log
 
         self._snapshot.check_learns()
         with self._learning, later_log(logs, LogOptions(action, reward, propensity, **options), self._snapshot) as log:
@@ -257,12 +259,12 @@ class Policy:
             figures, "shares" each arm's share of the choices, and "warnings" what may be wrong with the estimate. A
             policy with costs adds its mean "cost", and the "curve" of the reward against the budget.
         """
-        from neuralucb_jax.policy.logs import later_log
-        from neuralucb_jax.policy.trials import evaluated
-        from neuralucb_jax.tables.logs import LogOptions
+        from neuralucb_jax.logs.roles import LogOptions
+        from neuralucb_jax.policy.opening import later_log
+        from neuralucb_jax.reports.trials import evaluated
 
         refuse_forked()
-        other = against._snapshot if isinstance(against, Policy) else storage.load(against) if against else None  # noqa: SLF001
+        other = Policy._current(against) if isinstance(against, Policy) else storage.load(against) if against else None
         with later_log(logs, LogOptions(**options), snapshot := self._snapshot, *filter(None, [other])) as log:
             return evaluated(log, snapshot, other)
 
@@ -341,6 +343,9 @@ class Policy:
     def _learning(self) -> threading.Lock:
         refuse_forked()
         return self._lock
+
+    def _current(self) -> Snapshot:
+        return self._snapshot
 
     def _count_choice(self) -> int:
         with self._counting:

@@ -1,4 +1,4 @@
-"""Decides in which order a policy learns a log, and how much of it to forget, and then teaches it."""
+"""Decides in which order a policy learns a log, and how much of it to forget, and then learns it."""
 
 import dataclasses
 import itertools
@@ -13,23 +13,24 @@ from jax import Array
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax.logs import drift
+from neuralucb_jax.logs.order import chronology, gone, without_outages
+from neuralucb_jax.logs.repeats import with_fingerprint
+from neuralucb_jax.logs.rounds import Rounds
+from neuralucb_jax.logs.stream import Log
+from neuralucb_jax.logs.values import key_of
 from neuralucb_jax.offline.epochs import Progress
 from neuralucb_jax.offline.warm import learn_rows
-from neuralucb_jax.policy import drift
-from neuralucb_jax.policy.order import chronology, gone, without_outages
-from neuralucb_jax.policy.repeats import with_fingerprint
-from neuralucb_jax.policy.rounds import Rounds, encoded
+from neuralucb_jax.policy.budget import with_budget, with_logged_costs
+from neuralucb_jax.policy.reading import encoded
 from neuralucb_jax.policy.snapshot import Snapshot, without_arms
-from neuralucb_jax.policy.spending import with_budget, with_logged_costs
-from neuralucb_jax.policy.stream import Log
-from neuralucb_jax.tables.values import key_of
 from neuralucb_jax.tables.words import listed
 
 MEMORY_GROWTH = 1 / 3  # of the rows of a log without drift, by which a policy that was made to forget remembers more
 LONGEST_MEMORY = 1e6  # beyond which float32 cannot tell the discount from 1
 
 
-class Lesson(NamedTuple):
+class Plan(NamedTuple):
     """A log, and a policy that is about to learn it."""
 
     snapshot: Snapshot
@@ -44,9 +45,7 @@ def memory_of(agent: Any) -> float:
     return 1 / (1 - float(agent.discount)) if agent.discount < 1 else np.inf
 
 
-def prepared(
-    before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = (), budget: Any = None
-) -> Lesson:
+def prepared(before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = (), budget: Any = None) -> Plan:
     """Reads a log. Its rows are to be learned from the oldest if the policy forgets, and otherwise at random."""
     before = _with_options(before.with_costs() if log.roles.cost else before, log)
     before = before if budget is None else with_budget(before, budget, is_checked=False)
@@ -56,7 +55,8 @@ def prepared(
     snapshot, rounds = encoded(before._replace(arms=arms), log)
     if unknown := [name for name in dropped if key_of(name) not in log.seen | before.arms.dropped]:
         raise ValueError(f"there is no arm {unknown[0]!r} to drop, only {listed(snapshot.arms.names.values())}.")
-    snapshot, rng = with_fingerprint(snapshot, rounds, again), np.random.default_rng(snapshot.seed)
+    snapshot = snapshot._replace(fingerprints=with_fingerprint(snapshot.fingerprints, rounds, again))
+    rng = np.random.default_rng(snapshot.seed)
     known, notes = chronology(rounds, rng), []
     by_age = rng.permutation(np.arange(len(rounds.arms), dtype=np.int32)) if known is None else known
     live = sound = by_age[rounds.arms[by_age] >= 0]
@@ -79,7 +79,7 @@ def prepared(
         notes.append(f"{count:,} rows have no cost, so the policy goes by the others' and its former ones.")
     if len(sound) < len(live):
         notes.append(f"{len(live) - len(sound):,} rows lie in an outage, in which no arm paid, and were left out.")
-    return Lesson(snapshot, rounds, by_age, order if may_discount(snapshot.agent) else rng.permutation(order), notes)
+    return Plan(snapshot, rounds, by_age, order if may_discount(snapshot.agent) else rng.permutation(order), notes)
 
 
 def _with_options(snapshot: Snapshot, log: Log) -> Snapshot:
@@ -126,7 +126,7 @@ def _what_it_knows(before: Snapshot, snapshot: Snapshot, rounds: Rounds, order: 
     size = min(2 * len(order), drift.MOST_SAMPLED, sizes.VALUES_IN_PART // rounds.records.shape[1])
     rows, others = np.random.default_rng(0).choice(order, (2, max(size, drift.FEWEST_SAMPLED)))
     arms, num_arms = rounds.arms[others], len(snapshot.arms.names)
-    contexts, actions = rounds.feedback(snapshot, rows, others)
+    contexts, actions = rounds.feedback(snapshot.packings, rows, others)
     means = _means(snapshot.agent, snapshot.state, contexts, actions)
     is_old = np.arange(num_arms) < len(before.arms.names)
     plays = is_old * count / is_old.sum() if snapshot.arms.encoder else np.asarray(snapshot.state.monitor.plays)
@@ -142,12 +142,12 @@ def _means(agent: Any, state: Any, contexts: Any, actions: Any) -> Array:
     return jax.lax.map(lambda row: agent.select(jax.random.key(0), state, row[0]).mean[row[1]], (contexts, actions))
 
 
-def taught(lesson: Lesson, progress: Progress = lambda _: None) -> Snapshot:
+def fitted(plan: Plan, progress: Progress = lambda _: None) -> Snapshot:
     """Returns the policy after it has learned the rewards, and any costs."""
-    snapshot, rounds, by_age, order, _ = lesson
+    snapshot, rounds, by_age, order, _ = plan
 
     def fetch(rows: np.ndarray) -> tuple[Any, ...]:
-        return *rounds.feedback(snapshot, rows), snapshot.turned(rounds.rewards[rows])
+        return *rounds.feedback(snapshot.packings, rows), snapshot.turned(rounds.rewards[rows])
 
     state = learn_rows(snapshot.agent, snapshot.state, fetch, order, progress) if len(order) else snapshot.state
     if count := int(state.num_rejected - snapshot.state.num_rejected):
@@ -157,9 +157,9 @@ def taught(lesson: Lesson, progress: Progress = lambda _: None) -> Snapshot:
 
 def learned(snapshot: Snapshot, log: Log, again: bool = False, budget: Any = None) -> Snapshot:
     """Learns a whole log, and warns of what was forgotten or left out."""
-    lesson = prepared(snapshot, log, again, budget=budget)
+    plan = prepared(snapshot, log, again, budget=budget)
     has_gaps = log.source.notes and (log.options.rewards is not None or log.source.is_sparse)
-    for note in lesson.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(has_gaps):
+    for note in plan.notes + [f"In the logs: {'; '.join(log.source.notes)}."] * bool(has_gaps):
         warnings.warn(note, stacklevel=3)
-    snapshot = taught(lesson)
+    snapshot = fitted(plan)
     return snapshot if budget is None else with_budget(snapshot, budget)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from neuralucb_jax.policy.rounds import Rounds
+from neuralucb_jax.logs.rounds import Rounds
 
 FEWEST_STEPS = 20  # that a random order would have in each direction. With fewer, no order can be told from chance
 SORTED_SHARE = 0.05  # of those steps, below which the rows follow the rewards or the arms

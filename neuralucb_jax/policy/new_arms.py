@@ -28,7 +28,7 @@ def limited(bold: Any, safe: Any, is_new: Any) -> Any:
     return share * bold + (1 - share) * safe
 
 
-class Cautious(Settings):
+class NewArmLimit(Settings):
     """An agent whose arms on trial share at most `MOST_SHARE` of each choice.
 
     Arms with features are judged by those, so only what optimism adds to their share is limited. Such an arm is on

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralucb_jax.logs.fields import Field, Vocabulary
+from neuralucb_jax.logs.schema import FieldOptions, described, fields_of_columns
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.cells import read_whole
 from neuralucb_jax.tables.columns import Columns, hardly_repeats
-from neuralucb_jax.tables.fields import Field, Vocabulary
 from neuralucb_jax.tables.formats import Reading, open_table
-from neuralucb_jax.tables.schema import FieldOptions, described, fields_of_columns
 from neuralucb_jax.tables.words import counted, find, find_each, fold, listed, missing_words
 
 

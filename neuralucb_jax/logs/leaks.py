@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.fields import Bag, Field, Number, Vocabulary
 from neuralucb_jax.tables.words import listed
 
 MOST_ROWS, MOST_ENTRIES = 50_000, 32  # that are tested, of the log and of a vector

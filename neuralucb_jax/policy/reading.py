@@ -1,56 +1,24 @@
-"""A whole log as arrays, from which a policy can learn in any order."""
+"""Encodes a whole log under a policy's fields, and gives the policy the log's arms and categories."""
 
 import dataclasses
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from neuralucb_jax.logs.arms import Name, in_order, played
+from neuralucb_jax.logs.encoder import IDENTITY, column_for
+from neuralucb_jax.logs.fields import Field, Number, Vector
+from neuralucb_jax.logs.rounds import Rounds, numbered_offers, on_disk
+from neuralucb_jax.logs.stream import Log
+from neuralucb_jax.logs.times import read_times
+from neuralucb_jax.logs.values import digest_of, key_of
 from neuralucb_jax.policy.agents import needs_unit_rewards
-from neuralucb_jax.policy.arms import Name, in_order, offers_in, played
 from neuralucb_jax.policy.snapshot import Snapshot, with_arms
-from neuralucb_jax.policy.stream import Log
 from neuralucb_jax.policy.updating import UNIT_REWARDS
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.encoder import IDENTITY, column_for
-from neuralucb_jax.tables.fields import Field, Number, Vector
 from neuralucb_jax.tables.source import ROWS_IN_FILE
-from neuralucb_jax.tables.times import read_times
-from neuralucb_jax.tables.values import digest_of, key_of
-
-
-class Rounds(NamedTuple):
-    """The rows of a log, in the file's order. What the log has no column for is None."""
-
-    records: np.ndarray  # [rows, ...], packed
-    features: Any  # [rows, ...], the played arm's
-    arms: np.ndarray  # the played arm's place among the policy's, or −1 if it has no such arm
-    names: np.ndarray  # the digest of its name
-    times: Any
-    offers: Any  # each row's index into `offered`
-    rewards: np.ndarray  # or losses, as they were logged
-    propensities: Any
-    weights: Any
-    costs: Any
-    offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
-    files: Any = None  # the number of rows in each file, by its name, if there are several
-
-    def feedback(self, snapshot: Snapshot, rows: Any, played_in: Any = None) -> tuple[Any, np.ndarray]:
-        """Returns the contexts and the actions of some rows. The arms may be those `played_in` other rows."""
-        played_in = rows if played_in is None else played_in
-        if self.features is None:
-            return snapshot.packings.context(self.records[rows], None), self.arms[played_in]
-        context = snapshot.packings.context(self.records[rows], self.features[played_in][:, None])
-        return context, 0 * self.arms[played_in]
-
-    def masks(self, snapshot: Snapshot, rows: Any) -> np.ndarray:
-        """Returns [rows, arms], True where an arm of the policy's was on offer."""
-        if self.offers is None:
-            return np.ones((len(self.arms[rows]), len(snapshot.arms.names)), bool)
-        distinct, codes = np.unique(self.offers[rows], return_inverse=True)
-        return snapshot.arms.masks([self.offered[code] for code in distinct])[codes]
 
 
 def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot, Rounds]:
@@ -66,7 +34,7 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
             names, codes = played(columns, log.roles.action)
             counts[:] += np.bincount(columns.table.rows // ROWS_IN_FILE, minlength=len(counts))
             log.seen.update(map(key_of, names))
-            offers = log.roles.available and _offers(columns, log.roles, names, codes, offered)
+            offers = log.roles.available and numbered_offers(columns, log.roles, names, codes, offered)
             if learns:
                 _check_range(snapshot, columns, log.roles.reward, feedback.rewards)
                 snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest)
@@ -79,25 +47,9 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
                 *feedback,
             )
 
-    rounds = Rounds(*_on_disk(parts()))
+    rounds = Rounds(*on_disk(parts()))
     rounds = rounds._replace(offered=list(offered), files=dict(zip(log.source.files, counts.tolist(), strict=False)))
     return snapshot._replace(num_discarded=snapshot.num_discarded + learns * int(np.sum(rounds.arms < 0))), rounds
-
-
-def _on_disk(parts: Iterable[tuple[Any, ...]]) -> list[Any]:
-    """Joins each array's parts in a file that has no name, so that not even a killed process leaves it behind."""
-    files: dict[int, Any] = {}
-    for part in parts:
-        for index, array in enumerate(part):
-            if array is not None:
-                files[index] = files.get(index) or tempfile.TemporaryFile()  # noqa: SIM115
-                files[index].write(np.ascontiguousarray(array).data)
-    joined = list(part)
-    for index, file in files.items():
-        with file:
-            file.flush()
-            joined[index] = np.asarray(np.memmap(file, part[index].dtype, "r")).reshape(-1, *part[index].shape[1:])
-    return joined
 
 
 def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.ndarray) -> None:
@@ -105,17 +57,6 @@ def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.nd
         low, high = sorted(snapshot.turned(np.array([0, 1])))
         problem = f"is not from {low:g} to {high:g}, as this policy's logistic loss needs"
         columns.refuse(name, (rewards < low) | (rewards > high), problem, UNIT_REWARDS)
-
-
-def _offers(columns: Columns, roles: Any, names: list[Name], codes: np.ndarray, known: dict[Any, int]) -> np.ndarray:
-    """Numbers the sets of arms on offer, and refuses a row that played another arm."""
-    sets, own = offers_in(columns, roles.available, names)
-    pairs, places = np.unique(own * len(names) + codes, return_inverse=True)
-    lacks = np.array(
-        [bool(keys := sets[pair // len(names)]) and key_of(names[pair % len(names)]) not in keys for pair in pairs]
-    )
-    columns.refuse(roles.available, lacks[places], "lacks the arm that was played", "Write both names alike.")
-    return np.array([known.setdefault(keys, len(known)) for keys in sets], np.int32)[own]
 
 
 def _encoded_part(

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.policy.arms import Name
+from neuralucb_jax.logs.arms import Name
+from neuralucb_jax.logs.encoder import IDENTITY, column_for
+from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
+from neuralucb_jax.logs.roles import Feedback, LogOptions, Roles, read_feedback
+from neuralucb_jax.logs.times import find_time, time_in
 from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.encoder import IDENTITY, column_for
-from neuralucb_jax.tables.fields import Bag, Field, Number, Vocabulary
-from neuralucb_jax.tables.logs import Feedback, LogOptions, Roles, read_feedback
 from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.times import find_time, time_in
 from neuralucb_jax.tables.words import find, fold, is_named_like_an_id, spelling
 
 

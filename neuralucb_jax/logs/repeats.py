@@ -3,31 +3,32 @@
 import numpy as np
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.policy.rounds import Rounds
-from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.logs.rounds import Rounds
 
 FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
 
+Fingerprints = tuple[tuple[int, int], ...]  # of the logs that have been learned, each after its number of rows
 
-def with_fingerprint(snapshot: Snapshot, rounds: Rounds, again: bool) -> Snapshot:
+
+def with_fingerprint(learned: Fingerprints, rounds: Rounds, again: bool) -> Fingerprints:
     """Notes a log. Unless it is wanted `again`, it is refused if the policy has learned it before."""
-    if not again and (which := learned_before(snapshot, rounds)):
+    if not again and (which := learned_before(learned, rounds)):
         raise ValueError(
             f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
             "or ask for that with `again` (`neuralucb fit --again`)."
         )
     noted = dict.fromkeys(_parts(_hashes(rounds), rounds).values())
-    return snapshot._replace(fingerprints=(*snapshot.fingerprints, *noted))
+    return *learned, *noted
 
 
-def learned_before(snapshot: Snapshot, rounds: Rounds) -> str | None:
+def learned_before(learned: Fingerprints, rounds: Rounds) -> str | None:
     """Says which part of a log it has learned: the whole, one of its files, or its start or its end."""
-    if not snapshot.fingerprints:
+    if not learned:
         return None
     for name, fingerprint in _parts(hashes := _hashes(rounds), rounds).items():
-        if fingerprint in snapshot.fingerprints:
+        if fingerprint in learned:
             return name
-    for count, known in dict.fromkeys(snapshot.fingerprints):
+    for count, known in dict.fromkeys(learned):
         if count < len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
             return f"the {count:,} rows at its start or its end"
     return None

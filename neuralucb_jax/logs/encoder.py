@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from neuralucb_jax.contexts.nodes import Category
-from neuralucb_jax.tables.fields import Field, Vocabulary
+from neuralucb_jax.contexts.nodes import Candidates, Category
+from neuralucb_jax.logs.fields import Field, Vocabulary
 from neuralucb_jax.tables.words import find, flattened, listed, spelling
 
 if TYPE_CHECKING:
@@ -31,6 +31,18 @@ class Packing(NamedTuple):
         rows = packed[..., self.width :].astype(np.int32)
         categories = {name: Category(rows[..., index], size) for index, (name, size) in enumerate(self.categories)}
         return {"numbers": packed[..., : self.width], "categories": categories}
+
+
+class Packings(NamedTuple):
+    """How a policy's contexts are packed. It is static in the compiled programs."""
+
+    record: Packing
+    arm: Packing | None
+
+    def context(self, record: Any, arms: Any) -> Any:
+        """Unpacks a record, and the arms on offer if they have features."""
+        shared = self.record.context(record)
+        return Candidates(shared, self.arm.context(arms)) if self.arm else shared
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from neuralucb_jax.tables.encoder import IDENTITY, Encoder, as_mapping
-from neuralucb_jax.tables.values import as_entries, as_scalar, key_of
+from neuralucb_jax.logs.encoder import IDENTITY, Encoder, as_mapping
+from neuralucb_jax.logs.values import as_entries, as_scalar, key_of
 from neuralucb_jax.tables.words import fold, listed, unescaped
 
 if TYPE_CHECKING:

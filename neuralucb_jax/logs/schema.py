@@ -10,12 +10,12 @@ import numpy as np
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.settings import check_count
+from neuralucb_jax.logs.encoder import IDENTITY, Encoder
+from neuralucb_jax.logs.fields import Bag, Field, Number, Vector, Vocabulary
+from neuralucb_jax.logs.scales import centre_and_scale
+from neuralucb_jax.logs.times import are_dates, has_day_first, holds_times
+from neuralucb_jax.logs.values import as_entries, as_number, as_vector, is_absent
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.encoder import IDENTITY, Encoder
-from neuralucb_jax.tables.fields import Bag, Field, Number, Vector, Vocabulary
-from neuralucb_jax.tables.scales import centre_and_scale
-from neuralucb_jax.tables.times import are_dates, has_day_first, holds_times
-from neuralucb_jax.tables.values import as_entries, as_number, as_vector, is_absent
 from neuralucb_jax.tables.words import TRUTHS, count_words, fold, is_named_like_an_id, listed, spelling, split_words
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.tables.encoder import Packing
+from neuralucb_jax.logs.encoder import Packing
 
 SHORTEST_MEMORY, MEMORY_STEP = 300, 2**0.5  # in rows, and from one candidate to the next
 JUDGED = 1.5  # times a memory, the newest rows on which it is judged

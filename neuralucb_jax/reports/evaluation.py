@@ -9,10 +9,10 @@ import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.text import warnings_of
+from neuralucb_jax.logs.rounds import Rounds
 from neuralucb_jax.offline.estimators import Estimate, difference_of, mean_of
 from neuralucb_jax.offline.evaluation import Evaluation, Scored
-from neuralucb_jax.policy.budget import Scores
-from neuralucb_jax.policy.rounds import Rounds
+from neuralucb_jax.policy.prices import Scores
 from neuralucb_jax.policy.scoring import scores_of, under
 from neuralucb_jax.policy.snapshot import Snapshot
 
@@ -20,12 +20,12 @@ METHOD = "shrunk_doubly_robust"
 NUM_BUDGETS = 7  # on the curve of reward against budget
 
 
-class Appraisal:
+class PolicyEvaluation:
     """A policy and some rows of a log. Its figures are in the log's units, and as JSON can hold them."""
 
     def __init__(self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy") -> None:
         self._snapshot, self._rounds, self._rows, self._subject = snapshot, rounds, rows, subject
-        self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot, rows))
+        self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot.arms, rows))
         self._rewards = rounds.rewards[rows]
         self._sizes = None if rounds.weights is None else rounds.weights[rows]
         logged = None if rounds.propensities is None else rounds.propensities[rows]
@@ -54,7 +54,7 @@ class Appraisal:
         evaluation = self._evaluation(chances, self.scores.mean, self._rewards, logged)
         return self._figures("the best single arm", evaluation, self._method_for("the best single arm", evaluation))
 
-    def difference(self, other: "Appraisal | None") -> dict[str, Any]:
+    def difference(self, other: "PolicyEvaluation | None") -> dict[str, Any]:
         """Returns its paired difference from another policy on the same rows, or from the logging policy."""
         is_weighted = "direct" not in (self.method, other and other.method)
         if is_weighted:

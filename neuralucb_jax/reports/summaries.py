@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from neuralucb_jax._core.text import table
 from neuralucb_jax.offline.evaluation import ESTIMATED
-from neuralucb_jax.policy.caution import MOST_SHARE
+from neuralucb_jax.policy.new_arms import MOST_SHARE
 from neuralucb_jax.tables.words import counted, listed
 
 MOST_LISTED = 10  # of the arms, and of the fields

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax.tables.times import seconds_of
-from neuralucb_jax.tables.values import as_entries, as_number, as_scalar, as_vector, digest_of, key_of, salted
+from neuralucb_jax.logs.times import seconds_of
+from neuralucb_jax.logs.values import as_entries, as_number, as_scalar, as_vector, digest_of, key_of, salted
 from neuralucb_jax.tables.words import TRUTHS, fold, split_words
 
 if TYPE_CHECKING:

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax._core.settings import check_choice
+from neuralucb_jax.logs.arms import Arms, Name, in_order, played
+from neuralucb_jax.logs.encoder import Encoder
+from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.leaks import refuse_leaks, refuse_varying
+from neuralucb_jax.logs.rewards import with_rewards
+from neuralucb_jax.logs.roles import LogOptions, check_direction, find_roles, hints
+from neuralucb_jax.logs.schema import FieldOptions, expected_values, fields_of_columns
+from neuralucb_jax.logs.stream import Log, with_fields
+from neuralucb_jax.logs.times import read_times
+from neuralucb_jax.logs.values import as_number, key_of
 from neuralucb_jax.policy.agents import agent_for, default_for, is_factory, needs_unit_rewards, with_loss
-from neuralucb_jax.policy.arms import Arms, Name, in_order, played
 from neuralucb_jax.policy.snapshot import Design, Snapshot, field_options, started
-from neuralucb_jax.policy.stream import Log, with_fields
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.encoder import Encoder
-from neuralucb_jax.tables.fields import Bag, Number, Vector, Vocabulary
 from neuralucb_jax.tables.formats import Reading, open_table
-from neuralucb_jax.tables.leaks import refuse_leaks, refuse_varying
-from neuralucb_jax.tables.logs import LogOptions, check_direction, find_roles, hints
-from neuralucb_jax.tables.rewards import with_rewards
-from neuralucb_jax.tables.schema import FieldOptions, expected_values, fields_of_columns
 from neuralucb_jax.tables.source import Source
-from neuralucb_jax.tables.times import read_times
-from neuralucb_jax.tables.values import as_number, key_of
 from neuralucb_jax.tables.words import LOG_COLUMNS, as_names, find_each, missing_words, spelling
 
 

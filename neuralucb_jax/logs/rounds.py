@@ -1,0 +1,73 @@
+"""A whole log as arrays, from which a policy can learn in any order."""
+
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralucb_jax.logs.arms import Arms, Name, offers_in
+from neuralucb_jax.logs.encoder import Packings
+from neuralucb_jax.logs.values import key_of
+from neuralucb_jax.tables.columns import Columns
+
+
+class Rounds(NamedTuple):
+    """The rows of a log, in the file's order. What the log has no column for is None."""
+
+    records: np.ndarray  # [rows, ...], packed
+    features: Any  # [rows, ...], the played arm's
+    arms: np.ndarray  # the played arm's place among the policy's, or −1 if it has no such arm
+    names: np.ndarray  # the digest of its name
+    times: Any
+    offers: Any  # each row's index into `offered`
+    rewards: np.ndarray  # or losses, as they were logged
+    propensities: Any
+    weights: Any
+    costs: Any
+    offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
+    files: Any = None  # the number of rows in each file, by its name, if there are several
+
+    def feedback(self, packings: Packings, rows: Any, played_in: Any = None) -> tuple[Any, np.ndarray]:
+        """Returns the contexts and the actions of some rows. The arms may be those `played_in` other rows."""
+        played_in = rows if played_in is None else played_in
+        if self.features is None:
+            return packings.context(self.records[rows], None), self.arms[played_in]
+        context = packings.context(self.records[rows], self.features[played_in][:, None])
+        return context, 0 * self.arms[played_in]
+
+    def masks(self, arms: Arms, rows: Any) -> np.ndarray:
+        """Returns [rows, arms], True where one of these `arms` was on offer."""
+        if self.offers is None:
+            return np.ones((len(self.arms[rows]), len(arms.names)), bool)
+        distinct, codes = np.unique(self.offers[rows], return_inverse=True)
+        return arms.masks([self.offered[code] for code in distinct])[codes]
+
+
+def on_disk(parts: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """Joins each array's parts in a file that has no name, so that not even a killed process leaves it behind."""
+    files: dict[int, Any] = {}
+    for part in parts:
+        for index, array in enumerate(part):
+            if array is not None:
+                files[index] = files.get(index) or tempfile.TemporaryFile()  # noqa: SIM115
+                files[index].write(np.ascontiguousarray(array).data)
+    joined = list(part)
+    for index, file in files.items():
+        with file:
+            file.flush()
+            joined[index] = np.asarray(np.memmap(file, part[index].dtype, "r")).reshape(-1, *part[index].shape[1:])
+    return joined
+
+
+def numbered_offers(
+    columns: Columns, roles: Any, names: list[Name], codes: np.ndarray, known: dict[Any, int]
+) -> np.ndarray:
+    """Numbers the sets of arms on offer, and refuses a row that played another arm."""
+    sets, own = offers_in(columns, roles.available, names)
+    pairs, places = np.unique(own * len(names) + codes, return_inverse=True)
+    lacks = np.array(
+        [bool(keys := sets[pair // len(names)]) and key_of(names[pair % len(names)]) not in keys for pair in pairs]
+    )
+    columns.refuse(roles.available, lacks[places], "lacks the arm that was played", "Write both names alike.")
+    return np.array([known.setdefault(keys, len(known)) for keys in sets], np.int32)[own]

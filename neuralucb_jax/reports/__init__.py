@@ -1,0 +1,1 @@
+"""Judges a policy on logs, and explains it."""
