@@ -2,10 +2,8 @@
 
 In Deep Sea, a diver sinks one row at each step, and drifts left or right. Only the bottom right
 corner pays, each step to the right costs a little, and which action means right differs from cell to cell. Random play
-finds the reward once in 2^size episodes. A cell says nothing about its neighbours, so it is a `Category`.
+finds the reward once in 2^size episodes. The agent sees a cell as a `Category`, or as a one-hot array.
 """
-
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +11,14 @@ import jax.numpy as jnp
 import neuralucb_jax as nj
 
 
-def run(key, agent, size, num_episodes, bonus, epsilon):
+def run(key, agent, cell, size, num_episodes, bonus, epsilon):
     """Returns whether each episode reached the reward."""
     sea_key, agent_key, play_key = jax.random.split(key, 3)
-    rights, cell = jax.random.randint(sea_key, (size, size), 0, 2), functools.partial(nj.Category, size=size * size)
+    rights, cells = jax.random.randint(sea_key, (size, size), 0, 2), cell(jnp.arange(size * size))
 
     def episode(carry, key):
         q, state = carry
-        bonuses = bonus * jax.vmap(agent.uncertainty, (None, 0))(state, cell(jnp.arange(size * size))).reshape(
-            size, size, 2
-        )
+        bonuses = bonus * jax.vmap(agent.uncertainty, (None, 0))(state, cells).reshape(size, size, 2)
 
         def step(column, inputs):
             row, (coin, *noise) = inputs
@@ -47,11 +43,12 @@ def run(key, agent, size, num_episodes, bonus, epsilon):
 
 
 def main(size=12, num_episodes=500, num_seeds=8):
-    agent = nj.NeuralUCB(2)
-    play = jax.jit(jax.vmap(functools.partial(run, agent=agent, size=size, num_episodes=num_episodes)))
     keys, shares = jax.random.split(jax.random.key(0), num_seeds), {}
-    for name, bonus, epsilon in [("uncertainty", 0.1, 0), ("ε = 0.1", 0, 0.1), ("ε = 0.5", 0, 0.5), ("ε = 1", 0, 1)]:
-        reached = play(keys, bonus=jnp.full(num_seeds, bonus, float), epsilon=jnp.full(num_seeds, epsilon, float))
+    category, one_hot = lambda index: nj.Category(index, size**2), lambda index: jax.nn.one_hot(index, size**2)
+    play = jax.jit(jax.vmap(run, (0, *[None] * 6)), static_argnums=(2, 3, 4))
+    ways = [("category", category, 0.1, 0.0), ("one-hot", one_hot, 0.1, 0.0)]
+    for name, cell, bonus, epsilon in ways + [(f"ε = {epsilon}", one_hot, 0.0, epsilon) for epsilon in (0.1, 0.5, 1.0)]:
+        reached = play(keys, nj.NeuralUCB(2), cell, size, num_episodes, bonus, epsilon)
         shares[name] = float(reached[:, -100:].mean())
         found = int(reached.any(axis=1).sum())
         print(f"{name}: {found} of {num_seeds} seeds found it, and {shares[name]:.0%} of the last 100 episodes did.")

@@ -4,6 +4,7 @@ from examples import (
     exploration_bonus,
     from_logs,
     frozen_encoder,
+    maze,
     own_bonus,
     own_covariance,
     own_trainer,
@@ -29,7 +30,11 @@ def test_in_serving_it_beats_uniform_picks():
 
 def test_uncertainty_finds_a_reward_that_random_play_does_not():
     shares = exploration_bonus.main(size=8, num_episodes=300, num_seeds=4)
-    assert shares.pop("uncertainty") > 0.5 > 3 * max(shares.values())
+    assert min(shares.pop("category"), shares.pop("one-hot")) > 0.5 > 3 * max(shares.values())
+
+
+def test_ppo_finds_the_goal_of_the_maze_only_with_the_bonus():
+    assert maze.main(num_iterations=60, num_seeds=2) == {"PPO with the bonus": 2, "PPO alone": 0}
 
 
 def test_prices_come_close_to_the_best():

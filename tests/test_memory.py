@@ -27,10 +27,12 @@ def empty(recent, columns=1):
 def test_the_sample_favours_rare_rewards_and_its_weights_restore_the_whole_history(seed):
     times, replay = np.arange(60_000, dtype="f"), empty(4000)
     clicks = np.float32(np.random.default_rng(seed).random(60_000) < 0.02)
-    make_room = jax.jit(lambda replay: Memory(kept=1.0, least_priority=0.05).make_room(replay, lambda r: r, 1.0))
+    make_room = jax.jit(
+        lambda replay: Memory(kept=1.0, least_priority=0.05).make_room(replay, lambda rows: rows.rewards, 1.0)
+    )
     for rows in np.arange(60_000).reshape(-1, 600):
         replay = make_room(added(replay, times[rows, None], clicks[rows]))
-    (when, _, rewards, _), weights = replay.take(np.arange(7000)), replay.importance(np.arange(7000))
+    (when, _, rewards, *_), weights = replay.take(np.arange(7000)), replay.importance(np.arange(7000))
     assert when[:4000, 0].tolist() == times[:-4001:-1].tolist() and (weights[:4000] == 1).all()
     assert (clicks[np.int32(when[:, 0])] == rewards).all() and rewards[4000:].mean() > 0.15
     assert weights.sum() == pytest.approx(60_000, rel=0.04)
@@ -41,7 +43,7 @@ def test_the_sample_favours_rare_rewards_and_its_weights_restore_the_whole_histo
 @pytest.mark.parametrize("shape", [(5, 1), (5, 784)])
 def test_the_default_state_is_under_twice_a_buffer_of_weighted_rows_and_z(shape):
     state = jax.eval_shape(nj.NeuralUCB().init, KEY, np.zeros(shape, "f"))
-    assert num_bytes(state) < 2 * 4 * 10_000 * (shape[1] + 3) + num_bytes(state.covariance)
+    assert num_bytes(state) < 2 * 4 * 10_000 * (shape[1] + 4) + num_bytes(state.covariance)
 
 
 def test_the_state_of_linucb_holds_no_row():
@@ -71,4 +73,4 @@ def test_the_scales_leave_out_one_percent_of_outliers_and_keep_rare_and_long_tai
     spread = np.sqrt(np.average((clean - mean) ** 2, 0, weights))
     np.testing.assert_allclose([*scales.columns[0], scales.rewards.center], mean, rtol=1e-4)
     np.testing.assert_allclose([*1 / scales.columns[1, :3], scales.rewards.spread], spread[[0, 1, 2, 4]], rtol=1e-3)
-    assert scales.columns[1, 3] == pytest.approx(1 / 7) and 1 <= scales.rewards.clipped(1e6) < 10
+    assert scales.columns[1, 3] == pytest.approx(Scaling().novelty / 7) and 1 <= scales.rewards.clipped(1e6) < 10

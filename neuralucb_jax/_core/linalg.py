@@ -94,9 +94,13 @@ def _tiled(owners: Array, num_blocks: int, *columns: Array) -> tuple[Array, Arra
     if (size := rows // num_blocks) < 2:
         return jnp.arange(rows), owners, [x[:, None] for x in columns]
     num_tiles = (rows + num_blocks * (size - 1)) // size
-    ranks = jnp.cumsum(owners[:, None] == np.arange(num_blocks), axis=0, dtype=jnp.int32)
-    taken = -(-ranks[-1] // size) * size
-    places = (ranks - 1 + jnp.cumsum(taken, dtype=jnp.int32) - taken)[np.arange(rows), owners]
-    tiles = [jnp.zeros((num_tiles * size, x.shape[1]), x.dtype).at[places].set(x) for x in columns]
-    tile_owners = jnp.zeros(num_tiles, owners.dtype).at[places // size].set(owners)
-    return places, tile_owners, [x.reshape(num_tiles, size, -1) for x in tiles]
+    is_own = owners[:, None] == np.arange(num_blocks)
+    ranks = jnp.cumsum(is_own, axis=0, dtype=jnp.int32)
+    taken = lax.div(ranks[-1] + (size - 1), jnp.int32(size)) * size
+    places = jnp.sum(
+        jnp.where(is_own, ranks - 1 + jnp.cumsum(taken, dtype=jnp.int32) - taken, 0), axis=1, dtype=jnp.int32
+    )
+    sources = jnp.full(num_tiles * size, rows, jnp.int32).at[places].set(np.arange(rows, dtype=np.int32))
+    sources = sources.reshape(num_tiles, size)
+    tiles = [x.at[sources].get(mode="fill", fill_value=0) for x in columns]
+    return places, owners.at[sources[:, 0]].get(mode="clip"), tiles

@@ -35,7 +35,7 @@ class Options(NamedTuple):
     discounts: bool  # from `may_discount`
     records: bool = False  # the predictions are kept
     batch: int = 1
-    is_fresh: bool = True  # the run made its own first state, so no row in that has a weight
+    is_fresh: bool = True  # the run made its own first state
 
 
 def block_size(agent: Any, most: int, batch: int) -> int:
@@ -57,10 +57,13 @@ def play_block(agent: Any, state: Any, block: Block, limit: Array, options: Opti
     if (arms := player.layout.num_arms(contexts)) != num_arms:
         raise ValueError(f"The context is for {arms} arms, but there are {num_arms} rewards.")
     block = Block(player.draw_noise(block.keys, arms), contexts, block.rewards.astype(state.gamma.dtype), block.masks)
-    return _in_turns(player, state, block, limit, options)
+    last, *results = _in_turns(player, player.learner.simplified(state) if options.is_fresh else state, block, limit)
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, last, state, is_leaf=lambda x: x is None
+    ), *results
 
 
-def _in_turns(player: Player, state: State[Any], block: Block, limit: Array, options: Options) -> Any:
+def _in_turns(player: Player, state: State[Any], block: Block, limit: Array) -> Any:
     """A turn is some rounds in which θ stands still, and any training after them."""
     learner, size, period = player.learner, len(block.rewards), player.learner.period
     length = _turn_length(player, state, block)
@@ -85,8 +88,7 @@ def _in_turns(player: Player, state: State[Any], block: Block, limit: Array, opt
         state, (decisions, asked) = scan(one_round, state, (places[:length], offer, rounds._replace(contexts=None)))
         state, played = learner.settle(state), jnp.sum(asked, dtype=jnp.int32)
         if period:
-            due = player.due(before, state, length, has_all=True)
-            state = player.train_if(state, due._replace(may_be_weighted=not options.is_fresh))
+            state = player.train_if(state, player.due(before, state, length, has_all=True))
         return (state, done + played), (decisions, jnp.where(places[:length] < played, done + places[:length], size))
 
     (state, done), (decisions, times) = scan(turn, (state, jnp.int32(0)), places[::length])

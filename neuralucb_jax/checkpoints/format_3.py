@@ -1,4 +1,4 @@
-"""Brings a file of format 3 to format 4, in which every replay buffer has weights and an agent may have a trainer."""
+"""Brings a file of format 3 to format 4, which adds weights, levels, counts of flags and the setting `trainer`."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from neuralucb_jax.checkpoints.contents import Contents, Entry
 
 # The published algorithms had these parts of the default learner's state, and never read them.
 _UNREAD = re.compile(r"(^|/)mean/(members/\d+/)*(unfitted|embeddings/.*|replay/rows/folds)$")
+_AT_ZERO = re.compile(r"(^|/)mean/(.*/)?(level|replay/rows/levels|flags/(counts|totals))$")
 
 
 def settings_now(saved: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
@@ -26,4 +27,9 @@ def migrate(contents: Contents, wanted: Mapping[str, Any]) -> Contents:
         stack, dtype = rewards.array.shape[:-1], rewards.array.dtype
         arrays[f"{replay}given"] = Entry.of(np.broadcast_to(np.array([1, 0], dtype), (*stack, 2)).copy())
         arrays.setdefault(f"{replay}weights", Entry.of(np.ones_like(rewards.array)))
+    for name, like in wanted.items():
+        if _AT_ZERO.search(name):
+            arrays.setdefault(name, Entry.of(np.zeros(like.shape, like.dtype)))
+        elif name.endswith("/ridge") and (levels := arrays.get(name := name.removesuffix("ridge") + "levels")):
+            arrays[name] = Entry.of(np.concatenate([levels.array, 0 * levels.array[..., :1]], axis=-1))  # no doubt
     return contents._replace(arrays=arrays)

@@ -1,6 +1,7 @@
 """The default learner: `Neural`, with the mechanisms that let it run untuned on raw inputs.
 
 every reward        a Kalman step moves the last layer. It waits in `correction` until a training folds it into θ
+                    under a discount, the `level` that all arms share follows the error
 every training      the errors on new rewards set the penalty and γ (`online`)
 as the rows grow    the scales and the last layer's Z are computed anew from the replay buffer (`refit`)
 """
@@ -11,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from neuralucb_jax._core import sizes
+from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.packing import packed_like, unpacked
@@ -28,6 +29,7 @@ from neuralucb_jax.learners.state import State
 from neuralucb_jax.networks.inputs import places_of
 from neuralucb_jax.training.calibration import Errors
 from neuralucb_jax.training.embeddings import IdCounts, out_of_fold
+from neuralucb_jax.training.flags import FlagCounts, raised
 from neuralucb_jax.training.replay import Rows
 from neuralucb_jax.training.scaling import Scales
 from neuralucb_jax.training.trainers import Optimizer
@@ -48,38 +50,55 @@ class Adaptive(Neural[AdaptiveState]):
         if is_rebuilt := isinstance(z, LastLayer):
             z, own = z.replace(residue=None), own.replace(pending_discount=None)
         moves_last_layer = is_rebuilt and not self.takes_initial_gradients and self.loss.has_curvature
+        has_level = self.recipe.calibrates and self.loss.has_curvature
+        counts_flags = self.recipe.calibrates and is_rebuilt and state.row.size
         own = AdaptiveState(
-            **vars(own),
+            **vars(own.replace(replay=own.replay.with_levels()) if has_level else own),
             errors=Errors.create(state.row.dtype) if self.recipe.calibrates else None,
             correction=jnp.zeros_like(z.root[:, 0]) if moves_last_layer else None,
             ids=IdCounts.create(model) if model.has_tables else None,
+            flags=FlagCounts.create(model.num_outputs, state.row.size, state.row.dtype) if counts_flags else None,
+            level=jnp.zeros((), state.row.dtype) if has_level else None,
             unfitted=jnp.int32(0),
         )
         return state.replace(covariance=z, learner=own)
 
     def encode(self, state: OnlineState, contexts: Any, heads: Array) -> Encoding:
         features, f = super().encode(state, contexts, heads)
-        return Encoding(features, (f, [places_of(category)[:, None] for category in categories_of(contexts)], heads))
+        places = [places_of(category)[:, None] for category in categories_of(contexts)]
+        return Encoding(features, (f, places, state.learner.flags and raised(contexts, f.dtype)[:, None], heads))
 
     def predict(self, state: OnlineState, encoding: Encoding) -> Prediction:
-        own, (f, places, heads) = state.learner, encoding.parts
+        own, (f, places, flags, heads) = state.learner, encoding.parts
         g, uncertainty = measured(state.covariance, encoding.features)
         if own.correction is not None:
             f += state.covariance.dot(own.correction, g)
         if own.ids is not None:
             uncertainty += ids.width(self, self.recipe.tuning.embedding, state, places, heads, f)
-        return self.bounds(state, f, g, uncertainty)
+        if own.flags is not None:
+            signal = jnp.where(own.scales.rewards.has_varied, own.errors.signal, 1 / sizes.LEAST_SCALE)
+            uncertainty += own.flags.width(flags, heads, self.recipe.tuning.flags * signal + sizes.LEAST_SCALE)
+        seen = self.bounds(state, f, g, uncertainty)
+        return seen if own.level is None else seen._replace(mean=seen.mean + own.level, parts=seen.parts + own.level)
 
     def observe(self, state: OnlineState, feedback: Feedback, seen: Prediction) -> OnlineState:
         (rows, valid, weights, _), before = feedback, state.learner
-        state = self.remember(self.add_to_z(state, feedback, seen), feedback, seen)
+        step: Any = 0.0
+        scale, parts, rate = before.scales.rewards, self.recipe.tuning, self.discount
+        errors = self.loss.residual(seen.mean[:, 0], scale.clipped(rows.rewards), scale)
+        if before.level is not None:
+            if discount.fades(rate):
+                step = parts.level.step(errors, jnp.where(valid, weights, 0), rate, self.loss, scale)
+            state = state.replace(learner=before.replace(level=before.level + step))
+            feedback = feedback._replace(rows=rows._replace(levels=jnp.full_like(errors, state.learner.level)))
+        levelled = seen._replace(parts=seen.parts + step)
+        state = self.remember(self.add_to_z(state, feedback, levelled), feedback, levelled)
         own = state.learner.replace(unfitted=saturating_add(before.unfitted, valid))
         if self.recipe.calibrates:
-            scale, calibration = own.scales.rewards, self.recipe.tuning.calibration
-            errors = self.loss.residual(seen.mean[:, 0], scale.clipped(rows.rewards), scale)
-            noted = self.loss.expected(seen.mean[:, 0]), errors, rows.rewards, valid
-            weighing = weights / own.replay.mean_weight, before.replay.num_rows_after(valid, self.discount)
-            own = own.replace(errors=calibration.observe(own.errors, scale, *noted, *weighing))
+            expected = self.loss.expected(seen.mean[:, 0] - (before.level if before.level is not None else 0))
+            weighing = weights / own.replay.mean_weight, before.replay.num_rows_after(valid, rate)
+            noted = parts.calibration.observe(own.errors, scale, expected, errors, rows.rewards, valid, *weighing)
+            own = own.replace(errors=noted)
         return self.following_z(self._counting(state.replace(learner=own), feedback), jnp.any(valid))
 
     def add_to_z(self, state: OnlineState, feedback: Feedback, seen: Prediction) -> OnlineState:
@@ -101,6 +120,11 @@ class Adaptive(Neural[AdaptiveState]):
 
     def fade(self, state: OnlineState, count: Array) -> OnlineState:
         return state if isinstance(state.covariance, LastLayer) else super().fade(state, count)
+
+    def simplified(self, state: OnlineState) -> OnlineState:
+        own = (state := super().simplified(state)).learner
+        replay = own.replay.replace(rows=own.replay.rows._replace(levels=None))
+        return state if discount.fades(self.discount) else state.replace(learner=own.replace(replay=replay, level=None))
 
     def following_z(self, state: OnlineState, has_changed: Array) -> OnlineState:
         return super().following_z(state, has_changed) if self.recipe.radius else state
@@ -129,9 +153,10 @@ class Adaptive(Neural[AdaptiveState]):
         options = {"widening": self.recipe.tuning.newcomer} if isinstance(state.covariance, LastLayer) else {}
         state = super().resize(state.replace(learner=old), like.replace(learner=other), change, **options)
         # A new arm has no rows, and a long log says nothing about it. A refit would narrow it, so that waits.
-        counts, fisher = change.resized((old.ids, old.trainer.fisher), (other.ids, other.trainer.fisher), 0)
+        empty = (old.ids, old.flags, old.trainer.fisher), (other.ids, other.flags, other.trainer.fisher)
+        counts, flags, fisher = change.resized(*empty, 0)
         descent, unfitted = state.learner.trainer.replace(fisher=fisher), old.unfitted * (not change.added)
-        own = state.learner.replace(ids=counts, trainer=descent, unfitted=unfitted)
+        own = state.learner.replace(ids=counts, flags=flags, trainer=descent, unfitted=unfitted)
         return state.replace(learner=packed_like(like.learner, own))
 
     def map_networks(self, state: OnlineState, function: Callable[[Any, State[Any]], State[Any]]) -> OnlineState:
@@ -142,8 +167,11 @@ class Adaptive(Neural[AdaptiveState]):
         return not isinstance(state.covariance, LastLayer | Spread)
 
     def _counting(self, state: OnlineState, feedback: Feedback) -> OnlineState:
-        """Counts the values of the rows' categories."""
-        if (counts := state.learner.ids) is None:
-            return state
-        weights, count = jnp.where(feedback.valid, feedback.weights, 0), jnp.sum(feedback.valid, dtype=jnp.int32)
-        return state.replace(learner=state.learner.replace(ids=counts.add(feedback.rows, weights, count)))
+        """Counts the rows' flags, and the values of their categories."""
+        own, rows, weights = state.learner, feedback.rows, jnp.where(feedback.valid, feedback.weights, 0)
+        if own.ids is not None:
+            own = own.replace(ids=own.ids.add(rows, weights, jnp.sum(feedback.valid, dtype=jnp.int32)))
+        if own.flags is not None:
+            flags, heads = raised(rows.contexts, state.gamma.dtype), rows.heads(self.network.num_heads)[:, 0]
+            own = own.replace(flags=own.flags.add(flags, heads, weights.astype(flags.dtype)))
+        return state.replace(learner=own)

@@ -49,7 +49,6 @@ class Due(NamedTuple):
     most: int = 1  # that could have, after a batch of this size
     is_nearly_most: bool = False  # `times` is seldom less, so a loop of a fixed length wastes little
     num_steps: Array | None = None  # of the one training, if the caller has asked for a number
-    may_be_weighted: bool = True  # False promises that no row has been given a weight
 
 
 class Learner(Generic[S], Settings):
@@ -86,6 +85,10 @@ class Learner(Generic[S], Settings):
     def resize(self, state: State[S], like: State[S], change: ArmChange) -> State[S]:
         """Brings its parts to the shapes of `like`, after a change of the arms."""
         raise NotImplementedError
+
+    def simplified(self, state: State[S]) -> State[S]:
+        """Sets to None what single rounds would leave as `init` made it, so that no code is compiled for that."""
+        return state
 
     def defer(self, state: State[S], encoding: Encoding) -> tuple[State[S], Encoding]:
         """May put a `Deferred` in the place of a large Z, for rounds that are all in the `encoding`."""

@@ -36,7 +36,7 @@ def fit_tables(learner: Neural, part: Embedding, before: State[Any], state: Stat
         rows = learner.standardised(state, rows._replace(folds=None))._replace(folds=rows.folds)
 
         def slopes(f: Array) -> tuple[Array, Any]:
-            mean = scale.origin + scale.unit * f
+            mean = scale.origin + scale.unit * f + rows.offsets
             return -learner.loss.residual(mean, rows.rewards, scale) / scale.unit, learner.loss.curvature(mean)
 
         params, regularization = {**state.params, TABLES: tables}, state.covariance.regularization

@@ -104,6 +104,9 @@ class Mixture(Learner[MixtureState]):
     def resize(self, state: BlendState, like: BlendState, change: ArmChange) -> BlendState:
         return _packed(state, [m.resize(own, other, change) for m, own, other in self._each(state, _unpacked(like))])
 
+    def simplified(self, state: BlendState) -> BlendState:
+        return _packed(state, [member.simplified(own) for member, own in self._each(state)])
+
     def defer(self, state: BlendState, encoding: Encoding) -> tuple[BlendState, Encoding]:
         pairs = [member.defer(own, part) for member, own, part in self._each(state, encoding.parts)]
         return _packed(state, [own for own, _ in pairs]), Encoding(None, [part for _, part in pairs])

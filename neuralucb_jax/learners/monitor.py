@@ -31,7 +31,7 @@ class Monitor(struct.PyTreeNode):
 
     def add(self, rows: Rows, expected: Array, uncertainty: Array, valid: Array, weights: Any) -> Self:
         """Takes note of the `valid` rewards in turn, and of what was predicted for them. Each array is [rows]."""
-        _, arms, rewards, _ = rows
+        arms, rewards = rows.arms, rows.rewards
         squares = jnp.minimum((rewards - expected) ** 2, jnp.finfo(rewards.dtype).max / sizes.OVERFLOW_MARGIN)
         noise = squares / (1 + uncertainty**2)
         is_judged = valid & jnp.isfinite(noise)

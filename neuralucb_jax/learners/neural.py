@@ -167,7 +167,7 @@ class Neural(Learner[N]):
     def means(self, state: State[N], model: Model, theta: Any, rows: Rows) -> Array:
         """Returns what a θ predicts for `standardised` rows."""
         f = model.predict(model.with_theta(state.params, theta), rows.contexts, rows.heads(model.num_outputs))
-        return state.learner.scales.rewards.origin + state.learner.scales.rewards.unit * f[:, 0]
+        return state.learner.scales.rewards.origin + state.learner.scales.rewards.unit * f[:, 0] + rows.offsets
 
     def losses(self, state: State[N], model: Model, theta: Any, rows: Rows) -> Array:
         """Returns the loss of a θ on each of some `standardised` rows."""
@@ -220,6 +220,9 @@ class Neural(Learner[N]):
         is_due = (kept < self.least_pending) & (count > 0)
         own = state.learner.replace(pending_discount=jnp.where(is_due | (kept == 1), 0, pending))
         return state.replace(covariance=state.covariance.faded(jnp.where(is_due, kept, 1)), learner=own)
+
+    def simplified(self, state: State[N]) -> State[N]:
+        return state.replace(learner=state.learner.replace(replay=state.learner.replay.replace(given=None)))
 
     def defer(self, state: State[N], encoding: Encoding) -> tuple[State[N], Encoding]:
         fades_each_round = self.least_pending == 1 and discount.fades(self.discount)

@@ -29,13 +29,15 @@ from neuralucb_jax.training.trainers import Data, Trainer
 from neuralucb_jax.training.tuning import Tuning
 
 
-@saved_as(errors="errors", correction="correction", ids="embeddings", unfitted="unfitted")
+@saved_as(errors="errors", correction="correction", ids="embeddings", flags="flags", level="level", unfitted="unfitted")
 class AdaptiveState(NeuralState):
     """A part that a learner has no use for is None."""
 
     errors: Any  # if it calibrates
     correction: Any  # [heads, n], the Kalman steps since the last training
     ids: Any  # if its network embeds categories
+    flags: Any  # if it calibrates, and Z leaves out the weights of the context's numbers
+    level: Any  # that all arms share, if it calibrates
     unfitted: Array  # the rows since the last refit
 
 
@@ -50,7 +52,6 @@ class Turn(NamedTuple):
     num_steps: Any  # if it is traced, then up to `train_steps`
     batch_size: int
     rows_per_step: Any  # the new rows that each step stands for
-    may_be_weighted: bool
 
 
 class Online(Recipe[AdaptiveState]):
@@ -104,7 +105,7 @@ class Online(Recipe[AdaptiveState]):
         After a batch, d trainings become √d turns on larger minibatches, which matrix products take far more cheaply.
         """
         each = max(self.train_steps, 1)
-        usual = Turn(due.times > 0, self.train_steps, self.batch_size, learner.train_every / each, due.may_be_weighted)
+        usual = Turn(due.times > 0, self.train_steps, self.batch_size, learner.train_every / each)
 
         def run(turn_at: Callable[[Array], Turn]) -> Callable[[Array, OnlineState], OnlineState]:
             return lambda index, state: self.turn(learner, state, turn_at(index))
@@ -170,7 +171,7 @@ class Online(Recipe[AdaptiveState]):
         first = (replay.count * 1009 + jnp.min(state.learner.trainer.tree.steps)) * size
         most_steps = max(turn.num_steps if isinstance(turn.num_steps, int) else self.train_steps, 1)
         places = np.arange(most_steps * size, dtype=np.int32).reshape(-1, size)
-        ages, weights = replay.sample(uniform_hash(first + places), rate, turn.may_be_weighted)
+        ages, weights = replay.sample(uniform_hash(first + places), rate)
         weights *= resample(ages) / jnp.maximum(jnp.sum(weights, axis=1, keepdims=True), sizes.LEAST_SCALE)
 
         def batch(index: Array) -> tuple[Rows, Array]:

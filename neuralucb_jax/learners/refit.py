@@ -3,6 +3,8 @@
 Nothing has to track them in between, Z agrees with today's features, and a discount is only a weight for each row.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,17 +15,18 @@ from jax import Array
 from neuralucb_jax._core import discount, sizes
 from neuralucb_jax.covariances.full import LastLayer, normal_equations
 from neuralucb_jax.learners.online import Online, OnlineLearner, OnlineState
+from neuralucb_jax.training import level
 from neuralucb_jax.training.replay import Rows
 
 
 def refit(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineState:
     """Returns the state after a refit. A Z over all of θ stays as it is."""
     own, tuning, rate, model = state.learner, recipe.tuning, learner.discount, learner.model(state)
-    own = own.replace(replay=tuning.memory.make_room(own.replay, own.scales.rewards.standard, rate))
+    own = own.replace(replay=tuning.memory.make_room(own.replay, functools.partial(targets, learner, state), rate))
     spread_out = jnp.asarray(np.arange(sizes.ROWS_JUDGED) / sizes.ROWS_JUDGED, jnp.float32)
     inputs = own.scales.features(own.replay.take(own.replay.draw(spread_out, rate)).contexts)
     if learner.normalize or recipe.calibrates:
-        scales = tuning.scaling.fit(own.replay, rate, learner.loss)
+        scales = tuning.scaling.fit(own.replay, rate, learner.loss, own.level, _chosen_columns(learner, state))
         scales = scales if learner.normalize else scales.only_measured()
         is_held = jnp.any(own.trainer.tree.evidence > 0)  # θ cannot follow new scales while a long log holds it
         own = own.replace(scales=scales.in_units_of(own.scales, only_if=is_held))
@@ -33,11 +36,25 @@ def refit(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineS
             jnp.maximum(old.origin + old.unit * model.outputs(state.params, inputs), old.floor)
         )
         own = own.replace(errors=tuning.calibration.refit(own.errors, old, own.scales.rewards, means))
+    kept = discount.weight(rate, own.unfitted)
+    own = own.replace(flags=optax.tree.scale(kept, own.flags))
     if model.has_tables:
         ids = own.ids.measured(model, state.params, inputs)
-        own = own.replace(ids=ids.replace(counts=optax.tree.scale(discount.weight(rate, own.unfitted), ids.counts)))
+        own = own.replace(ids=ids.replace(counts=optax.tree.scale(kept, ids.counts)))
     state = state.replace(learner=own.replace(unfitted=jnp.zeros_like(own.unfitted)))
     return _with_last_layer(learner, recipe, state) if isinstance(state.covariance, LastLayer) else state
+
+
+def targets(learner: OnlineLearner, state: OnlineState, rows: Rows) -> Array:
+    """Returns the rows' rewards in standard units, less their levels."""
+    scale = state.learner.scales.rewards
+    return scale.standard(rows.rewards, level.in_reward_units(rows.offsets, learner.loss, scale))
+
+
+def _chosen_columns(learner: OnlineLearner, state: OnlineState) -> np.ndarray:
+    """Marks the context's numbers that describe an arm."""
+    each = [[not field.is_shared] * math.prod(field.shape) for field in state.row.fields if not field.vocabulary]
+    return np.concatenate([[], *each]).astype(bool) & (learner.network.num_arms is None)
 
 
 def _with_last_layer(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineState:

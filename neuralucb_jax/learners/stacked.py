@@ -18,8 +18,10 @@ from neuralucb_jax.learners.adaptive import Adaptive
 from neuralucb_jax.learners.base import Due, Encoding, Feedback, Learner, Prediction
 from neuralucb_jax.learners.mixture import mixed
 from neuralucb_jax.learners.online import AdaptiveState, OnlineState
+from neuralucb_jax.learners.refit import targets
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.training.calibration import faded_sums, in_new_units
+from neuralucb_jax.training.level import in_reward_units
 from neuralucb_jax.training.losses import SQUARED
 from neuralucb_jax.training.regression import regressors
 from neuralucb_jax.training.replay import Rows
@@ -32,7 +34,7 @@ class StackedState(struct.PyTreeNode):
     network: AdaptiveState
     ridge: Array  # [n], the λ of each of the regression's inputs
     sums: Array  # [2], those that `Regression.share` takes
-    levels: Array  # [3], the regression's noise and its γ, and the network's share of the blend
+    levels: Array  # [4], the regression's noise and its γ, the network's share of the blend, and the doubt about that
 
 
 AutoState = State[StackedState]
@@ -50,7 +52,7 @@ class Stacked(Learner[StackedState]):
         example = regressors(row.zeros(1), heads, row.dtype)[:, None]
         z = LastLayer(regularization=jnp.asarray(self.network.regularization))
         z = z.init(Features.in_blocks(example, jnp.zeros((1, 1), jnp.int32), heads))
-        ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5], row.dtype)
+        ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5, 0], row.dtype)
         own = StackedState(inner.learner, ridge, jnp.zeros(2, row.dtype), levels)
         return _with_inner(blank.replace(params=(jnp.zeros_like(z.root[:, 0]),), covariance=(z,), learner=own), inner)
 
@@ -59,12 +61,19 @@ class Stacked(Learner[StackedState]):
         return Encoding(u, self.network.encode(_inner(state), contexts, heads))
 
     def predict(self, state: AutoState, encoding: Encoding) -> Prediction:
-        z, scale, (_, gamma, share) = state.covariance[0], state.learner.network.scales.rewards, state.learner.levels
+        z, scale = state.covariance[0], state.learner.network.scales.rewards
+        _, gamma, share, doubt = state.learner.levels
         u, uncertainty = measured(z, encoding.features)
-        mean = scale.center + scale.spread * z.dot(state.params[0], u)
+        mean = self._centre(state) + scale.spread * z.dot(state.params[0], u)
         linear = Prediction(mean, self.exploration * gamma * uncertainty, uncertainty, u)
         neural = self.network.predict(_inner(state), encoding.parts)
-        return mixed((1 - share, share), (SQUARED, self.network.loss), (linear, neural))
+        blend = mixed((1 - share, share), (SQUARED, self.network.loss), (linear, neural))
+        if len(state.params[0]) > 1:
+            return blend
+        # One line through all arms' features may point away from the best, and the played arms would never show it.
+        gap = self.network.loss.expected(neural.mean) - linear.mean
+        hope = jnp.maximum(jnp.minimum(doubt, 1 - share) * gap, -jnp.minimum(doubt, share) * gap)
+        return blend._replace(width=blend.width + self.exploration * hope)
 
     def reserve(self, state: AutoState, picks: Feedback, seen: Prediction) -> AutoState:
         state = _with_inner(state, self.network.reserve(_inner(state), picks, seen.parts[1]))
@@ -78,8 +87,9 @@ class Stacked(Learner[StackedState]):
 
     def observe(self, state: AutoState, feedback: Feedback, seen: Prediction) -> AutoState:
         (linear, neural), (rows, valid, weights, _), before = seen.parts, feedback, state.learner.network
+        centre = self._centre(state)
         state, scale = _with_inner(state, self.network.observe(_inner(state), feedback, neural)), before.scales.rewards
-        errors = (scale.clipped(rows.rewards) - linear.mean[:, 0]) / scale.spread
+        errors = (scale.clipped(rows.rewards) - linear.mean[:, 0] - (self._centre(state) - centre)) / scale.spread
         gaps = (self.network.loss.expected(neural.mean[:, 0]) - linear.mean[:, 0]) / scale.spread
         u, keeps_log_det = linear.features.scaled(weights**0.5), bool(self.network.recipe.radius)
         z, step = state.covariance[0].regress(u, valid, weights**0.5 * errors, keeps_log_det)
@@ -105,8 +115,8 @@ class Stacked(Learner[StackedState]):
         else:
             gamma = part.exploration * noise
             gamma = recipe.calibrated(network, inner, gamma) if recipe.calibrates else gamma
-        share = part.share(own.sums, noise, inner.learner.errors.noise if recipe.calibrates else noise)
-        levels = vector(noise, inner.learner.scales.rewards.spread * gamma, share)
+        share, doubt = part.share(own.sums, noise, inner.learner.errors.noise if recipe.calibrates else noise)
+        levels = vector(noise, inner.learner.scales.rewards.spread * gamma, share, doubt)
         return _with_inner(state.replace(learner=own.replace(levels=jnp.where(is_due, levels, own.levels))), inner)
 
     def resize(self, state: AutoState, like: AutoState, change: ArmChange) -> AutoState:
@@ -120,6 +130,9 @@ class Stacked(Learner[StackedState]):
         return self._solved(
             _with_regression(state, like.params[0], like.covariance[0], ridge=like.learner.ridge, levels=levels)
         )
+
+    def simplified(self, state: AutoState) -> AutoState:
+        return _with_inner(state, self.network.simplified(_inner(state)))
 
     def defer(self, state: AutoState, encoding: Encoding) -> tuple[AutoState, Encoding]:
         inner, parts = self.network.defer(_inner(state), encoding.parts)
@@ -153,6 +166,11 @@ class Stacked(Learner[StackedState]):
     def has_network(self) -> bool:
         return True
 
+    def _centre(self, state: AutoState) -> Array:
+        """Returns the reward that a regression without weights would predict."""
+        own, scale = state.learner.network, state.learner.network.scales.rewards
+        return scale.center + (0 if own.level is None else in_reward_units(own.level, self.network.loss, scale))
+
     def _refitted(self, old: AutoState) -> AutoState:
         state = _with_inner(old, self.network.refitted(_inner(old)))
         sums = in_new_units(old.learner.sums, *(x.learner.network.scales.rewards for x in (old, state)))
@@ -160,15 +178,10 @@ class Stacked(Learner[StackedState]):
 
     def _solved(self, state: AutoState) -> AutoState:
         """Solves the regression anew on the replay buffer."""
-        z, own, scale, recipe = (
-            state.covariance[0],
-            state.learner,
-            state.learner.network.scales.rewards,
-            self.network.recipe,
-        )
+        z, own, recipe = state.covariance[0], state.learner, self.network.recipe
 
         def add(sums: Any, rows: Rows, weights: Array) -> Any:
-            y, heads = scale.standard(rows.rewards), rows.heads(len(z.root))[:, 0]
+            y, heads = targets(self.network, _inner(state), rows), rows.heads(len(z.root))[:, 0]
             equations = normal_equations(sums[:2], _regressors(state, rows.contexts), heads, weights, weights * y)
             return *equations, sums[2] + jnp.sum(weights * y**2)
 

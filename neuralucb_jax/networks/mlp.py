@@ -153,7 +153,8 @@ def _at_unit_length(x: Array) -> Array:
 def _lecun_normal(key: Array, shape: Sequence[Any], dtype: Any = jnp.float32) -> Array:
     """Flax's default. The draw is padded, since a CPU's compiler would unroll a short one, which takes seconds."""
     size = math.prod(shape)
-    draws = jax.random.truncated_normal(key, -2, 2, (size + -size % 2048,), dtype)[:size].reshape(shape)
+    draws = jax.random.truncated_normal(key, -2, 2, (size + -size % 2048,), dtype)
+    draws = jax.lax.optimization_barrier(draws)[:size].reshape(shape)  # or each use would compile the draw again
     return draws / (0.87962566103423978 * math.sqrt(shape[0]))  # the deviation of a normal that is truncated at ±2
 
 

@@ -150,9 +150,9 @@ def _played(agent: Agent, state: State, contexts: Any, actions: Array, rewards: 
 
 @functools.partial(compiled, static_argnums=2)
 def _prepared(network: Adaptive, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Any) -> Block:
-    rows = network.standardised(
-        state, rows._replace(folds=None if state.learner.replay.rows.folds is None else fold_of(ticks))
-    )
+    folds = None if state.learner.replay.rows.folds is None else fold_of(ticks)
+    levels = jax.tree.map(lambda level: jnp.full_like(rows.rewards, level), state.learner.level)
+    rows = network.standardised(state, rows._replace(folds=folds, levels=levels))
     return jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, are_sound))
 
 

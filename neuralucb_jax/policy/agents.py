@@ -22,7 +22,7 @@ from neuralucb_jax.bonuses import Confidence
 from neuralucb_jax.networks.mlp import MLP, NTKMLP, BlockMLP
 from neuralucb_jax.rules import UCB, EpsilonGreedy, Softmax, SquareCB, Thompson
 from neuralucb_jax.rules.radius import ConfidenceRadius
-from neuralucb_jax.training.tuning import Calibration, Embedding, Memory, Regression, Scaling, Tuning
+from neuralucb_jax.training.tuning import Calibration, Embedding, Level, Memory, Regression, Scaling, Tuning
 
 # These names are part of the file format.
 _CLASSES: dict[str, type] = {
@@ -33,7 +33,7 @@ _CLASSES: dict[str, type] = {
     **{"Softmax": Softmax, "SquareCB": SquareCB, "MLP": MLP, "NTKMLP": NTKMLP},
     **{"NeuralUCB.authors": AuthorsNeuralUCB, "BlockMLP": BlockMLP, "Confidence": Confidence},
     **{"Tuning": Tuning, "Scaling": Scaling, "Calibration": Calibration, "Memory": Memory},
-    **{"Embedding": Embedding, "Regression": Regression},
+    **{"Embedding": Embedding, "Regression": Regression, "Level": Level},
 }
 _LIBRARIES = {"optax": optax, "jax.nn": jax.nn}
 

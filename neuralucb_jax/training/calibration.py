@@ -34,6 +34,11 @@ class Errors(struct.PyTreeNode):
         return jnp.sqrt(jnp.clip((self.sums[1] + 1) / (self.sums[0] + 1), 1e-4, 1))
 
     @property
+    def signal(self) -> Array:
+        """The variance of the predictions, over σ²."""
+        return self.levels[1] / self.noise**2
+
+    @property
     def noise_share(self) -> Array:
         """ρ, which is σ² as a share of itself plus the variance of the predictions.
 
@@ -104,7 +109,7 @@ class Calibration(Settings):
     ) -> Errors:
         """Takes note of rewards, and of what was `expected` of them. While all are equal, only another one counts."""
         u, e = (expected - scale.center) / scale.spread, residuals / scale.spread
-        counts = valid & (scale.has_varied | (rewards != scale.center))
+        counts = valid & (scale.has_varied | (rewards != scale.low))
         return errors.replace(sums=faded_sums(errors.sums, [1, e**2, e * u, u**2], counts, weights, num_rows))
 
     def refit(self, errors: Errors, old: RewardScale, new: RewardScale, expected: Array) -> Errors:

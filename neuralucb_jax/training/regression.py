@@ -51,6 +51,7 @@ class Regression(Settings):
         intercept_variance: of the arms' standardised averages, in one imagined arm.
         slope_ridge: times the rows, the λ of one imagined slope, so that slopes fade where the context says nothing.
         prior_rows: the blend's first shares count as much as this many rows.
+        doubt: with a context per arm, the bound takes the most hopeful share within this many posterior deviations.
     """
 
     exploration: float = 1.5
@@ -58,6 +59,7 @@ class Regression(Settings):
     intercept_variance: float = 0.02
     slope_ridge: float = 0.5
     prior_rows: float = 3.0
+    doubt: float = 3.0
 
     def fit(
         self, z: Full, ridge: Array, gram: Array, moments: Array, squares: Array, keeps_log_det: bool
@@ -80,11 +82,12 @@ class Regression(Settings):
 
         return fori_loop(sizes.EVIDENCE_STEPS, step, (z, moments, ridge, squares))
 
-    def share(self, sums: Array, own_noise: Array, noise: Array) -> Array:
-        """Returns the network's share that would have predicted the new rows best, by least squares (stacking).
+    def share(self, sums: Array, own_noise: Array, noise: Array) -> tuple[Array, Array]:
+        """Returns the network's share that would have predicted the new rows best (stacking), and the doubt about it.
 
         `sums` are those of e·d and d², for the regression's error e and the network's distance d from its prediction.
         Before there are any, the shares are in inverse proportion to the squares of the two models' noise.
         """
         prior, first = self.prior_rows * noise**2, own_noise**2 / (own_noise**2 + noise**2)
-        return jnp.clip((sums[0] + prior * first) / (sums[1] + prior), 0, 1)
+        share = jnp.clip((sums[0] + prior * first) / (sums[1] + prior), 0, 1)
+        return share, self.doubt * noise / jnp.sqrt(sums[1] + prior)

@@ -22,7 +22,7 @@ from neuralucb_jax.contexts.structure import Structure, cast_numbers
 T = TypeVar("T")
 
 
-@saved_as(contexts="contexts", arms="arms", rewards="rewards", folds="folds")
+@saved_as(contexts="contexts", arms="arms", rewards="rewards", folds="folds", levels="levels")
 class Rows(NamedTuple):
     """Observations, as they were given."""
 
@@ -30,6 +30,12 @@ class Rows(NamedTuple):
     arms: Array  # [rows]
     rewards: Array  # [rows]
     folds: Any = None  # [rows], 0 or 1, where embeddings are cross-fitted
+    levels: Any = None  # [rows], the level that all arms shared at its time, where one is kept
+
+    @property
+    def offsets(self) -> Any:
+        """What is added to the model's mean for each."""
+        return 0.0 if self.levels is None else self.levels
 
     def heads(self, num_heads: int) -> Array:
         """Returns the output [rows, 1] that predicts each: its arm's own, or the one that all arms share."""
@@ -45,7 +51,7 @@ class Replay(struct.PyTreeNode):
 
     rows: Rows
     weights: Array  # [size], how many observations each row stands for
-    given: Array  # [2], the means of w and of |w − 1|, for the weights w with which the rows were added
+    given: Any  # [2], the means of w and of |w − 1|, for the weights w that the rows were given. None stands for 1
     count: Array  # of the rows added, less any whole laps of the ring that were taken off to keep it from overflowing
     stored: Array  # how many of the newest slots are in use
     recent: int = struct.field(pytree_node=False)
@@ -63,15 +69,19 @@ class Replay(struct.PyTreeNode):
         """Returns an empty buffer that also draws each row's fold."""
         return self.replace(rows=self.rows._replace(folds=jnp.zeros(self.size, jnp.int32)))
 
+    def with_levels(self) -> Self:
+        """Returns an empty buffer that also keeps each row's level."""
+        return self.replace(rows=self.rows._replace(levels=jnp.zeros_like(self.weights)))
+
     @property
     def size(self) -> int:
         """The number of slots."""
         return len(self.rows.rewards)
 
     @property
-    def mean_weight(self) -> Array:
+    def mean_weight(self) -> Any:
         """The mean of the weights with which the rows were added."""
-        return jnp.maximum(self.given[0], sizes.LEAST_WEIGHT)
+        return 1.0 if self.given is None else jnp.maximum(self.given[0], sizes.LEAST_WEIGHT)
 
     def add(self, rows: Rows, valid: Array, weights: Any, rate: Any) -> Self:
         """Writes the `valid` rows over the oldest, and draws their folds. `weights` is [rows], or 1.0."""
@@ -91,6 +101,8 @@ class Replay(struct.PyTreeNode):
         self = self.replace(
             rows=whole[0], weights=whole[1], count=total, stored=jnp.minimum(self.stored + count, self.size)
         )
+        if self.given is None:
+            return self
         shares = jnp.where(valid, discount.weight(rate, ages), 0).astype(dtype)
         shares /= jnp.maximum(self.num_rows(rate), jnp.sum(shares))
         terms = jnp.where(valid[:, None], jnp.abs(new[1][:, None] - np.arange(2, dtype=dtype)), 0)
@@ -127,7 +139,7 @@ class Replay(struct.PyTreeNode):
         """Turns `uniform` numbers into ages, each with a chance in proportion to what a discount leaves of it."""
         return jnp.clip(discount.quantile(rate, uniform, self.stored).astype(jnp.int32), 0, self.stored - 1)
 
-    def sample(self, uniform: Array, rate: Any, may_be_weighted: bool) -> tuple[Array, Array]:
+    def sample(self, uniform: Array, rate: Any) -> tuple[Array, Array]:
         """Turns `uniform` numbers into the ages of rows for minibatches, and their weights within one.
 
         Rows that were given weights are drawn in proportion to them, or a heavy one would miss most minibatches.
@@ -140,7 +152,7 @@ class Replay(struct.PyTreeNode):
             slots = jnp.minimum(jnp.searchsorted(sums, uniform * sums[-1], side="right"), self.size - 1)
             return replay.slots(slots.astype(jnp.int32)), (weights[slots] > 0).astype(weights.dtype), uniform, replay
 
-        ages, is_weighted = self.draw(uniform, rate), may_be_weighted and self.given[1] > sizes.LEAST_UNEVEN
+        ages, is_weighted = self.draw(uniform, rate), self.given is not None and self.given[1] > sizes.LEAST_UNEVEN
         return repeat(is_weighted, by_weight, (ages, self.importance(ages), uniform, self))[:2]
 
     def reduce(self, step: Callable[[T, Rows, Array], T], value: T, rate: Any, count: Array | None = None) -> T:
@@ -181,7 +193,7 @@ class Memory(Settings):
     kept: float = 0.8
     least_priority: float = 0.1
 
-    def make_room(self, replay: Replay, standardise: Callable[[Array], Array], rate: Any) -> Replay:
+    def make_room(self, replay: Replay, standardise: Callable[[Rows], Array], rate: Any) -> Replay:
         """Merges the oldest rows, which are the next to be overwritten, with those that have just ceased to be recent.
 
         One of two rows survives, with a chance in proportion to its weight times its priority. Its weight is divided
@@ -195,7 +207,7 @@ class Memory(Settings):
             ages: Any = np.stack([replay.size - 1 - index, replay.recent + index])
             slots, weights = replay.slots(ages), replay.importance(ages)
             weights = weights.at[0].multiply(self.kept * discount.weight(rate, ages[0] - ages[1]))
-            masses = weights * (jnp.abs(standardise(_read(replay.rows.rewards, slots))) + self.least_priority)
+            masses = weights * (jnp.abs(standardise(replay.take(ages))) + self.least_priority)
             chances = masses / jnp.maximum(masses[0] + masses[1], sizes.LEAST_SCALE)
             oldest_wins = uniform_hash(replay.count * size + index) < chances[0]
             winners, weight, chance = (jnp.where(oldest_wins, x[0], x[1]) for x in (slots, weights, chances))

@@ -42,9 +42,9 @@ class RewardScale(NamedTuple):
         """Brings outliers near the other rewards."""
         return jnp.clip(rewards, self.low, self.high)
 
-    def standard(self, rewards: Array) -> Array:
-        """Clips rewards, and standardises them."""
-        return (self.clipped(rewards) - self.center) / self.spread
+    def standard(self, rewards: Array, shifts: Any) -> Array:
+        """Clips rewards, takes off what a shared level has added, and standardises them."""
+        return (self.clipped(rewards) - shifts - self.center) / self.spread
 
 
 @saved_as(columns="columns", packed="rewards")
@@ -105,6 +105,7 @@ class Scaling(Settings):
             therefore pursued, and counts in full once it is common.
         excursion: a column that rests at one end of its range, as a flag or a pixel does, has at least this share of
             its typical departure as its unit. Its standard deviation would blow up the rarest columns the most.
+        novelty: a column that has never varied counts a step of the finest unit among the others as this many.
         wide: beyond this many columns all are shrunk, since an optimiser's step moves all their weights at once.
     """
 
@@ -113,23 +114,33 @@ class Scaling(Settings):
     gap: float = 10.0
     margin: float = 1.5
     excursion: float = 0.8
+    novelty: float = 4.0
     wide: float = 100.0
 
-    def fit(self, replay: Replay, rate: Any, loss: Loss) -> Scales:
-        """Returns the scales of the recent rows, under a discount `rate`."""
-        count = jnp.clip(replay.horizon(rate), 1, replay.recent)
-        total, mean, variance, low, high, constancy = self._moments(replay, count, rate)
+    def fit(self, replay: Replay, rate: Any, loss: Loss, level: Any = None, is_chosen: Any = False) -> Scales:
+        """Returns the scales of the recent rows, under a discount `rate`.
+
+        Given the present `level`, each reward counts less its own. `is_chosen` marks the columns that describe an arm.
+        One of those rests where the agent has left it, and so is no flag.
+        """
+        count, level = jnp.clip(replay.horizon(rate), 1, replay.recent), level if loss.has_units else None
+        total, mean, variance, low, high, constancy = self._moments(replay, count, rate, level)
         spread, from_end = jnp.sqrt(variance), jnp.maximum(jnp.minimum(mean - low, high - mean), sizes.LEAST_SCALE)
-        scale = jnp.maximum(spread, self.excursion * jnp.minimum(variance / from_end, high - low))[:-1]
-        # A column that has never varied still has a unit, so that a context which is new in it gets a bonus.
-        scale = jnp.where(scale > sizes.LEAST_SCALE, scale, jnp.maximum(jnp.abs(mean[:-1]), 1))
+        departure = jnp.where(is_chosen, 0, jnp.minimum(variance / from_end, high - low)[:-1])
+        scale = jnp.maximum(spread[:-1], self.excursion * departure)
+        # A column that has never varied takes a share of the least unit, so a context that is new in it stands out.
+        units = jnp.where(scale > sizes.LEAST_SCALE, scale, jnp.abs(mean[:-1]))
+        least = jnp.min(units, where=units > sizes.LEAST_SCALE, initial=jnp.inf)
+        unvaried = jnp.maximum(jnp.where(jnp.isfinite(least), least, 1), jnp.abs(mean[:-1])) / self.novelty
+        scale = jnp.where(scale > sizes.LEAST_SCALE, scale, unvaried)
         slope = jax.lax.rsqrt(1 + len(scale) / jnp.asarray(self.wide)) / scale
 
-        center, has_varied = mean[-1], spread[-1] > 0
+        center, has_varied = mean[-1], (spread[-1] > 0) & (high[-1] > low[-1])
         unit, margin = jnp.where(has_varied, spread[-1], jnp.maximum(jnp.abs(center), 1)), self.margin * (high - low)
         if loss.has_units:
-            ends, floor = (low[-1] - margin[-1], high[-1] + margin[-1]), jnp.where(has_varied, low[-1], NO_FLOOR)
-            rewards = RewardScale(center, unit, *ends, center, unit, floor, constancy)
+            now, ends = 0 if level is None else level, (low[-1] - margin[-1], high[-1] + margin[-1])
+            floor = jnp.where(has_varied, low[-1] - now, NO_FLOOR)
+            rewards = RewardScale(center - now, unit, *ends, center - now, unit, floor, constancy)
         else:  # rewards from 0 to 1 have no outliers, and a logit has no unit
             odds = (total[-1] * center + 1) / (total[-1] * jnp.abs(1 - center) + 1)
             ends = jnp.where(has_varied, 0, center), jnp.where(has_varied, 1, center)
@@ -138,7 +149,7 @@ class Scaling(Settings):
             jnp.stack([mean[:-1], slope, (slope * spread[:-1]) ** 2]).astype(mean.dtype), jnp.array(rewards, mean.dtype)
         )
 
-    def _moments(self, replay: Replay, count: Array, rate: Any) -> tuple[Array, ...]:
+    def _moments(self, replay: Replay, count: Array, rate: Any, level: Any) -> tuple[Array, ...]:
         """Returns each column's weight, mean, variance, least and greatest value, and the rewards' constancy."""
         median, limit = self._limits(replay, count)
         unit = jnp.where(jnp.isfinite(limit) & (limit > sizes.LEAST_SCALE), limit, 1)  # so no square overflows
@@ -149,7 +160,8 @@ class Scaling(Settings):
             is_usual = (jnp.abs(values - median) <= limit) | (weights[:, None] > heavy)
             weights = jnp.where(is_usual, weights[:, None], 0)
             values = jnp.where(weights > 0, values, median)
-            gaps = (values - median) / unit
+            moved = 0 if level is None else (np.arange(len(unit)) == len(unit) - 1) * (level - rows.levels[:, None])
+            gaps = (values - median + moved) / unit
             sums = tuple(total + jnp.sum(weights * gaps**power, axis=0) for power, total in enumerate(totals[0]))
             by_arm = (
                 totals[1]

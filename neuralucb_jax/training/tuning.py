@@ -3,6 +3,7 @@
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax.training.calibration import Calibration
 from neuralucb_jax.training.embeddings import Embedding
+from neuralucb_jax.training.level import Level
 from neuralucb_jax.training.regression import Regression
 from neuralucb_jax.training.replay import Memory
 from neuralucb_jax.training.scaling import Scaling
@@ -23,8 +24,10 @@ class Tuning(Settings, kw_only=True):
         newcomer: multiplies the width of an arm from `add_arms`, which missed the large γ of the first rounds.
         stiffness: multiplies the Fisher information by which a long log holds θ. Its diagonal alone would leave the
             directions free in which many weights act together.
+        flags: multiplies the prior variance of what a rare flag adds to a reward.
         scaling: how the features and the rewards are standardised.
         calibration: how the errors set the penalty and γ.
+        level: what all arms share, under a discount.
         memory: the sample of older rows.
         embedding: how large categories are learned.
         regression: the ridge regression in `Auto`.
@@ -37,8 +40,10 @@ class Tuning(Settings, kw_only=True):
     anchoring: float = 0.4
     newcomer: float = 6.0
     stiffness: float = 8.0
+    flags: float = 1.0
     scaling: Scaling = Scaling()
     calibration: Calibration = Calibration()
+    level: Level = Level()
     memory: Memory = Memory()
     embedding: Embedding = Embedding()
     regression: Regression = Regression()
