@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import neuralucb_jax as nj
@@ -96,6 +97,22 @@ def test_the_loss_and_the_scales_follow_the_weights():
         state = agent.update_batch(state, x, np.zeros(100, int), 10.0 * pays, weights=np.where(pays, 81.0, 1.0))
     assert state.learner.scales.rewards.center == pytest.approx(9, abs=0.05)
     assert agent.select_batch(KEY, agent.train(state, 400), x).mean.mean() == pytest.approx(9, abs=0.3)
+
+
+def test_rows_of_the_weight_0_leave_the_scales_and_the_optimiser_as_they_were():
+    agent, rng = nj.NeuralUCB(1), np.random.default_rng(0)
+    x, zeros, counts = rng.normal(size=(100, 2)).astype("f"), np.zeros(100, int), np.arange(100) % 3 == 0
+    state = agent.update_batch(agent.init(KEY, x[0]), x, zeros, x[:, 0], weights=np.zeros(100))
+    assert optax.tree.max(optax.tree.get(state.learner.trainer.tree.trainer, "nu")) < 1
+    for _ in range(10):
+        state = agent.update_batch(state, x, zeros, counts * (100 + x[:, 0]), weights=1.0 * counts)
+    assert state.learner.scales.rewards.floor == pytest.approx(100 + x[counts, 0].min())
+
+
+def test_the_mean_weight_follows_a_batch_that_replaces_the_whole_buffer():
+    agent, rows = AGENTS["neural"], feedback(AGENTS["neural"], 40)
+    heavy = agent.observe_batch(trained(agent, 0), *rows, weights=np.full(40, 1e6))
+    assert agent.observe_batch(heavy, *rows).learner.replay.mean_weight == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("agent", [nj.LinUCB(7), nj.NeuralUCB(7), nj.Auto(7)], ids=["lin", "neural", "auto"])

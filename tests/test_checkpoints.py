@@ -118,6 +118,12 @@ def test_a_file_with_the_former_default_width_keeps_its_weights_and_can_be_saved
     assert state.params[1]["params"]["Dense_0"]["bias"].shape != like.params[1]["params"]["Dense_0"]["bias"].shape
 
 
+def test_a_file_without_counts_of_flags_takes_no_flag_for_new(tmp_path):
+    agent = SAVED["default-neural"]
+    state = nj.load(unpacked("default-neural", tmp_path, 3), jax.eval_shape(agent.init, KEY, np.ones(FEATURES, "f")))
+    assert (state.learner.flags.counts == 45).all() and (state.learner.flags.totals == 45).all()
+
+
 def test_the_current_format_has_a_file_for_every_agent():
     assert DECISIONS[VERSION].keys() >= AGENTS.keys()
 

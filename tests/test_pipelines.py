@@ -47,11 +47,14 @@ def test_an_arm_that_is_no_longer_played_moves_with_the_level_in_the_rewards_uni
     assert played == pytest.approx(0.7, abs=0.08) and unplayed > 0.6
 
 
-def test_without_a_discount_there_is_no_level():
+def test_the_level_moves_only_under_a_discount_and_no_faster_for_heavy_rows():
     agent = nj.NeuralUCB(ARMS, **SMALL)
     state, (contexts, actions, rewards) = trained(agent, 12), feedback(agent, 12)
     assert_same(agent.update_batch(state, contexts, actions, rewards + 1).learner.level, np.float32(0))
-    assert agent.replace(discount=0.999).update_batch(state, contexts, actions, rewards + 1).learner.level > 0.1
+    rows, fading = (state, contexts, actions, rewards + 1), agent.replace(discount=0.999)
+    level = fading.update_batch(*rows).learner.level
+    assert level > 0.1
+    assert_close(fading.update_batch(*rows, weights=np.full(12, 1e6)).learner.level, level)
 
 
 @pytest.mark.slow

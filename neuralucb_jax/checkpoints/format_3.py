@@ -10,7 +10,7 @@ from neuralucb_jax.checkpoints.contents import Contents, Entry
 
 # The published algorithms had these parts of the default learner's state, and never read them.
 _UNREAD = re.compile(r"(^|/)mean/(members/\d+/)*(unfitted|embeddings/.*|replay/rows/folds)$")
-_AT_ZERO = re.compile(r"(^|/)mean/(.*/)?(level|replay/rows/levels|flags/(counts|totals))$")
+_AT_ZERO = re.compile(r"(^|/)mean/(.*/)?(level|replay/rows/levels)$")
 
 
 def settings_now(saved: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
@@ -30,6 +30,10 @@ def migrate(contents: Contents, wanted: Mapping[str, Any]) -> Contents:
     for name, like in wanted.items():
         if _AT_ZERO.search(name):
             arrays.setdefault(name, Entry.of(np.zeros(like.shape, like.dtype)))
+        elif name.endswith(("/flags/counts", "/flags/totals")):  # every flag counts as seen in each stored row
+            stored = arrays.get(f"{name.rpartition('flags/')[0]}replay/stored")
+            count = np.broadcast_to(stored.array.T if stored else 0, like.shape[::-1]).T
+            arrays.setdefault(name, Entry.of(np.array(count, like.dtype, order="C")))
         elif name.endswith("/ridge") and (levels := arrays.get(name := name.removesuffix("ridge") + "levels")):
             arrays[name] = Entry.of(np.concatenate([levels.array, 0 * levels.array[..., :1]], axis=-1))  # no doubt
     return contents._replace(arrays=arrays)

@@ -88,7 +88,9 @@ class Adaptive(Neural[AdaptiveState]):
         errors = self.loss.residual(seen.mean[:, 0], scale.clipped(rows.rewards), scale)
         if before.level is not None:
             if discount.fades(rate):
-                step = parts.level.step(errors, jnp.where(valid, weights, 0), rate, self.loss, scale)
+                shares = jnp.where(valid, weights, 0)  # its time passes by rows, as a discount's does
+                shares /= jnp.maximum(before.replay.mean_weight, jnp.sum(shares) / jnp.maximum(jnp.sum(valid), 1))
+                step = parts.level.step(errors, shares.astype(errors.dtype), rate, self.loss, scale)
             state = state.replace(learner=before.replace(level=before.level + step))
             feedback = feedback._replace(rows=rows._replace(levels=jnp.full_like(errors, state.learner.level)))
         levelled = seen._replace(parts=seen.parts + step)

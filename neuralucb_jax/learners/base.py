@@ -119,7 +119,7 @@ class Learner(Generic[S], Settings):
         return jnp.zeros_like(state.num_observations)
 
     def map_networks(self, state: State[S], function: Callable[[Any, State[Any]], State[Any]]) -> State[S]:
-        """Replaces the state of each `Calibrated` in it that can train by epochs with `function(learner, state)`."""
+        """Replaces the state of each `Adaptive` in it that can train by epochs with `function(learner, state)`."""
         return state
 
     @property

@@ -173,6 +173,9 @@ class Online(Recipe[AdaptiveState]):
         places = np.arange(most_steps * size, dtype=np.int32).reshape(-1, size)
         ages, weights = replay.sample(uniform_hash(first + places), rate)
         weights *= resample(ages) / jnp.maximum(jnp.sum(weights, axis=1, keepdims=True), sizes.LEAST_SCALE)
+        # Less than one row in all shrinks the loss. Growing the penalty instead would stun an adaptive optimiser.
+        total = replay.total_weight(rate)
+        weights, total = weights * jnp.minimum(total, 1), jnp.maximum(total, 1)
 
         def batch(index: Array) -> tuple[Rows, Array]:
             return learner.standardised(state, replay.take(take(ages, index))), take(weights, index)
@@ -180,7 +183,7 @@ class Online(Recipe[AdaptiveState]):
         def loss(theta: Any, batch: tuple[Rows, Array]) -> Array:
             return jnp.vdot(batch[1], learner.losses(state, model, theta, batch[0]))
 
-        data, penalty = Data(batch, replay.total_weight(rate), descent.steps), self.penalty(learner, state)
+        data, penalty = Data(batch, total, descent.steps), self.penalty(learner, state)
         averaged = self.tuning.averaged_share * jnp.minimum(descent.steps, replay.num_rows(rate) / turn.rows_per_step)
         penalties = descent.penalties(penalty, self.tuning.stiffness, data.size)
         theta, descent, diverged = descent.run(

@@ -88,6 +88,7 @@ class Replay(struct.PyTreeNode):
         count, dtype = jnp.sum(valid, dtype=jnp.int32), self.weights.dtype
         ticks = self.count + sums_before(valid.astype(jnp.int32))
         rows = rows._replace(folds=None if self.rows.folds is None else fold_of(ticks))
+        rows = self._with_stand_ins(rows, valid & (weights > 0)) if jnp.ndim(weights) else rows
         whole, slots = (self.rows, self.weights), jax.lax.rem(ticks, jnp.int32(self.size))
         new = jax.tree.map(lambda x, old: x.astype(old.dtype), (rows, weights * jnp.ones(len(valid), dtype)), whole)
         ages = self.count + count - 1 - ticks
@@ -106,8 +107,15 @@ class Replay(struct.PyTreeNode):
         shares = jnp.where(valid, discount.weight(rate, ages), 0).astype(dtype)
         shares /= jnp.maximum(self.num_rows(rate), jnp.sum(shares))
         terms = jnp.where(valid[:, None], jnp.abs(new[1][:, None] - np.arange(2, dtype=dtype)), 0)
-        given = (1 - jnp.sum(shares)) * self.given + jnp.sum(shares[:, None] * terms, axis=0)
-        return self.replace(given=jnp.where(given[1] > 0, given, self.given))
+        given = jnp.maximum(1 - jnp.sum(shares), 0) * self.given + jnp.sum(shares[:, None] * terms, axis=0)
+        return self.replace(given=jnp.where(given[1] + self.given[1] > 0, given, self.given))
+
+    def _with_stand_ins(self, rows: Rows, counts: Array) -> Rows:
+        """Gives a row of the weight 0 the values of one that `counts`, so that its own cannot reach the scales."""
+        index, count = jnp.arange(len(counts), dtype=jnp.int32), jnp.sum(counts, dtype=jnp.int32)
+        sources = jnp.where(counts, index, jnp.nonzero(counts, size=len(index))[0][index % jnp.maximum(count, 1)])
+        older = self.take(index % jnp.maximum(self.stored, 1))
+        return jax.tree.map(lambda new, old: jnp.where(count > 0, new[sources], old.astype(new.dtype)), rows, older)
 
     def take(self, ages: Array) -> Rows:
         """Reads rows by age, with their numbers in the dtype to work in."""
