@@ -57,6 +57,7 @@ TASKS = {
     "clicks": functools.partial(built_in, "clicks", 30_000, "logistic"),
     "useless context": functools.partial(built_in, "useless-context", 30_000, "logistic"),
     "curved clicks": functools.partial(built_in, "curved-clicks", 60_000, "logistic"),
+    "long clicks": functools.partial(built_in, "curved-clicks", 200_000, "logistic"),  # 20 times the replay buffer
     "segments": functools.partial(built_in, "segments", 20_000, "logistic"),
     "linear": functools.partial(built_in, "shared-linear", 10_000, "squared"),
     "revenue": functools.partial(built_in, "revenue", 20_000, "squared"),
