@@ -107,7 +107,7 @@ def works(contexts, labels):
 
     rng, linear, wide = np.random.default_rng(0), nj.LinUCB(), nj.networks.MLP((100,))
     x, r = jax.device_put((rng.normal(size=(1024, 256)).astype("f"), rng.normal(size=1024).astype("f")))
-    columns = nj.envs.Classification(np.tile(contexts, 6) + 0.1 * rng.normal(size=(len(labels), 54)), labels, 7)
+    columns = nj.envs.Classification(np.tile(contexts[:, :9], 6) + 0.1 * rng.normal(size=(len(labels), 54)), labels, 7)
     same = {"network": wide, "train_steps": 4}  # whose defaults have changed between releases
     large = nj.NeuralUCB(7, covariance="full", train_every=50, **same)  # 100 · 55 + 7 · 101 = 6,207 weights
     kinds = {

@@ -32,7 +32,7 @@ ABLATIONS = {
     "the embeddings' steps": ("NeuralUCB", {"embedding.ridge": 1e12}),
     "the bonus of a new item": ("NeuralUCB", {"embedding.item_optimism": 0}),
     "a λ for each input": ("Auto", {"regression.pooling": 1e6}),
-    "the learned shares": ("Auto", {"regression.prior_rows": 1e12}),
+    "the counts of flags": ("NeuralUCB", {"flags": 0}),
 }
 
 

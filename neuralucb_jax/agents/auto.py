@@ -4,7 +4,7 @@ from typing import Any
 
 from neuralucb_jax.agents.trained import TrainedAgent
 from neuralucb_jax.learners.base import Learner
-from neuralucb_jax.learners.stacked import Stacked
+from neuralucb_jax.learners.paired import Paired
 
 
 class Auto(TrainedAgent, kw_only=True):
@@ -29,4 +29,4 @@ class Auto(TrainedAgent, kw_only=True):
 
     def assemble(self) -> Learner[Any]:
         network = self._default_learner(exploration=self.exploration * super()._defaults()["exploration"])
-        return network if callable(self.loss) else Stacked(network, self.exploration)
+        return network if callable(self.loss) else Paired(network, self.exploration)

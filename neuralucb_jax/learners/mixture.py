@@ -21,6 +21,12 @@ TEMPERATURE = 8.0  # four times that of Bayes' rule for normal errors, since no 
 LONGEST_RECORD = 1_000_000  # the n from which the memory of errors stops growing, so that float32 can still fade it
 
 
+def weights_for(errors: Array, variance: Array, count: Any = 1) -> Array:
+    """Returns shares in proportion to exp(−L/(Tσ²)), for summed squared errors L that are `count` times `errors`."""
+    least = jnp.maximum(variance, jnp.finfo(errors.dtype).tiny)
+    return jax.nn.softmax(-jnp.nan_to_num((errors - jnp.min(errors)) / least * count) / TEMPERATURE)
+
+
 @saved_as(members="members", gammas="gammas", errors="errors", total="total")
 class MixtureState(struct.PyTreeNode):
     """The members' own parts, and how well each has predicted. Of n rows, the i-th has the weight (i/n)²."""
@@ -32,9 +38,8 @@ class MixtureState(struct.PyTreeNode):
 
     @property
     def weights(self) -> Array:
-        """In proportion to exp(−L/(Tσ²)), for a member's summed squared error L and the best mean one σ²."""
-        least = jnp.maximum(jnp.min(self.errors), jnp.finfo(self.total.dtype).tiny)
-        return jax.nn.softmax(-jnp.nan_to_num((self.errors - jnp.min(self.errors)) / least * self.total) / TEMPERATURE)
+        """The members' shares."""
+        return weights_for(self.errors, jnp.min(self.errors), self.total)
 
 
 BlendState = State[MixtureState]

@@ -50,7 +50,7 @@ class Regression(Settings):
         pooling: an input's λ counts this many imagined slopes of the usual size, so that chance moves it little.
         intercept_variance: of the arms' standardised averages, in one imagined arm.
         slope_ridge: times the rows, the λ of one imagined slope, so that slopes fade where the context says nothing.
-        prior_rows: the blend's first shares count as much as this many rows.
+        prior_rows: in the blend's weights, each model's noise counts as the errors of this many more rows.
         doubt: with a context per arm, the bound takes the most hopeful share within this many posterior deviations.
     """
 
@@ -81,13 +81,3 @@ class Regression(Settings):
             return solved, weights, jnp.clip(variance / prior, 1e-2, 1e7), jnp.sqrt(variance)
 
         return fori_loop(sizes.EVIDENCE_STEPS, step, (z, moments, ridge, squares))
-
-    def share(self, sums: Array, own_noise: Array, noise: Array) -> tuple[Array, Array]:
-        """Returns the network's share that would have predicted the new rows best (stacking), and the doubt about it.
-
-        `sums` are those of e·d and d², for the regression's error e and the network's distance d from its prediction.
-        Before there are any, the shares are in inverse proportion to the squares of the two models' noise.
-        """
-        prior, first = self.prior_rows * noise**2, own_noise**2 / (own_noise**2 + noise**2)
-        share = jnp.clip((sums[0] + prior * first) / (sums[1] + prior), 0, 1)
-        return share, self.doubt * noise / jnp.sqrt(sums[1] + prior)

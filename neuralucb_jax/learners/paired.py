@@ -16,7 +16,7 @@ from neuralucb_jax.covariances.features import Features
 from neuralucb_jax.covariances.full import LastLayer, normal_equations
 from neuralucb_jax.learners.adaptive import Adaptive
 from neuralucb_jax.learners.base import Due, Encoding, Feedback, Learner, Prediction
-from neuralucb_jax.learners.mixture import mixed
+from neuralucb_jax.learners.mixture import mixed, weights_for
 from neuralucb_jax.learners.online import AdaptiveState, OnlineState
 from neuralucb_jax.learners.refit import targets
 from neuralucb_jax.learners.state import State
@@ -28,20 +28,21 @@ from neuralucb_jax.training.replay import Rows
 
 
 @saved_as(network="network", ridge="ridge", sums="sums", levels="levels")
-class StackedState(struct.PyTreeNode):
+class PairedState(struct.PyTreeNode):
     """`params` and `covariance` are pairs, of the regression's and the network's. `gamma` is the network's."""
 
     network: AdaptiveState
     ridge: Array  # [n], the λ of each of the regression's inputs
-    sums: Array  # [2], those that `Regression.share` takes
+    # For the regression's error e and the network's distance d from it, the squared errors differ by 2ed − d².
+    sums: Array  # [2], the fading sums of e·d and d²
     levels: Array  # [4], the regression's noise and its γ, the network's share of the blend, and the doubt about that
 
 
-AutoState = State[StackedState]
+AutoState = State[PairedState]
 
 
-class Stacked(Learner[StackedState]):
-    """The two are mixed in the shares that would have predicted the recent rewards best."""
+class Paired(Learner[PairedState]):
+    """The two are weighed as the members of a `Mixture` are, at each training."""
 
     network: Adaptive
     exploration: float  # of the regression
@@ -53,7 +54,7 @@ class Stacked(Learner[StackedState]):
         z = LastLayer(regularization=jnp.asarray(self.network.regularization))
         z = z.init(Features.in_blocks(example, jnp.zeros((1, 1), jnp.int32), heads))
         ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5, 0], row.dtype)
-        own = StackedState(inner.learner, ridge, jnp.zeros(2, row.dtype), levels)
+        own = PairedState(inner.learner, ridge, jnp.zeros(2, row.dtype), levels)
         return _with_inner(blank.replace(params=(jnp.zeros_like(z.root[:, 0]),), covariance=(z,), learner=own), inner)
 
     def encode(self, state: AutoState, contexts: Any, heads: Array) -> Encoding:
@@ -115,7 +116,10 @@ class Stacked(Learner[StackedState]):
         else:
             gamma = part.exploration * noise
             gamma = recipe.calibrated(network, inner, gamma) if recipe.calibrates else gamma
-        share, doubt = part.share(own.sums, noise, inner.learner.errors.noise if recipe.calibrates else noise)
+        other = inner.learner.errors.noise if recipe.calibrates else noise
+        errors = vector(2 * own.sums[0], own.sums[1]) + part.prior_rows * vector(noise, other) ** 2
+        share = weights_for(errors, jnp.minimum(noise, other) ** 2)[1]
+        doubt = part.doubt * other / jnp.sqrt(own.sums[1] + part.prior_rows * other**2)
         levels = vector(noise, inner.learner.scales.rewards.spread * gamma, share, doubt)
         return _with_inner(state.replace(learner=own.replace(levels=jnp.where(is_due, levels, own.levels))), inner)
 
