@@ -154,6 +154,7 @@ def serve(works):
     """Times the work that each line on stdin names, on the rounds in the file that the command names."""
     with np.load(sys.argv[1]) as rounds:
         known = works(rounds["contexts"], rounds["labels"])
+    print("ready", flush=True)
     for line in sys.stdin:
         (work, count), began = known[line.strip()], time.perf_counter()
         regret = work()

@@ -42,8 +42,10 @@ def best_in_turn(turns, repeats=10):
         process.stdin.write(f"{request}\n")
         return json.loads(process.stdout.readline())
 
+    for process in (processes := {process for process, _ in turns}):
+        process.stdout.readline()  # or the first work would share its core with the others' start
     results = [[ask(*turn) for turn in turns] for _ in range(1 + repeats)]
-    for process in {process for process, _ in turns}:
+    for process in processes:
         process.communicate()
     best = [min(rest, key=lambda result: result["round"]) for rest in zip(*results[1:], strict=True)]
     return [
