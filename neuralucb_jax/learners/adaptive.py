@@ -27,6 +27,7 @@ from neuralucb_jax.learners.neural import Neural
 from neuralucb_jax.learners.online import AdaptiveState, Online, OnlineState
 from neuralucb_jax.learners.state import State
 from neuralucb_jax.networks.inputs import places_of
+from neuralucb_jax.training import level
 from neuralucb_jax.training.calibration import Errors
 from neuralucb_jax.training.embeddings import IdCounts, out_of_fold
 from neuralucb_jax.training.flags import FlagCounts, raised
@@ -147,7 +148,8 @@ class Adaptive(Neural[AdaptiveState]):
         return refit.refit(self, self.recipe, state)
 
     def standardised(self, state: OnlineState, rows: Rows) -> Rows:
-        rows = super().standardised(state, rows)
+        rewards = level.clipped(rows, state.learner.level, self.loss, state.learner.scales.rewards)
+        rows = super().standardised(state, rows)._replace(rewards=rewards)
         return rows if rows.folds is None else rows._replace(contexts=out_of_fold(state.params, rows))
 
     def resize(self, state: OnlineState, like: OnlineState, change: ArmChange, **options: Any) -> OnlineState:

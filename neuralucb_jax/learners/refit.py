@@ -48,7 +48,8 @@ def refit(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineS
 def targets(learner: OnlineLearner, state: OnlineState, rows: Rows) -> Array:
     """Returns the rows' rewards in standard units, less their levels."""
     scale = state.learner.scales.rewards
-    return scale.standard(rows.rewards, level.in_reward_units(rows.offsets, learner.loss, scale))
+    rewards = level.clipped(rows, state.learner.level, learner.loss, scale)
+    return (rewards - level.in_reward_units(rows.offsets, learner.loss, scale) - scale.center) / scale.spread
 
 
 def _chosen_columns(learner: OnlineLearner, state: OnlineState) -> np.ndarray:

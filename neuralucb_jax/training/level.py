@@ -11,6 +11,7 @@ from jax import Array
 
 from neuralucb_jax._core.settings import Settings
 from neuralucb_jax.training.losses import Loss
+from neuralucb_jax.training.replay import Rows
 from neuralucb_jax.training.scaling import RewardScale
 
 
@@ -31,6 +32,13 @@ class Level(Settings):
         slope = 1 if loss.has_units else scale.spread  # a reward's standard units for each logit
         total = jnp.sum(jnp.where(weights > 0, weights * errors, 0))
         return gain * total / slope / (1 + gain * slope * jnp.sum(weights))
+
+
+def clipped(rows: Rows, now: Any, loss: Loss, scale: RewardScale) -> Array:
+    """Brings outliers near the other rewards, judging each by what it would have been at the level of `now`."""
+    if rows.levels is None or not loss.has_units:
+        return scale.clipped(rows.rewards)
+    return scale.clipped(rows.rewards + (now - rows.levels)) - (now - rows.levels)
 
 
 def in_reward_units(levels: Any, loss: Loss, scale: RewardScale) -> Any:

@@ -42,10 +42,6 @@ class RewardScale(NamedTuple):
         """Brings outliers near the other rewards."""
         return jnp.clip(rewards, self.low, self.high)
 
-    def standard(self, rewards: Array, shifts: Any) -> Array:
-        """Clips rewards, takes off what a shared level has added, and standardises them."""
-        return (self.clipped(rewards) - shifts - self.center) / self.spread
-
 
 @saved_as(columns="columns", packed="rewards")
 class Scales(struct.PyTreeNode):
