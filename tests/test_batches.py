@@ -175,6 +175,12 @@ def test_an_agent_without_batch_methods_learns_only_after_each_batch():
 
     assert nj.rollout(KEY, Counting(ARMS), blobs(), 10, batch=4)[1].actions.tolist() == [0] * 4 + [1] * 4 + [2] * 2
 
+    class Twice(nj.LinUCB):
+        def update(self, state, *row):
+            return super().update(super().update(state, *row), *row)
+
+    assert nj.rollout(KEY, Twice(ARMS), blobs(), 10, batch=4)[0].num_observations == 20
+
 
 @pytest.mark.quick("full-1.0")
 @pytest.mark.parametrize(("covariance", "discount"), [("full", 1.0), ("full", 0.99), ("dual", 1.0)])

@@ -18,7 +18,7 @@ from neuralucb_jax._core.meshes import varying
 from neuralucb_jax._core.protocols import overrides
 from neuralucb_jax._core.settings import Settings, check_count, check_key, describe, is_static, static
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax._core.trees import cast_floats
+from neuralucb_jax._core.trees import cast_floats, take
 from neuralucb_jax.agents import continuous, inputs, signatures
 from neuralucb_jax.agents.decisions import Decision, Point
 from neuralucb_jax.agents.derivatives import differentiable
@@ -344,6 +344,16 @@ def has_own(agent: Any, *methods: str) -> bool:
 def has_own_methods(agent: Any) -> bool:
     """Says whether an agent is a user's, or overrides a step of the round."""
     return not is_built_in(agent) or has_own(agent, "select", "observe", "train", "update")
+
+
+def learns_by_rounds(agent: Any) -> bool:
+    """Says whether an agent's own way to learn is only in its methods for one round."""
+    return overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch")
+
+
+def update_in_turn(agent: Any, state: Any, rows: Sequence[Any], valid: Array) -> Any:
+    """Calls `update` on each of the contexts, actions and rewards in `rows` that are `valid`, which must come first."""
+    return repeat(jnp.sum(valid), lambda i, state: agent.update(state, *take(rows, i)), state)
 
 
 def probabilities_of(agent: Any, key: Array, state: Any, context: Any, mask: Array, num_draws: int) -> Array:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax._core.loops import fori_loop, repeat, scan
+from neuralucb_jax._core.loops import fori_loop, scan
 from neuralucb_jax._core.protocols import overrides
 from neuralucb_jax._core.trees import num_bytes, of_arms, take
-from neuralucb_jax.agents.base import has_own_methods
+from neuralucb_jax.agents.base import has_own_methods, learns_by_rounds, update_in_turn
 from neuralucb_jax.agents.decisions import Decision
 from neuralucb_jax.agents.rounds import Offer, Player, as_batch
 from neuralucb_jax.covariances.base import covariances_in
@@ -137,8 +137,8 @@ def _through_methods(agent: Any, state: Any, block: Block, limit: Array, options
     def update(state: Any, rows: tuple[Any, Array, Array], valid: Array) -> Any:
         if size == 1:
             return agent.update(state, *take(rows, 0))
-        if overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch"):
-            return repeat(jnp.sum(valid), lambda i, state: agent.update(state, *take(rows, i)), state)
+        if learns_by_rounds(agent):
+            return update_in_turn(agent, state, rows, valid)
         return agent.update_batch(state, *rows, valid)
 
     def play(index: Array, carry: tuple[Any, Decision]) -> tuple[Any, Decision]:

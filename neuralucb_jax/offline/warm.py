@@ -12,10 +12,8 @@ from jax.typing import ArrayLike
 from neuralucb_jax._core import host, sizes, tuning
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax._core.loops import repeat
-from neuralucb_jax._core.protocols import overrides
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax._core.trees import take
-from neuralucb_jax.agents.base import Agent, has_own, is_built_in
+from neuralucb_jax.agents.base import Agent, has_own, is_built_in, learns_by_rounds, update_in_turn
 from neuralucb_jax.agents.neural_ucb import AuthorsNeuralUCB, PaperNeuralUCB
 from neuralucb_jax.learners.neural import Neural
 from neuralucb_jax.learners.state import State
@@ -65,7 +63,7 @@ def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progres
             progress(f"Read {sum(map(len, ticks)) / len(rows):.0%} of the rows")
         return _rehearse(agent, state, chunk, share)
 
-    if overrides(agent, "update", unless="update_batch") or overrides(agent, "observe", unless="observe_batch"):
+    if learns_by_rounds(agent):
         return over(rows, _update_in_turn, state)
     if has_own(agent, "update_batch"):
         return over(rows, _update, state)
@@ -92,8 +90,7 @@ def _is_published(agent: Agent) -> bool:
 
 @_in_place
 def _update_in_turn(agent: Any, state: Any, chunk: tuple[Array, ...]) -> Any:
-    *rows, valid = chunk
-    return repeat(jnp.sum(valid), lambda i, state: agent.update(state, *take(rows, i)), state)
+    return update_in_turn(agent, state, chunk[:-1], chunk[-1])
 
 
 @_in_place
