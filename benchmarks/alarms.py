@@ -8,7 +8,7 @@ import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
 from neuralucb_jax.logs.roles import LogOptions
-from neuralucb_jax.policy import fit, opening
+from neuralucb_jax.policy import opening, preparing
 from neuralucb_jax.policy.snapshot import Design
 
 ARMS = 3
@@ -48,7 +48,7 @@ def verdict(columns):
     try:
         with opening.first_log(columns, LogOptions(), design) as opened:
             snapshot = opening.untrained(opened, design)[0]
-            return "forgets" if fit.prepared(snapshot, opened).snapshot.agent.discount < 1 else "keeps"
+            return "forgets" if preparing.prepared(snapshot, opened).snapshot.agent.discount < 1 else "keeps"
     except ValueError as error:
         if "after the choice" not in str(error):
             raise

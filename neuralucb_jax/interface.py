@@ -1,5 +1,6 @@
 """`Policy`, the library's one mutable object. It holds an immutable `Snapshot`, which each change replaces."""
 
+import datetime
 import os
 import reprlib
 import threading
@@ -107,6 +108,9 @@ class Policy:
         key: str | None = None,
         cost: str | None = None,
         budget: float | None = None,
+        combine: str | None = None,
+        wait: str | float | datetime.timedelta | None = None,
+        unit: str | None = None,
     ) -> Self:
         """Builds a policy from logged rounds, and learns from them all. A file is streamed, so it may be of any length.
 
@@ -133,9 +137,13 @@ class Policy:
             default_reward: what an empty reward stands for. Without it, one is an error.
             weight: the column that says how many rounds each row stands for. Its reward is their mean.
             available: the column that lists the arms on offer. `select` then reads that key of a record too.
-            rewards: a table of rewards that were logged apart, given as `logs` is. A request's last one counts.
+            rewards: a table of rewards that were logged apart, given as `logs` is.
             key: the column that names a request in both tables.
             cost: the column of a second outcome, which `budget` limits.
+            combine: "sum", "last" or "max", for a request with several `rewards`. It is needed where those differ.
+            wait: how long a reward may take, such as "7d", or seconds. Newer rows are left for a later log.
+            unit: the column that names what the arm was drawn once for, such as a user. By default an id whose values
+                each kept their arm. Its rows are not independent, and it is no field unless it is under `keep`.
         """
         from neuralucb_jax.logs.roles import LogOptions
         from neuralucb_jax.policy.fit import learned
@@ -230,11 +238,13 @@ class Policy:
     ) -> None:
         """Learns from more logs, given as to `from_logs`. Their new arms are added, and their other columns ignored.
 
-        The `options` are `time`, `weight`, `available`, `cost`, `rewards`, `key`, `default_reward`, `minimize` and
-        `encoding`. All but `rewards` and `encoding` are as they were for the first log, unless they are given again,
+        The `options` are `time`, `weight`, `available`, `cost`, `rewards`, `key`, `combine`, `wait`, `unit`,
+        `default_reward`, `minimize` and `encoding`.
+
+        All but `rewards` and `encoding` are as they were for the first log, unless they are given again,
         and so are the columns of the feedback. If arms have features, each logged arm takes those of its newest row,
         in place of any that `add_arms` gave it. Propensities are checked, and do not affect what is learned. A log
-        that was learned before is refused, unless it is wanted `again`.
+        with rows that were learned before is refused, unless they are wanted `again`.
         """
         from neuralucb_jax.logs.roles import LogOptions
         from neuralucb_jax.policy.fit import learned

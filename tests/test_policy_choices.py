@@ -100,16 +100,6 @@ def test_a_later_log_starts_the_forgetting_and_a_steady_one_does_not():
     assert worth(policy, swapped) > GOOD
 
 
-def test_an_outage_erases_nothing():
-    outage, before = offers(600, 1).assign(reward=0), fitted(SHORT)
-    with pytest.warns(UserWarning, match="outage"):
-        within = fitted(pd.concat([SHORT, outage]))
-    with pytest.warns(UserWarning, match="600 rows lie in an outage"):
-        (later := fitted(SHORT)).learn(outage)
-    for policy in (within, later):
-        assert policy.agent.discount == 1 and worth(policy) > worth(before) - 0.01
-
-
 @pytest.mark.parametrize("logger", alarms.LOGGERS)
 def test_clean_logs_pass_and_are_remembered_whole_whoever_logged_them(logger):
     assert [alarms.verdict(alarms.log(seed, 3000, logger)) for seed in range(100, 103)] == ["keeps"] * 3
@@ -165,17 +155,3 @@ def test_each_load_explores_afresh_unless_it_has_a_seed(tmp_path):
         return [policy.select({"age": age}).arm for age in AGES[:100]]
 
     assert arms() != arms() and arms(seed=1) == arms(seed=1) != arms(seed=2)
-
-
-def test_settings_that_are_passed_to_load_take_effect(tmp_path):
-    frame = SHORT[SHORT.action != "c"][:300]
-    fitted(pd.concat([frame, SHORT[SHORT.action == "c"][:20].assign(reward=0)]), epsilon=0).save(path := tmp_path / "p")
-
-    def choice(agent=None, **options):
-        return nj.Policy.load(path, agent, **options).select({"age": 20})[:2]
-
-    assert choice(nj.LinUCB(exploration=0)) == ("a", 1) and choice(nj.LinUCB(exploration=50)) == ("c", 1)
-    assert choice(epsilon=1)[1] == pytest.approx(1 / 3)
-    assert choice(nj.LinUCB(rule=nj.rules.Softmax(1e6)))[1] == pytest.approx(1 / 3, abs=1e-3)
-    with pytest.raises(ValueError, match="regularization=1, which cannot become 5"):
-        choice(nj.LinUCB(regularization=5))

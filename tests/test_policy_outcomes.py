@@ -69,12 +69,32 @@ def test_rewards_that_come_twice_or_never_are_joined_by_their_key(plain, columns
         clicks = frame[frame.reward == 1][columns]
         return {"logs": frame.drop(columns="reward"), "rewards": pd.concat([clicks[::-1], clicks[:50]])}
 
+    options = {"key": "request", "combine": "max" if "reward" in columns else None}
     with pytest.raises(ValueError, match="--default-reward 0"):
-        fitted(**apart(FIRST), key="request")
-    (policy := reloaded(fitted(**apart(FIRST), key="request", default_reward=0), tmp_path)).learn(**apart(SECOND))
+        fitted(**apart(FIRST), **options)
+    (policy := reloaded(fitted(**apart(FIRST), **options, default_reward=0), tmp_path)).learn(**apart(SECOND))
     assert_close((policy.state.params, policy.evaluate(**apart(THIRD))["value"]), (plain[0], plain[1]["value"]))
     with pytest.raises(ValueError, match="none of its values under 'request'"):
         policy.learn(apart(THIRD)["logs"], rewards={"request": ["other"]})
+
+
+def test_several_rewards_for_one_request_need_a_rule_unless_all_rules_agree(tmp_path):
+    def mean(values, times=None, policy=None, **options):
+        log = pd.DataFrame({"request": range(200), "action": ["a", "b"] * 100})
+        rewards = pd.DataFrame({"request": np.repeat(range(200), len(values)), "reward": values * 200})
+        rewards = rewards.assign(at=times * 200) if times else rewards
+        if policy:
+            return policy.learn(log, rewards=rewards, key="request")
+        return 101 / 100 * fitted(log, rewards=rewards, key="request", **options).explain()["a"]["mean"]
+
+    for values in ([2, 2], [5, 0], [-1, 3]):
+        with pytest.raises(ValueError, match=r"several values for 200 requests.*--combine"):
+            mean(values)
+    found = [mean([1, 5, 2], combine=rule) for rule in ("sum", "last", "max")]
+    assert [*found, mean([0, None, 4])] == pytest.approx([8, 2, 5, 4], rel=0.01)
+    assert mean([1, 5], ["2026-03-02", "2026-03-01"], combine="last") == pytest.approx(1, rel=0.01)
+    with pytest.raises(ValueError, match="combine"):
+        mean([1], combine="mean")
 
 
 def aggregated(seed):
@@ -96,6 +116,40 @@ def test_a_row_counts_as_often_as_its_weight_says(tmp_path):
     assert policy.agent.discount == 1
     assert [arm["mean"] for arm in policy.explain().values()] == pytest.approx([0.025, 0.06], abs=0.002)
     assert (found["value"], found["against"]["value"]) == pytest.approx((0.06, 0.0425), abs=0.003)
+
+
+def totals(rows):
+    """Sums up the rounds of each decade of age and each arm."""
+    cells = rows.assign(age=rows.age // 10 * 10).groupby(["age", "action"])
+    return cells.agg(
+        reward=("reward", "mean"), propensity=("propensity", "first"), views=("reward", "size")
+    ).reset_index()
+
+
+def test_the_interval_from_totals_is_that_from_their_rounds():
+    policy, rows = fitted(FIRST), offers(20_000, 5)
+    whole, summed = policy.evaluate(rows.assign(age=rows.age // 10 * 10)), policy.evaluate(totals(rows), weight="views")
+    for name in ("value", "stderr", "effective_sample_size", "difference_interval"):
+        assert summed[name] == pytest.approx(whole[name], rel=0.02)
+    assert summed["against"]["interval"] == pytest.approx(whole["against"]["interval"], rel=1e-3)
+
+
+def test_a_few_totals_are_judged_and_put_an_arm_on_trial_by_their_rounds(command):
+    frame = totals(offers(30_000))
+    rare = pd.DataFrame({"age": range(20, 40), "action": "rare", "reward": 1, "propensity": 1, "views": 1})
+    pd.concat([frame, rare]).sample(frac=1, random_state=0).to_csv("logs.csv", index=False)
+    found = json.loads(command("fit logs.csv --agent lin-ucb --weight views --out p.npz --json")[1])
+    assert (found["on_trial"], found["learned"], found["held_out"]["verdict"]) == (["rare"], len(frame) + 20, "better")
+    assert np.ptp(found["held_out"]["policy"]["interval"]) < 0.05
+
+
+@pytest.mark.slow
+def test_the_default_finds_a_rare_best_arm_in_a_few_totals():
+    rng, counts = np.random.default_rng(0), np.tile([600_000, 250_000, 4_000], 6)
+    clicks = rng.binomial(counts, np.tile([0.02, 0.02, 0.04], 6))
+    frame = {"age": np.repeat(range(20, 80, 10), 3), "action": list("abc") * 6, "n": counts, "reward": clicks / counts}
+    figures = fitted(frame, agent=None, weight="n").explain({"age": 45})["c"]
+    assert figures["probability"] > 0.9 and figures["mean"] == pytest.approx(0.04, abs=0.006)
 
 
 def expiring(seed, written="|".join):

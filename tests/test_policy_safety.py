@@ -58,6 +58,46 @@ def test_a_log_is_learned_twice_only_if_that_is_asked_for(command):
     assert num_learned() == 60 and command("fit monday.csv --resume p.npz --again")[0] == 0 and num_learned() == 120
 
 
+def rolling(rows, told_by, seed=0):
+    """Unless their values tell the rows apart, there are only twelve kinds."""
+    frame, stamps = offers(rows, seed), pd.date_range("2026-03-01", periods=rows, freq="min")
+    frame["age"] = np.random.default_rng(seed).random(rows) if told_by == "values" else frame.age > 40
+    names = [f"r{row}" for row in range(rows)]
+    return frame.assign(
+        **{"time": {"at": stamps}, "key": {"request": names}, "id": {"request_id": names}}.get(told_by, {})
+    )
+
+
+@pytest.mark.parametrize("told_by", ["key", "id", "time", "values"])
+def test_an_overlap_of_a_twentieth_is_refused_with_its_size(told_by, tmp_path):
+    frame, options = rolling(16_000, told_by), {"key": "request"} if told_by == "key" else {}
+    nj.Policy.from_logs(frame[:10_000], agent=nj.LinUCB, **options).save(tmp_path / "p.npz")
+    policy = nj.Policy.load(tmp_path / "p.npz")
+    for method in (policy.learn, policy.evaluate):
+        with pytest.raises(ValueError, match=r"already learned about [3-6]\d0 of its rows"):  # 500, give or take 27
+            method(frame[9_500:].sample(frac=1, random_state=0))
+    size = (tmp_path / "p.npz").stat().st_size
+    policy.learn(frame[10_000:])
+    policy.learn(rolling(16_000, told_by, seed=1))  # other rows under the same times or keys
+    policy.save(tmp_path / "p.npz")
+    assert policy.state.num_observations == 32_000 and (tmp_path / "p.npz").stat().st_size < size + 200
+
+
+@pytest.mark.parametrize("kind", ["few values", "one day", "panel"])
+def test_equal_rows_that_are_new_pass(kind):
+    def day(seed):
+        frame = offers(5000, seed)
+        if kind != "panel":
+            return frame.assign(age=frame.age.round(), **({"date": "2026-03-01"} if kind == "one day" else {}))
+        is_usual = np.random.default_rng(seed).random(5000) < 0.9
+        return frame.assign(age=np.random.default_rng(9).random(5000), action=frame.action.mask(is_usual, "a"))
+
+    policy = nj.Policy.from_logs(day(0).drop(columns="propensity"), agent=nj.LinUCB)
+    for seed in range(1, 4):
+        policy.learn(day(seed))
+    assert policy.state.num_observations == 20_000
+
+
 def test_a_policy_is_replaced_only_by_force(command):
     command(FIT)
     command("fit tuesday.csv --resume p.npz --out q.npz")
@@ -116,6 +156,22 @@ def test_the_file_for_servers_holds_no_users_value(command):
     assert Path("p.npz").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("agent", [nj.LinUCB, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("usual", [np.nan, 0, "random"])
+def test_no_figure_in_the_file_for_servers_follows_one_rows_number(agent, usual, tmp_path):
+    def figures(salary):
+        others = np.random.default_rng(0).random(2999) if usual == "random" else np.full(2999, usual)
+        policy = nj.Policy.from_logs(offers(3000).assign(salary=np.r_[others, salary]), agent=agent, seed=0)
+        policy.save(tmp_path / "s.npz", serving_only=True)
+        served, record = nj.Policy.load(tmp_path / "s.npz"), {"age": 30, "salary": others[0]}
+        assert served.explain(record)["a"] == pytest.approx(policy.explain(record)["a"], abs=1e-3)
+        field = served._snapshot.encoder.fields[1]
+        columns = [] if agent else np.ravel(served.state.learner.network.scales.columns)
+        return [field.fill, field.centre, field.scale, *columns]
+
+    assert figures(51_234.0) == pytest.approx(figures(87_650.0))
+
+
 def test_two_policies_share_no_hash_of_an_id(tmp_path):
     def hashes(name):
         nj.Policy.from_logs(logs(100), agent=nj.LinUCB, seed=0).save(tmp_path / name)
@@ -123,7 +179,7 @@ def test_two_policies_share_no_hash_of_an_id(tmp_path):
             return {int(value) for name in file if file[name].dtype == np.uint64 for value in file[name]}
 
     first, second = hashes("a"), hashes("b")
-    assert len(first) == len(second) == 9 and not first & second
+    assert len(first) == len(second) == 9 + 100 and not first & second
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

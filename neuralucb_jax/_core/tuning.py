@@ -4,6 +4,7 @@ INTERVAL_STDERRS = 1.96  # to each side of a 95% interval
 
 # Warm starts.
 WARM_START_ROUNDS = 125_000  # a long log gets the training of about this many live rounds, spread over all of it
+WEIGHTED_ROUNDS = 20_000  # and a short one whose rows have weights gets that of up to this many
 WARM_START_FIRST_ROWS = 32  # the first training on a log sees about this many, so that the rest can show its errors
 
 # Training by epochs.
@@ -39,7 +40,8 @@ MOST_GROWTH = 4  # a field is expected to have at most this many times the value
 SHARED_ROWS_PART = 8  # 1 in this many of a field's rows are kept for the values that come when the others are taken
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.3, 20, 150_000  # of the rows on which `fit` tries a policy
 MOST_TRIED = 1_000_000  # of the rows from which that policy learns
-MOST_REPEATS, LEAST_REPEATED = 2, 20_000  # weighted rows are repeated up to so many times their number, or to so many
+MOST_REPEATS = 2  # for an agent that takes no weights, rows are repeated up to so many times their number
+FEWEST_BEHIND = 10  # the rows on which a number in the file for servers must rest
 HELD_OUT_MEMORY = 0.75  # and the most, as a share of the rows that a discount remembers
 MOST_MISSED = 0.1  # of a policy's choices. If a log misses more, `fit` shows the direct method's estimate
 

@@ -22,8 +22,10 @@ from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.policy.budget import with_budget
-from neuralucb_jax.policy.fit import fitted, prepared
+from neuralucb_jax.policy.fit import fitted
 from neuralucb_jax.policy.opening import first_log, later_log, untrained
+from neuralucb_jax.policy.preparing import prepared
+from neuralucb_jax.policy.servers import check_can_serve
 from neuralucb_jax.policy.snapshot import Design, Snapshot
 from neuralucb_jax.reports import summaries
 from neuralucb_jax.reports.results import fit_results
@@ -44,6 +46,9 @@ def fit(
     default_reward: flags.DefaultReward = None,
     rewards: flags.Rewards = None,
     key: flags.Key = None,
+    combine: flags.Combine = None,
+    wait: flags.Wait = None,
+    unit: flags.Unit = None,
     weight: flags.Weight = None,
     available: flags.Available = None,
     time: flags.Time = None,
@@ -99,7 +104,7 @@ def fit(
             found = str(log), *described(before.encoder.fields), *described(arm_fields, "the arms' "), *notes
             say(f"Found {'; '.join(found)}.")
             if serving_out:
-                storage.check_can_serve(before)
+                check_can_serve(before)
             plan = prepared(before.with_discount(discount), log, again, drop_arm or [], budget)
         del log  # its sample is large
         pa.default_memory_pool().release_unused()

@@ -45,6 +45,11 @@ Minimize = Annotated[
 DefaultReward = Annotated[float | None, typer.Option(help="What an empty reward stands for.")]
 Rewards = Annotated[str | None, typer.Option(metavar="FILE", help="Rewards that were logged apart. It needs --key.")]
 Key = Annotated[str | None, column("What names a request, in the logs and in --rewards.")]
+Combine = Annotated[str | None, typer.Option(help="sum, last or max: what counts of a request's several rewards.")]
+Wait = Annotated[
+    str | None, typer.Option(help="How long a reward may take, such as 7d. Newer rows are left for later.")
+]
+Unit = Annotated[str | None, column("What the arm was drawn once for, such as a user.")]
 Weight = Annotated[str | None, column("How many rounds a row stands for.")]
 Available = Annotated[str | None, column("The arms on offer, as a list such as a|b|c.")]
 Time = Annotated[str | None, column("When each round was played. By default a column of dates.")]

@@ -124,6 +124,9 @@ class Adaptive(Neural[AdaptiveState]):
     def fade(self, state: OnlineState, count: Array) -> OnlineState:
         return state if isinstance(state.covariance, LastLayer) else super().fade(state, count)
 
+    def refreshed(self, state: OnlineState) -> OnlineState:
+        return self.with_gamma(self.refitted(state))
+
     def simplified(self, state: OnlineState) -> OnlineState:
         own = (state := super().simplified(state)).learner
         replay = own.replay.replace(rows=own.replay.rows._replace(levels=None))

@@ -86,6 +86,10 @@ class Learner(Generic[S], Settings):
         """Brings its parts to the shapes of `like`, after a change of the arms."""
         raise NotImplementedError
 
+    def refreshed(self, state: State[S]) -> State[S]:
+        """Computes anew whatever follows from its settings, after they have changed."""
+        return state
+
     def simplified(self, state: State[S]) -> State[S]:
         """Sets to None what single rounds would leave as `init` made it, so that no code is compiled for that."""
         return state

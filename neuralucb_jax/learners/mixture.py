@@ -109,6 +109,9 @@ class Mixture(Learner[MixtureState]):
     def resize(self, state: BlendState, like: BlendState, change: ArmChange) -> BlendState:
         return _packed(state, [m.resize(own, other, change) for m, own, other in self._each(state, _unpacked(like))])
 
+    def refreshed(self, state: BlendState) -> BlendState:
+        return _packed(state, [member.refreshed(own) for member, own in self._each(state)])
+
     def simplified(self, state: BlendState) -> BlendState:
         return _packed(state, [member.simplified(own) for member, own in self._each(state)])
 

@@ -221,6 +221,9 @@ class Neural(Learner[N]):
         own = state.learner.replace(pending_discount=jnp.where(is_due | (kept == 1), 0, pending))
         return state.replace(covariance=state.covariance.faded(jnp.where(is_due, kept, 1)), learner=own)
 
+    def refreshed(self, state: State[N]) -> State[N]:
+        return self.with_gamma(state)
+
     def simplified(self, state: State[N]) -> State[N]:
         return state.replace(learner=state.learner.replace(replay=state.learner.replay.replace(given=None)))
 

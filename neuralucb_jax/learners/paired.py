@@ -102,26 +102,9 @@ class Paired(Learner[PairedState]):
         return _with_regression(state, state.params[0] + step, z, sums=sums)
 
     def train(self, state: AutoState, due: Due) -> AutoState:
-        network, recipe, is_due = self.network, self.network.recipe, due.times > 0
+        network, is_due = self.network, due.times > 0
         state = repeat(is_due & network.needs_refit(_inner(state)), lambda _, state: self._refitted(state), state)
-        inner, own, z, part = (
-            recipe.train(network, _inner(state), due),
-            state.learner,
-            state.covariance[0],
-            recipe.tuning.regression,
-        )
-        noise = own.levels[0]
-        if recipe.radius:
-            gamma = noise * recipe.radius(z.log_det, z.regularization)
-        else:
-            gamma = part.exploration * noise
-            gamma = recipe.calibrated(network, inner, gamma) if recipe.calibrates else gamma
-        other = inner.learner.errors.noise if recipe.calibrates else noise
-        errors = vector(2 * own.sums[0], own.sums[1]) + part.prior_rows * vector(noise, other) ** 2
-        share = weights_for(errors, jnp.minimum(noise, other) ** 2)[1]
-        doubt = part.doubt * other / jnp.sqrt(own.sums[1] + part.prior_rows * other**2)
-        levels = vector(noise, inner.learner.scales.rewards.spread * gamma, share, doubt)
-        return _with_inner(state.replace(learner=own.replace(levels=jnp.where(is_due, levels, own.levels))), inner)
+        return self._weighed(_with_inner(state, network.recipe.train(network, _inner(state), due)), is_due)
 
     def resize(self, state: AutoState, like: AutoState, change: ArmChange) -> AutoState:
         state = _with_inner(state, self.network.resize(_inner(state), _inner(like), change))
@@ -134,6 +117,10 @@ class Paired(Learner[PairedState]):
         return self._solved(
             _with_regression(state, like.params[0], like.covariance[0], ridge=like.learner.ridge, levels=levels)
         )
+
+    def refreshed(self, state: AutoState) -> AutoState:
+        state = self._refitted(state)
+        return self._weighed(_with_inner(state, self.network.with_gamma(_inner(state))), True)
 
     def simplified(self, state: AutoState) -> AutoState:
         return _with_inner(state, self.network.simplified(_inner(state)))
@@ -174,6 +161,23 @@ class Paired(Learner[PairedState]):
         """Returns the reward that a regression without weights would predict."""
         own, scale = state.learner.network, state.learner.network.scales.rewards
         return scale.center + (0 if own.level is None else in_reward_units(own.level, self.network.loss, scale))
+
+    def _weighed(self, state: AutoState, only_if: Any) -> AutoState:
+        """Sets the regression's γ and the members' shares."""
+        inner, own, z, recipe = _inner(state), state.learner, state.covariance[0], self.network.recipe
+        part = recipe.tuning.regression
+        noise = own.levels[0]
+        if recipe.radius:
+            gamma = noise * recipe.radius(z.log_det, z.regularization)
+        else:
+            gamma = part.exploration * noise
+            gamma = recipe.calibrated(self.network, inner, gamma) if recipe.calibrates else gamma
+        other = inner.learner.errors.noise if recipe.calibrates else noise
+        errors = vector(2 * own.sums[0], own.sums[1]) + part.prior_rows * vector(noise, other) ** 2
+        share = weights_for(errors, jnp.minimum(noise, other) ** 2)[1]
+        doubt = part.doubt * other / jnp.sqrt(own.sums[1] + part.prior_rows * other**2)
+        levels = vector(noise, inner.learner.scales.rewards.spread * gamma, share, doubt)
+        return state.replace(learner=own.replace(levels=jnp.where(only_if, levels, own.levels)))
 
     def _refitted(self, old: AutoState) -> AutoState:
         state = _with_inner(old, self.network.refitted(_inner(old)))

@@ -28,8 +28,11 @@ def refit(learner: OnlineLearner, recipe: Online, state: OnlineState) -> OnlineS
     if learner.normalize or recipe.calibrates:
         scales = tuning.scaling.fit(own.replay, rate, learner.loss, own.level, _chosen_columns(learner, state))
         scales = scales if learner.normalize else scales.only_measured()
-        is_held = jnp.any(own.trainer.tree.evidence > 0)  # θ cannot follow new scales while a long log holds it
-        own = own.replace(scales=scales.in_units_of(own.scales, only_if=is_held))
+        # θ cannot follow new scales while a long log holds it. That log says nothing about features far from its own.
+        descent = own.trainer.tree
+        descent = descent.replace(evidence=jnp.where(scales.has_left(own.scales), 0, descent.evidence))
+        scales = scales.in_units_of(own.scales, only_if=jnp.any(descent.evidence > 0))
+        own = own.replace(scales=scales, trainer=own.trainer.holding(descent))
     if recipe.calibrates:
         old = state.learner.scales.rewards
         means = learner.loss.expected(

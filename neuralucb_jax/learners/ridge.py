@@ -94,6 +94,9 @@ class Ridge(Learner[RidgeState]):
         params, own = change.resized((state.params, state.learner), (like.params, like.learner))
         return state.replace(params=params, covariance=state.covariance.with_arms(change, like.covariance), learner=own)
 
+    def refreshed(self, state: State[RidgeState]) -> State[RidgeState]:
+        return self._with_gamma(state, True)
+
     @property
     def has_network(self) -> bool:
         return isinstance(self.features, InitialGradients)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
+from neuralucb_jax.logs.luck import Draws, evidence_on
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.words import listed
 
@@ -23,40 +24,52 @@ VARYING_SHARE, FEWEST_CHANGES = 0.1, 50  # of an arm's rows, in which a feature 
 _ANSWERS = "Leave {them} out with `drop` (`--drop`), or name what is known before the choice under `keep` (`--keep`)."
 
 
-def refuse_leaks(
-    columns: Columns,
-    fields: Sequence[Field],
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    propensities: np.ndarray | None,
-    keep: Collection[str],
-) -> None:
-    """Refuses the `fields` that depend on the arm beyond its propensity or pin the reward down, unless under `keep`."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(actions))[:MOST_ROWS])
+def refuse_leaks(columns: Columns, fields: Sequence[Field], draws: Draws, keep: Collection[str]) -> None:
+    """Refuses the `fields` that follow the reward, or the arm beyond its propensity, unless they are under `keep`."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(columns))[:MOST_ROWS])
+    columns, draws = columns.take(rows), Draws(*(None if x is None else x[rows] for x in draws))
+    actions, rewards, propensities = draws[:3]
+    is_draw = np.ones(len(rows), bool)  # of a unit's rows, only one is a draw of the arm
+    if draws.units is not None:
+        is_draw = np.isin(np.arange(len(rows)), np.unique(draws.units, return_index=True)[1])
 
     def tells_the_arm(values: np.ndarray, is_category: bool) -> bool:
-        known = ~np.isnan(values) | (propensities is not None)
+        known = is_draw & (~np.isnan(values) | (propensities is not None))
         values, arms = values[known], np.unique(actions[known], return_inverse=True)[1]
         if propensities is None:
             return _predicts(values, is_category, arms, None)
         return any(test(values, is_category, arms, propensities[known]) for test in (_predicts, _is_unbalanced))
 
-    found: dict[str, list[str]] = {"pins": [], "describes": [], "depends": []}
-    columns, actions, rewards = columns.take(rows), actions[rows], rewards[rows]
-    propensities = None if propensities is None else propensities[rows]
-    for field in (field for field in fields if field.name not in keep):
+    found: dict[str, list[str]] = {"pins": [], "follows": [], "describes": [], "depends": []}
+    bins = {}
+    for field in fields:
         name, is_category, entries = field.name, isinstance(field, Vocabulary), _entries(columns, field)
+        bins[name] = [_commonest(_binned(values, is_category, 2 * BINS)) for values in entries]
+        if name in keep:
+            continue
         if any(_pins(values, is_category, actions, rewards) for values in entries):
             found["pins"].append(name)
-        elif any(tells_the_arm(values, is_category) for values in entries):
+        if any(tells_the_arm(values, is_category) for values in entries):
             found["depends" if _varies(entries, actions) else "describes"].append(name)
+    named = [name for names in found.values() for name in names]
+    for name, evidence in evidence_on(bins, draws, named).items():
+        if evidence.is_feature and name in found["pins"]:
+            found["pins"].remove(name)  # as "in stock" does, it pins the reward down before the choice
+        elif evidence.is_outcome and name not in (*named, *keep):
+            found["follows"].append(name)
+    for kind in ("describes", "depends"):
+        found[kind] = [name for name in found[kind] if name not in found["pins"]]
     problems = {
         "pins": "{names} {is} all but enough to know the reward",
+        "follows": "{names} know{s} whether the draw of the arm was lucky, as only an outcome can",
         "describes": "{names} give{s} the logged action away",
         "depends": "{names} depend{s} on the logged arm beyond its propensity",
     }
     if said := [problems[kind].format_map(_words(names)) for kind, names in found.items() if names]:
-        advice = " Name the played arm's own features under `arm_features` (`neuralucb fit --arm-features`)."
+        advice = (
+            " Name the played arm's own features under `arm_features` (`neuralucb fit --arm-features`), and what the "
+            "arm was drawn once for, such as a user, under `unit` (`--unit`)."
+        )
         answers = _ANSWERS.format_map(_words([name for names in found.values() for name in names]))
         raise ValueError(
             f"{', and '.join(said)}. What is recorded after the choice would make a policy and its value wrong."
@@ -95,6 +108,11 @@ def _binned(values: np.ndarray, is_category: bool, num_bins: int) -> np.ndarray:
     edges, repeats = np.unique(np.append(edges, np.nanmax(values)), return_counts=True)
     places = np.searchsorted(edges, values)
     return np.unique(2 * places + np.isin(values, edges[repeats > 1]), return_inverse=True)[1]
+
+
+def _commonest(codes: np.ndarray) -> np.ndarray:
+    """Renumbers the commonest codes from 0, and gives all the others one more."""
+    return np.minimum(np.argsort(np.argsort(-np.bincount(codes), kind="stable")), 4 * BINS).astype(np.int16)[codes]
 
 
 def _varies(entries: np.ndarray, actions: np.ndarray) -> bool:

@@ -1,37 +1,138 @@
-"""Recognises a log that a policy has already learned, whatever its format and the order of its rows."""
+"""Recognises rows that a policy has already learned, whatever the log's format and the order of its rows.
+
+A whole log is known by its fingerprint. For a part of one, the policy keeps sketches of its rows' hashes. A hash has
+three parts: the request, which is the record with any key or time, then the arm, and then the reward.
+
+Rows may also be equal by chance. If one log has A ordered pairs of equal rows and another has B, chance gives at most
+about √(AB) pairs between them, by the Cauchy–Schwarz inequality. And requests that merely recur, as a panel of users
+does, get other arms and rewards now and then, which the rows of a rolling export never do.
+"""
+
+import secrets
+from typing import Any
 
 import numpy as np
 
 from neuralucb_jax._core import sizes
+from neuralucb_jax.logs.learned import Learned, Sketch
 from neuralucb_jax.logs.rounds import Rounds
 
 FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
+MOST_FINGERPRINTS, SKETCH_ROWS = 1_000, 4_096
+PART_BITS = 12  # of a hash, for the arm and for the reward
+STDERRS = 3.0  # beyond chance, for a count of pairs
+LEAST_OVERLAP = 0.025  # of the shorter side's rows
+OTHER_ARMS = 0.01  # of the matching requests, that may have another arm
+LEAST_KNOWN = 0.95  # of the rows up to `Learned.until`, for them all to count as learned
 
-Fingerprints = tuple[tuple[int, int], ...]  # of the logs that have been learned, each after its number of rows
 
-
-def with_fingerprint(learned: Fingerprints, rounds: Rounds, again: bool) -> Fingerprints:
-    """Notes a log. Unless it is wanted `again`, it is refused if the policy has learned it before."""
-    if not again and (which := learned_before(learned, rounds)):
+def with_log(learned: Learned, rounds: Rounds, again: bool) -> Learned:
+    """Notes a log. Unless it is wanted `again`, it is refused if the policy has learned some of it before."""
+    learned = learned if learned.sketches else learned._replace(salt=secrets.randbits(63))
+    hashes, views = _hashes(rounds), _views(rounds, learned.salt)
+    if not again and (which := _learned_before(learned, rounds, hashes, views)):
         raise ValueError(
             f"the policy has already learned {which}, and would count those rewards twice. Pass only new rows, "
             "or ask for that with `again` (`neuralucb fit --again`)."
         )
-    noted = dict.fromkeys(_parts(_hashes(rounds), rounds).values())
-    return *learned, *noted
+    sketches = dict(learned.sketches)
+    for name, new in views.items():
+        old = sketches.get(name, Sketch(new[:0], 0))
+        new = new[~np.isin(new, old.hashes)] if again or name == "unit" else new
+        smallest = np.partition(new, SKETCH_ROWS)[:SKETCH_ROWS] if len(new) > SKETCH_ROWS else new
+        sketches[name] = Sketch(np.sort(np.r_[old.hashes, smallest])[:SKETCH_ROWS], old.count + len(new))
+    fingerprints = *learned.fingerprints, *dict.fromkeys(_parts(hashes, rounds).values())
+    return learned._replace(fingerprints=fingerprints[-MOST_FINGERPRINTS:], sketches=sketches)
 
 
-def learned_before(learned: Fingerprints, rounds: Rounds) -> str | None:
-    """Says which part of a log it has learned: the whole, one of its files, or its start or its end."""
-    if not learned:
-        return None
-    for name, fingerprint in _parts(hashes := _hashes(rounds), rounds).items():
-        if fingerprint in learned:
+def learned_before(learned: Learned, rounds: Rounds) -> str | None:
+    """Says which part of a log it has learned: the whole, one of its files, its start or its end, or some rows."""
+    return _learned_before(learned, rounds, _hashes(rounds), _views(rounds, learned.salt))
+
+
+def shares_units(learned: Learned, rounds: Rounds) -> bool:
+    """Says whether it has learned from other rows of this log's units, each with the same arm."""
+    return (
+        "unit" in learned.sketches
+        and rounds.units is not None
+        and _overlap(learned.sketches["unit"], _units(rounds, learned.salt)) > 0
+    )
+
+
+def are_learned(learned: Learned, rounds: Rounds, rows: np.ndarray) -> bool:
+    """Says whether it has learned these rows of a log with times, as far as its sample of them shows."""
+    known, new = (x >> PART_BITS for x in _shared(learned.sketches["time"], _views(rounds, learned.salt)["time"][rows]))
+    return np.isin(new, known).sum() >= LEAST_KNOWN * len(new)
+
+
+def _learned_before(learned: Learned, rounds: Rounds, hashes: np.ndarray, views: dict[str, np.ndarray]) -> str | None:
+    for name, fingerprint in _parts(hashes, rounds).items() if learned.fingerprints else ():
+        if fingerprint in learned.fingerprints:
             return name
-    for count, known in dict.fromkeys(learned):
+    for count, known in dict.fromkeys(learned.fingerprints):
         if count < len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
             return f"the {count:,} rows at its start or its end"
-    return None
+    # Rows with other keys or other times are new, however equal their values. An id may have been numbered anew.
+    common = [name for name in ("key", "time", "values") if name in views and name in learned.sketches]
+    names = common[:1] + ["id"] * ("id" in views and "id" in learned.sketches)
+    count = max((_overlap(learned.sketches[name], views[name]) for name in names), default=0)
+    return f"about {min(int(float(f'{count:.2g}')), len(hashes)):,} of its rows" if count else None
+
+
+def _overlap(sketch: Sketch, hashes: np.ndarray) -> float:
+    """Estimates how many of these rows the sketch stands for, or returns 0 if chance explains them."""
+    old, new = _shared(sketch, hashes)
+    (requests, by_chance), (arms, allowed), (whole, least) = (
+        _pairs(old >> bits, new >> bits) for bits in (2 * PART_BITS, PART_BITS, 0)
+    )
+    shares = np.bincount((hashes % 2**PART_BITS).astype(int)) / len(hashes)
+    late = (1 - shares @ shares) / 2  # a reward may have come between two exports, but less often than chance differs
+    if (
+        whole <= least + STDERRS**2
+        or requests - arms > OTHER_ARMS * arms + by_chance
+        or arms - whole > late * arms + allowed
+    ):
+        return 0
+    count = whole * sketch.count / len(old)
+    return count if count >= LEAST_OVERLAP * min(sketch.count, len(hashes)) else 0
+
+
+def _shared(sketch: Sketch, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the hashes of both sides, in the range of which the sketch has all."""
+    if len(sketch.hashes) < SKETCH_ROWS:
+        return sketch.hashes, hashes
+    end = sketch.hashes[-1] >> 2 * PART_BITS << 2 * PART_BITS
+    return sketch.hashes[sketch.hashes < end], hashes[hashes < end]
+
+
+def _pairs(old: np.ndarray, new: np.ndarray) -> tuple[float, float]:
+    """Counts the equal pairs between two sides, beyond those that chance gives, and returns the noise of that too."""
+    (left, a), (right, b) = (np.unique(side, return_counts=True) for side in (old, new))
+    _, i, j = np.intersect1d(left, right, assume_unique=True, return_indices=True)
+    within = np.sqrt([a @ (a - 1), b @ (b - 1)])
+    return float(a[i] @ b[j] - within.prod()), STDERRS * float(within.sum())
+
+
+def _views(rounds: Rounds, salt: int) -> dict[str, np.ndarray]:
+    """Hashes the rows once for each thing that may tell them apart."""
+    rewards = rounds.rewards.astype(np.float32)
+    records, outcomes = _hashed(np.full(len(rewards), salt, np.uint64), *rounds.records.T), _outcomes(rounds, rewards)
+    others = {"key": rounds.keys, "id": rounds.ids, "time": rounds.times, "values": rewards * (np.abs(rewards) != 1)}
+    views = {
+        name: _hashed(records.copy(), x) << 2 * PART_BITS | outcomes for name, x in others.items() if x is not None
+    }
+    return views | ({} if rounds.units is None else {"unit": _units(rounds, salt)})
+
+
+def _units(rounds: Rounds, salt: int) -> np.ndarray:
+    return np.unique(
+        _mixed(rounds.units ^ np.uint64(salt)) << 2 * PART_BITS | _outcomes(rounds, np.zeros(len(rounds.units)))
+    )
+
+
+def _outcomes(rounds: Rounds, rewards: np.ndarray) -> np.ndarray:
+    arms = rounds.names.astype(np.uint64) % 2**PART_BITS
+    return arms << PART_BITS | _hashed(np.zeros_like(arms), rewards) % 2**PART_BITS
 
 
 def _parts(hashes: np.ndarray, rounds: Rounds) -> dict[str, tuple[int, int]]:
@@ -46,13 +147,19 @@ def _fingerprint(hashes: np.ndarray) -> int:
 
 
 def _hashes(rounds: Rounds) -> np.ndarray:
-    """Hashes each row's record, arm, reward and time."""
-    hashes = rounds.names.astype(np.uint64)
-    for start in range(0, len(hashes), sizes.ROWS_IN_PART):
-        rows = slice(start, start + sizes.ROWS_IN_PART)
-        times = [] if rounds.times is None else [rounds.times[rows]]
-        for column in (*rounds.records[rows].T, rounds.rewards[rows].astype(np.float32), *times):
-            hashes[rows] = _mixed(hashes[rows] ^ (column.astype(float) + 0.0).view(np.uint64))
+    """Hashes each row's record, arm, reward and time, for a fingerprint. Saved policies hold those."""
+    times = [] if rounds.times is None else [rounds.times]
+    return _hashed(rounds.names.astype(np.uint64), *rounds.records.T, rounds.rewards.astype(np.float32), *times)
+
+
+def _hashed(hashes: np.ndarray, *columns: Any) -> np.ndarray:
+    """Mixes columns of numbers or of digests into the `hashes`, in place."""
+    for start in range(0, len(hashes), size := sizes.ROWS_IN_PART // 16):
+        rows = slice(start, start + size)
+        for part in (column[rows] for column in columns):
+            hashes[rows] = _mixed(
+                hashes[rows] ^ (part if part.dtype == np.uint64 else (part.astype(float) + 0.0).view(np.uint64))
+            )
     return hashes
 
 

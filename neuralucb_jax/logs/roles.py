@@ -28,6 +28,9 @@ class LogOptions(NamedTuple):
     minimize: bool | None = None
     encoding: str | None = None
     drop: Any = None
+    unit: str | None = None
+    combine: str | None = None
+    wait: Any = None
 
     def or_else(self, others: Mapping[str, Any]) -> Self:
         """Fills in those that were not given."""

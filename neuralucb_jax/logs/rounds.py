@@ -2,10 +2,11 @@
 
 import tempfile
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.logs.arms import Arms, Name, offers_in
 from neuralucb_jax.logs.encoder import Packings
 from neuralucb_jax.logs.values import key_of
@@ -25,16 +26,38 @@ class Rounds(NamedTuple):
     propensities: Any
     weights: Any
     costs: Any
+    keys: Any  # this and the next two are digests
+    ids: Any  # of a column that is no key, but differs in every row
+    units: Any  # of what the arm was drawn once for
+    rewarded: Any  # the Unix time at which the reward came, or −∞
     offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
     files: Any = None  # the number of rows in each file, by its name, if there are several
 
-    def feedback(self, packings: Packings, rows: Any, played_in: Any = None) -> tuple[Any, np.ndarray]:
-        """Returns the contexts and the actions of some rows. The arms may be those `played_in` other rows."""
-        played_in = rows if played_in is None else played_in
+    @property
+    def has_times(self) -> bool:
+        """Whether its times tell any rows apart."""
+        return self.times is not None and self.times.min() < self.times.max()
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """Returns how many rounds each of these rows stands for."""
+        return np.ones(len(rows)) if self.weights is None else self.weights[rows]
+
+    def only(self, is_kept: np.ndarray) -> Self:
+        """Leaves out the other rows."""
+        names = self._fields[: self._fields.index("offered")]
+        pieces = (slice(start, start + sizes.ROWS_IN_PART) for start in range(0, len(is_kept), sizes.ROWS_IN_PART))
+        parts = (tuple(x if x is None else x[rows][is_kept[rows]] for x in self[: len(names)]) for rows in pieces)
+        return self._replace(**dict(zip(names, on_disk(parts), strict=True)), files={})
+
+    def numbered_units(self, rows: Any) -> np.ndarray | None:
+        """Numbers the units of some rows from 0."""
+        return None if self.units is None else np.unique(self.units[rows], return_inverse=True)[1]
+
+    def feedback(self, packings: Packings, records: np.ndarray, rows: Any) -> tuple[Any, np.ndarray]:
+        """Returns the contexts and the actions for some records, and the arms that were played in these rows."""
         if self.features is None:
-            return packings.context(self.records[rows], None), self.arms[played_in]
-        context = packings.context(self.records[rows], self.features[played_in][:, None])
-        return context, 0 * self.arms[played_in]
+            return packings.context(records, None), self.arms[rows]
+        return packings.context(records, self.features[rows][:, None]), 0 * self.arms[rows]
 
     def masks(self, arms: Arms, rows: Any) -> np.ndarray:
         """Returns [rows, arms], True where one of these `arms` was on offer."""

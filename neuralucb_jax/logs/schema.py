@@ -12,7 +12,7 @@ from neuralucb_jax._core import tuning
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax.logs.encoder import IDENTITY, Encoder
 from neuralucb_jax.logs.fields import Bag, Field, Number, Vector, Vocabulary
-from neuralucb_jax.logs.scales import centre_and_scale
+from neuralucb_jax.logs.scales import centre_and_scale, fill_of, rounded
 from neuralucb_jax.logs.times import are_dates, has_day_first, holds_times
 from neuralucb_jax.logs.values import as_entries, as_number, as_vector, is_absent
 from neuralucb_jax.tables import limits
@@ -35,6 +35,7 @@ class FieldOptions(NamedTuple):
     flags_gaps: bool = False  # a quantity may have a further column, which marks its missing values
     embeds: bool = True  # the agent embeds categories, so it can take a large vocabulary
     is_linear: bool = False  # whatever part of the agent needs standardised inputs is linear in them
+    is_private: bool = False  # the fields will be saved, so they must show no single row's value
 
     def encoders(
         self, shared: Sequence[Field], described: Sequence[Field] | None, num_arms: float, mark: str = "."
@@ -116,10 +117,13 @@ def field_of_example(name: str, values: Sequence[Any], options: FieldOptions) ->
             raise ValueError(f"The example's {name!r} is neither {wanted}.") from error
         is_text = count_words(str(known[0])) >= limits.EXAMPLE_WORDS and not is_id
         return Bag(name, limits.USUAL_BAG, is_text=True) if is_text else options.vocabulary(name, expected)
-    field = _quantity(name, numbers, options, has_flag=True)
-    if len(known) > 1 or not options.standardises:
+    field = _quantity(name, numbers, options, has_flag=True, are_private=False)
+    if len(known) > 1:  # they describe the arms
         return field
-    size = float(np.nanmax(np.abs(numbers))) or 1.0  # one value shows no spread, only the order of magnitude
+    field = dataclasses.replace(field, fill=rounded(np.array(field.fill)).tolist())  # it may be a user's own record
+    if not options.standardises:
+        return field
+    size = float(np.max(np.abs(field.fill))) or 1.0  # one value shows no spread, only the order of magnitude
     if isinstance(field, Vector):
         return Vector(name, field.fill, [0.0] * len(field.fill), size, True)
     # A linear model learns as well from inputs that are far too large, but slowly from those that are too small.
@@ -209,14 +213,11 @@ def _holds_text(lists: Sequence[Any]) -> bool:
         return True
 
 
-def _quantity(name: str, values: np.ndarray, options: FieldOptions, has_flag: bool) -> Number | Vector:
-    has_flag &= options.flags_gaps
-    some = values[:: len(values) // limits.JUDGED_ROWS + 1]
-    some = values if np.isnan(some).all(axis=0).any() else some
-    some = np.where(np.isnan(some).all(axis=0), 0, some).astype(float)
-    # The median is rounded to about a hundredth of the spread, so that it is no single row's exact value.
-    step = 10 ** np.floor(np.log10(np.where((spread := np.nanstd(some, axis=0)) > 0, spread, 1) / 100))
-    fill = np.where(spread > 0, np.round(np.nanmedian(some, axis=0) / step) * step, np.nanmedian(some, axis=0))
-    values = np.where(np.isnan(values).all(axis=0), 0, values) if options.standardises else values
-    centre, scale = centre_and_scale(values) if options.standardises else (np.zeros_like(fill), 1.0)
-    return (Vector if values.ndim > 1 else Number)(name, fill.tolist(), centre.tolist(), scale, has_flag)
+def _quantity(
+    name: str, values: np.ndarray, options: FieldOptions, has_flag: bool, are_private: bool = True
+) -> Number | Vector:
+    fewest = tuning.FEWEST_BEHIND if are_private and options.is_private else 1
+    fill = fill_of(values, fewest)
+    centre, scale = centre_and_scale(values, fewest) if options.standardises else (np.zeros_like(fill), 1.0)
+    kind = Vector if values.ndim > 1 else Number
+    return kind(name, fill.tolist(), centre.tolist(), scale, has_flag and options.flags_gaps)

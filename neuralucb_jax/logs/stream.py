@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from neuralucb_jax._core import sizes
-from neuralucb_jax.logs.arms import Name
+from neuralucb_jax.logs.arms import Name, played
 from neuralucb_jax.logs.encoder import IDENTITY, column_for
 from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
+from neuralucb_jax.logs.rewards import REWARDED
 from neuralucb_jax.logs.roles import Feedback, LogOptions, Roles, read_feedback
-from neuralucb_jax.logs.times import find_time, time_in
+from neuralucb_jax.logs.times import Time, find_time, follows_reward, holds_times, time_in
+from neuralucb_jax.logs.units import find_ids
+from neuralucb_jax.logs.values import key_of
 from neuralucb_jax.tables.cells import table_of
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.source import Source
@@ -59,7 +64,7 @@ class Stream:
 class Log(Stream):
     """A stream of logged rounds. A known arm may have a name, such as "NA", that is a missing value elsewhere.
 
-    Its time is in the column that `options` names, or else in one of the `dated` ones.
+    Its time is in the column that `options` names, or else in the `usual_time` or one of the `dated` ones.
     """
 
     def __init__(
@@ -71,23 +76,49 @@ class Log(Stream):
         roles: Roles,
         dated: Sequence[str],
         arms: Iterable[Name] = (),
+        usual_time: str | None = None,
     ) -> None:
         spared = {roles.action: frozenset(fold(str(name)) for name in arms)}
-        super().__init__(source, missing, [roles.action, roles.available, *as_text], spared)
-        name = options.time and find([options.time], source.names, "time")
-        self.time = time_in(self.sample, name) if name else find_time(self.sample, [n for n in dated if n not in roles])
+        super().__init__(source, missing, [roles.action, roles.available, options.key, options.unit, *as_text], spared)
         self.options, self.roles = options, roles
         self.seen: set[str] = set()  # the keys of the arms in the rows that have been encoded
+        feedback, (written, codes) = self.feedback(self.sample), played(self.sample, roles.action)
+        self.actions = np.unique(list(map(key_of, written)), return_inverse=True)[1][codes]  # of the sample
+        self.time, self.rewarded = self._times([n for n in dated if n not in roles], usual_time, feedback.rewards)
+        self.key = options.key and spelling([options.key], source.names)
+        names = [name for name in source.names if name not in roles]
+        self.id, self.unit = find_ids(self.sample, names, self.actions, feedback.propensities)
+        self.id = None if self.key else self.id
+        self.unit = find([options.unit], source.names, "unit") if options.unit else self.unit
+        self._as_text += filter(None, (self.id, self.unit))
 
-    def rounds(self, fields: Sequence[Field]) -> Iterator[Columns]:
-        """Yields the log in parts, each with the columns of these fields and those of the feedback and the time."""
-        return self.parts(fields, [*self.roles, self.time and self.time.name])
+    def rounds(self, fields: Sequence[Field], has_ids: bool = True) -> Iterator[Columns]:
+        """Yields the log in parts, each with the columns of these fields and those that have a role."""
+        times = (time and time.name for time in (self.time, self.rewarded))
+        return self.parts(fields, [*self.roles, *times, *(self.key, self.id, self.unit) * has_ids])
+
+    def _times(self, names: list[str], usual: str | None, rewards: np.ndarray) -> tuple[Time | None, Time | None]:
+        """Returns the time of the choice, which is known whatever the reward, and that of the reward."""
+        sample, given = self.sample, self.options.time and find([self.options.time], self.source.names, "time")
+        names = [name for name in names if name == usual or (name != REWARDED and holds_times(sample, name))]
+        outcomes = [name for name in filter(None, [given, *names]) if follows_reward(sample, name, rewards)]
+        if given in outcomes:
+            raise ValueError(
+                f"column {given!r} is filled in or not as the reward is, so it cannot be the time of the choice. Name "
+                "another under `time`, or none."
+            )
+        names = [name for name in names if name not in outcomes]
+        name = given or (usual in names and usual)
+        joined = Time(REWARDED, False, True) if REWARDED in sample.names else None
+        return time_in(sample, name) if name else find_time(sample, names), joined or find_time(
+            sample, [n for n in outcomes if sample.gaps(n).any()]
+        )
 
     def feedback(self, columns: Columns) -> Feedback:
         """Reads the feedback in a part."""
         return read_feedback(columns, self.roles, self.options.default_reward)
 
     def __str__(self) -> str:
-        return "; ".join(
-            [str(self.roles), *([f"times in {self.time.name!r}"] if self.time else []), *self.source.notes]
-        )
+        found = {"times": self.time and self.time.name, "units": self.unit}
+        named = (f"{kind} in {name!r}" for kind, name in found.items() if name)
+        return "; ".join([str(self.roles), *named, *self.source.notes])

@@ -20,6 +20,7 @@ _UNIX_TIME = r"[12]\d{9}(\d{3}){0,3}(\.\d*)?|[12]\.\d+e\+1[58]"  # in seconds, o
 _SERIAL = r"[1-5]\d{4}([.,]\d*)?"  # a spreadsheet's days since 1899
 _DAY_WORDS = {"date", "datetime", "timestamp", "day", "at", "ts", "created", "updated"}
 _TIME_NAME = re.compile(r".*(time|date|epoch).*")
+GAP_STDERRS, PLACEHOLDER_RATIO = 4, 10  # by which gaps follow the reward, and a placeholder outnumbers any other date
 _OTHER_EVENT = re.compile(
     r"birth|born|dob|sign|regist|join|member|account|user|customer|expir|last|first|since|due|end"
 )
@@ -30,6 +31,7 @@ class Time(NamedTuple):
 
     name: str
     has_day_first: bool
+    is_number: bool  # in the unit that the column has, such as milliseconds
 
 
 def are_dates(name: str, cells: Sequence[Any]) -> bool:
@@ -62,7 +64,18 @@ def find_time(sample: "Columns", names: Sequence[str]) -> Time | None:
 
 def time_in(sample: "Columns", name: str) -> Time:
     """Describes a column."""
-    return Time(name, sample.kind(name) != "number" and has_day_first(sample.distinct(name)[0]))
+    is_number = sample.kind(name) == "number"
+    return Time(name, not is_number and has_day_first(sample.distinct(name)[0]), is_number)
+
+
+def follows_reward(sample: "Columns", name: str, rewards: np.ndarray) -> bool:
+    """Says whether the reward differs where a column is empty, or has a placeholder such as 1970-01-01."""
+    counts = np.bincount(codes := sample.categories(name)[0])
+    has_placeholder = len(counts) > PLACEHOLDER_RATIO and counts.max() > PLACEHOLDER_RATIO * np.sort(counts)[-2]
+    gaps = sample.gaps(name) | (has_placeholder & (codes == np.argmax(counts)))
+    distinct, counts = np.unique(rewards, return_counts=True)
+    is_usual = rewards == distinct[np.argmax(counts)]
+    return bool(gaps.std() * is_usual.std() and abs(np.corrcoef(gaps, is_usual)[0, 1]) * len(gaps) ** 0.5 > GAP_STDERRS)
 
 
 def has_day_first(cells: Sequence[Any]) -> bool:
@@ -79,6 +92,19 @@ def read_times(columns: "Columns", time: Time) -> np.ndarray:
     seconds = np.array([-np.inf if cell is None else seconds_of(cell, time.has_day_first) for cell in cells])[codes]
     columns.refuse(time.name, np.isnan(seconds), "is not a time", "Mend it, or name another column under `time`.")
     return seconds
+
+
+def in_seconds(times: np.ndarray, time: Time) -> np.ndarray:
+    """Turns what `read_times` returned into Unix times. Numbers that are no dates count as seconds."""
+    if not time.is_number or not len(known := times[np.isfinite(times)]):
+        return times
+    if re.fullmatch(_COMPACT, first := f"{known.min():.0f}"):
+        distinct, codes = np.unique(times, return_inverse=True)
+        spelled = (re.sub(r"(?<=^\d{8})(?=\d)", "T", f"{value:.0f}") for value in distinct)
+        return np.nan_to_num([seconds_of(text, False) for text in spelled], nan=-np.inf)[codes]
+    if re.fullmatch(_UNIX_TIME, first):
+        return times / 1000 ** ((len(first) - 10) // 3)
+    return (times - 25_569) * 86_400 if are_dates(time.name, [first]) else times
 
 
 def seconds_of(value: Any, is_day_first: bool) -> float:

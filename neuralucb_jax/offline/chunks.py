@@ -12,7 +12,7 @@ from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.host import as_numbers, quantities
 from neuralucb_jax.contexts.structure import map_sequences, no_context, num_rows
 
-Fetch = Callable[[np.ndarray], Any]  # from the indices of rows to their contexts, actions and rewards
+Fetch = Callable[[np.ndarray], Any]  # from the indices of rows to their contexts, actions, rewards and any weights
 
 
 def as_columns(**columns: Any) -> list[Any]:

@@ -80,6 +80,7 @@ def train(
             return blocks(rows, ticks, rng.permutation(np.arange(len(rows) - count, len(rows), dtype=np.int32)))
 
         stream = (block for _ in itertools.count() for block in epoch())
+        rounds = count * float(state.learner.replay.mean_weight)
         stage = max(min(count, tuning.EPOCH_STAGE_ROWS) // size, 1)
         prior = next(priors).replace(steps=state.learner.trainer.tree.steps)
         judges = list(blocks(held, np.zeros(len(held), np.int32), np.arange(len(held))))
@@ -87,13 +88,13 @@ def train(
             network,
             state,
             prior,
-            count,
+            rounds,
             stage * size / count,
             lambda: itertools.islice(stream, stage),
             judges,
             progress,
         )
-        return _anchored(network, state, prior, count, theta, _fisher(network, state, theta, next(stream)))
+        return _anchored(network, state, prior, rounds, theta, _fisher(network, state, theta, next(stream)))
 
     return agent.assemble().map_networks(seen, trained)
 
@@ -112,7 +113,7 @@ def _descended(
     network: Adaptive,
     state: State,
     prior: Descent,
-    count: int,
+    count: float,
     share_of_epoch: float,
     stage: Callable[[], Iterator[Block]],
     judges: list[Block],
@@ -128,7 +129,7 @@ def _descended(
     least, waited, decays = judged(theta), 0, 0
     for index in range(tuning.EPOCH_MOST_STAGES):
         for block in stage():
-            theta, trainer = _steps(network, state, trainer, theta, block, float(count), tuning.EPOCH_DECAY**decays)
+            theta, trainer = _steps(network, state, trainer, theta, block, count, tuning.EPOCH_DECAY**decays)
         loss = judged(theta)
         best, least, waited = (theta, loss, 0) if loss < least else (best, least, waited + 1)
         if waited == tuning.EPOCH_PATIENCE or tuning.EPOCH_MOST_STAGES - index <= 5 * (tuning.EPOCH_DECAYS - decays):
@@ -140,20 +141,22 @@ def _descended(
 
 
 @compiled
-def _played(agent: Agent, state: State, contexts: Any, actions: Array, rewards: Array) -> tuple[Rows, Array]:
-    """Returns the played arms' rows, and marks the sound ones. A sound row stands in for each of the others."""
+def _played(agent: Agent, state: State, contexts: Any, actions: Array, rewards: Array, weights: Any = 1.0) -> Block:
+    """Returns the played arms' rows and their weights. A sound row of the weight 0 stands in for each bad one."""
     contexts = (player := agent.player(state)).contexts(state, contexts, batched=True, learns=True)
     rows, are_sound, *_ = player.feedback(contexts, *as_feedback(actions, rewards, actions.shape, state.gamma.dtype))
     places = jnp.where(are_sound, jnp.arange(len(actions)), jnp.argmax(are_sound))
-    return jax.tree.map(lambda x: x[places], rows), are_sound
+    return jax.tree.map(lambda x: x[places], rows), are_sound * jnp.asarray(weights, state.gamma.dtype)
 
 
 @functools.partial(compiled, static_argnums=2)
-def _prepared(network: Adaptive, state: State, batch: int, rows: Rows, are_sound: Array, ticks: Any) -> Block:
+def _prepared(network: Adaptive, state: State, batch: int, rows: Rows, weights: Array, ticks: Any) -> Block:
     folds = None if state.learner.replay.rows.folds is None else fold_of(ticks)
     levels = jax.tree.map(lambda level: jnp.full_like(rows.rewards, level), state.learner.level)
     rows = network.standardised(state, rows._replace(folds=folds, levels=levels))
-    return jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, are_sound))
+    return jax.tree.map(
+        lambda x: x.reshape(-1, batch, *x.shape[1:]), (rows, weights / state.learner.replay.mean_weight)
+    )
 
 
 def _loss(network: Adaptive, state: State, theta: Any, batch: Block) -> Array:
@@ -183,10 +186,10 @@ def _fisher(network: Adaptive, state: State, theta: Any, block: Block) -> Any:
     """Returns the mean over the rows of the curvature times g². With random signs, one gradient serves a batch."""
 
     def signed(theta: Any, index: Array) -> Array:
-        rows, are_sound = take(block, index)
+        rows, weights = take(block, index)
         means = network.means(state, network.model(state), theta, rows)
-        signs = jnp.sign(uniform_hash(index * len(means) + jnp.arange(len(means))) - 0.5) * are_sound
-        weights = signs * jax.lax.stop_gradient(network.loss.curvature(means)) ** 0.5
+        signs = jnp.sign(uniform_hash(index * len(means) + jnp.arange(len(means))) - 0.5)
+        weights = signs * jax.lax.stop_gradient(weights * network.loss.curvature(means)) ** 0.5
         return jnp.vdot(weights, means) / state.learner.scales.rewards.unit
 
     def add(index: Array, total: Any) -> Any:
@@ -195,7 +198,7 @@ def _fisher(network: Adaptive, state: State, theta: Any, block: Block) -> Any:
     return jax.lax.fori_loop(0, len(block[1]), add, optax.tree.zeros_like(theta))
 
 
-def _anchored(network: Adaptive, state: State, prior: Descent, count: int, theta: Any, fisher: Any) -> State:
+def _anchored(network: Adaptive, state: State, prior: Descent, count: float, theta: Any, fisher: Any) -> State:
     own, evidence = state.learner, prior.evidence + count
     trainer = own.trainer.tree.replace(
         offset=optax.tree.zeros_like(theta),

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax._core.text import mean_and_error
 
 
 class Estimate(NamedTuple):
@@ -27,87 +26,125 @@ class Estimate(NamedTuple):
     effective_sample_size: float
 
 
+class Sampling(NamedTuple):
+    """What the rows stand for. By default each is one round, and independent of the others."""
+
+    sizes: Any = 1.0  # each row's weight in a mean, over the mean of that
+    counts: Any = 1.0  # of the independent rounds behind each
+    units: Any = None  # numbered from 0, if the rows of one unit are not independent
+
+    def by_unit(self, *columns: Any) -> tuple[np.ndarray, ...]:
+        """Returns the sizes and the counts of what is independent, and then each column's means for those."""
+        sizes, counts, *columns = np.broadcast_arrays(self.sizes, self.counts, *columns)  # type: ignore[assignment]
+        if self.units is None:
+            return sizes, counts, *columns
+        totals = np.bincount(self.units, sizes)
+        means = (np.bincount(self.units, sizes * column) / np.maximum(totals, 1e-30) for column in columns)
+        return totals / totals.mean(), np.ones(len(totals)), *means
+
+
+SINGLE_ROUNDS = Sampling()
+
+
 class Rounds(NamedTuple):
-    """What the estimators need to know. Each field is [rows]."""
+    """What the estimators need to know. Each array is [rows]."""
 
     weights: np.ndarray
     rewards: np.ndarray
     predicted: np.ndarray  # q of the logged action
     expected: np.ndarray  # the policy's mean of q over the arms
-    sizes: Any = 1.0  # how many rounds each row stands for, over the mean of that
+    sampling: Sampling = SINGLE_ROUNDS
+
+    @property
+    def variances(self) -> Any:
+        """Those of the rewards among each row's own rounds. Unless they are rates, its residual has to show that."""
+        if not np.ndim(counts := self.sampling.counts) or self.sampling.units is not None:
+            return 0.0
+        if np.ptp(np.r_[self.rewards, 0]) <= 1:
+            return (counts > 1) * np.abs(self.rewards) * (1 - np.abs(self.rewards))
+        return (counts - 1) * (self.rewards - self.predicted) ** 2
 
 
-def mean_of(terms: np.ndarray, sizes: Any = None) -> tuple[float, float]:
-    """Returns the mean of independent terms, and its standard error, which is infinite for fewer than two."""
-    if np.ndim(sizes) and sizes.any():  # linearised around the weighted mean, so that the terms' spread gives its error
-        terms = (centre := np.average(terms, weights=sizes)) + sizes / sizes.mean() * (terms - centre)
-    mean, stderr = mean_and_error(terms) if len(terms) else (np.nan, np.nan)
-    return float(mean), float(stderr) if len(terms) > 1 else np.inf
+def mean_of(terms: np.ndarray, sampling: Sampling = SINGLE_ROUNDS, variances: Any = 0.0) -> tuple[float, float]:
+    """Returns the mean of some terms and its standard error, given their `variances` among each row's own rounds."""
+    sizes, counts, terms, variances = sampling.by_unit(terms, variances)
+    if (total := counts.sum()) <= 1:
+        return float(terms.mean()) if len(terms) else np.nan, np.inf
+    mean = np.mean(sizes * terms)
+    squares = np.sum(sizes**2 * ((terms - mean) ** 2 + variances) / counts)
+    return float(mean), float(np.sqrt(squares * total / (total - 1)) / len(terms))
+
+
+def _weighted_mean(terms: np.ndarray, rounds: Rounds) -> tuple[float, float]:
+    return mean_of(terms, rounds.sampling, rounds.weights**2 * rounds.variances)
 
 
 def _ips(rounds: Rounds) -> tuple[float, float]:
-    return mean_of(rounds.weights * rounds.rewards, rounds.sizes)
+    return _weighted_mean(rounds.weights * rounds.rewards, rounds)
 
 
 def _snips(rounds: Rounds) -> tuple[float, float]:
-    weights, rewards = rounds.sizes * rounds.weights, rounds.rewards
-    ratio = weights @ rewards / weights.sum() if weights.any() else np.nan
+    weights = rounds.weights / (np.mean(rounds.sampling.sizes * rounds.weights) or np.nan)
+    ratio = np.mean(rounds.sampling.sizes * weights * rounds.rewards)
     # Linearised around the ratio, so that the terms' spread gives its error.
-    return mean_of(ratio + weights * (rewards - ratio) / (weights.mean() or 1))
+    return _weighted_mean(ratio + weights * (rounds.rewards - ratio), rounds._replace(weights=weights))
 
 
 def _doubly_robust(rounds: Rounds) -> tuple[float, float]:
-    return mean_of(rounds.expected + rounds.weights * (rounds.rewards - rounds.predicted), rounds.sizes)
+    return _weighted_mean(rounds.expected + rounds.weights * (rounds.rewards - rounds.predicted), rounds)
 
 
 def _direct(rounds: Rounds) -> tuple[float, float]:
     """Reports the doubly robust standard error, since the model's noise comes from the same residuals."""
-    return float(np.mean(rounds.sizes * rounds.expected)), _doubly_robust(rounds)[1]
+    return float(np.mean(rounds.sampling.sizes * rounds.expected)), _doubly_robust(rounds)[1]
 
 
 def _shrunk_doubly_robust(rounds: Rounds) -> tuple[float, float]:
-    """Clips w at √rows, and replaces q by the a + b·q that leaves the least variance. With a = b = 0 that is IPS."""
+    """Clips w at √rounds, and replaces q by the a + b·q that leaves the least variance. With a = b = 0 that is IPS."""
     weights, controls = _clipped(rounds)
-    (value, stderr), plain = _controlled(weights * rounds.rewards, controls, rounds.sizes), _ips(rounds)
+    (value, stderr), plain = _controlled(weights, rounds, controls), _ips(rounds)
     if not stderr < plain[1] < np.inf:
         return plain
-    return value, min(float(np.hypot(stderr, unseen_error(rounds.sizes * weights, rounds.rewards))), plain[1])
+    return value, min(float(np.hypot(stderr, unseen_error(weights, rounds.rewards, rounds.sampling))), plain[1])
 
 
 def difference_of(first: Rounds, second: Rounds | None) -> tuple[float, float]:
     """Estimates one policy's value less another's in the same way, row by row. None is the logging policy."""
     (weights, controls), (others, more) = _clipped(first), _clipped(second) if second else (1, [])
-    value, stderr = _controlled((weights - others) * first.rewards, controls + more, first.sizes)
-    return value, float(np.hypot(stderr, unseen_error(first.sizes * np.abs(weights - others), first.rewards)))
+    value, stderr = _controlled(weights - others, first, controls + more)
+    return value, float(np.hypot(stderr, unseen_error(np.abs(weights - others), first.rewards, first.sampling)))
 
 
 def _clipped(rounds: Rounds) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the clipped weights, and control variates whose true means are 0."""
-    weights = np.minimum(rounds.weights, np.sqrt(len(rounds.weights)))
+    weights = np.minimum(rounds.weights, np.sqrt(rounds.sampling.by_unit(rounds.weights)[1].sum()))
     return weights, [1 - weights, rounds.expected - weights * rounds.predicted]
 
 
-def _controlled(terms: np.ndarray, variates: list[np.ndarray], sizes: Any) -> tuple[float, float]:
-    """Returns the mean of the terms less their regression on the variates, and its standard error."""
-    controls = np.stack([sizes * variate for variate in variates] + [1 - sizes] * np.ndim(sizes), axis=1)
-    centred, terms = controls - controls.mean(axis=0), sizes * terms
-    inverse = np.linalg.pinv(centred / (scale := np.abs(controls).max(axis=0) + 1e-30), rcond=tuning.LEAST_CONTROL)
-    inverse /= scale[:, None]
+def _controlled(weights: np.ndarray, rounds: Rounds, variates: list[np.ndarray]) -> tuple[float, float]:
+    """Returns the mean of the weighted rewards less their regression on the variates, and its standard error."""
+    columns = weights * rounds.rewards, weights**2 * rounds.variances, *variates
+    sizes, counts, terms, variances, *variates = rounds.sampling.by_unit(*columns)
+    shares, controls = sizes / len(sizes), np.stack(variates, axis=1)
+    centred, roots = controls - shares @ controls, np.sqrt(sizes)[:, None]
+    scale = np.abs(controls).max(axis=0) + 1e-30
+    inverse = np.linalg.pinv(roots * centred / scale, rcond=tuning.LEAST_CONTROL) * roots.T / scale[:, None]
     terms = terms - controls @ (inverse @ terms)
     # The jackknife standard error allows for that regression, which a few rounds with large weights may dominate.
-    leverage = 1 / len(terms) + np.sum(centred * inverse.T, axis=1)
-    influence = (1 / len(terms) - controls.mean(axis=0) @ inverse) / np.maximum(1 - leverage, 1e-9)
-    return float(terms.mean()), float(np.linalg.norm(influence * (terms - terms.mean())))
+    leverage = (shares + np.sum(centred * inverse.T, axis=1)) / counts
+    influence = (shares - shares @ controls @ inverse) / np.maximum(1 - leverage, 1e-9)
+    mean = float(shares @ terms)
+    return mean, float(np.sqrt(np.sum(influence**2 * ((terms - mean) ** 2 + variances) / counts)))
 
 
-def unseen_error(weights: np.ndarray, rewards: np.ndarray) -> float:
+def unseen_error(weights: np.ndarray, rewards: np.ndarray, sampling: Sampling = SINGLE_ROUNDS) -> float:
     """Returns the standard error that a few more rare rewards, of a typical size and weight, would add.
 
     A sample with few of the rare rewards also underestimates the variance. This follows Agresti and Coull (1998).
     """
-    return (
-        (tuning.IMAGINED_ROUNDS * _typical((rewards - rewards.mean()) ** 2)) ** 0.5 * _typical(weights) / len(weights)
-    )
+    each = sampling.sizes * weights
+    typical = each @ (each / sampling.counts) / each.sum() if each.any() else 0.0
+    return (tuning.IMAGINED_ROUNDS * _typical((rewards - rewards.mean()) ** 2)) ** 0.5 * typical / len(weights)
 
 
 def _typical(sizes: np.ndarray) -> float:
@@ -124,20 +161,21 @@ ESTIMATORS: dict[str, Callable[[Rounds], tuple[float, float]]] = {
 }
 
 
-def missed_share(weights: np.ndarray, sizes: Any = None) -> float:
+def missed_share(weights: np.ndarray, sampling: Sampling) -> float:
     """Returns what the weights' mean surely lacks of 1, which it is if every arm that the agent plays had a chance."""
-    missed, error = mean_of(1 - weights, sizes)
+    missed, error = mean_of(1 - weights, sampling)
     return missed if missed > max(tuning.MISSED_STDERRS * error, tuning.MISSED_SHARE) else 0.0
 
 
-def effective_size(subject: str, weights: np.ndarray, rewards: np.ndarray, sizes: Any = 1.0) -> float:
+def effective_size(subject: str, weights: np.ndarray, rewards: np.ndarray, sampling: Sampling) -> float:
     """Returns the effective sample size, and warns if the logs say too little for the estimate called `subject`."""
-    each = sizes * weights
-    effective = float(each.sum() ** 2 / (each @ each)) if each.any() else 0.0
+    shares, counts, means = sampling.by_unit(weights)
+    each = shares * means
+    effective = float(each.sum() ** 2 / (each @ (each / counts))) if each.any() else 0.0
     problem = ""
     if effective < tuning.FEW_SAMPLES:
         problem = f"has an effective sample size of {effective:.0f}"
-    elif missed := missed_share(weights, sizes):
+    elif missed := missed_share(weights, sampling):
         problem = f"misses about {missed:.0%} of the agent's choices, which the logging policy never makes"
     elif np.ptp(rewards[weights > 0]) == 0 < np.ptp(rewards):
         problem = "rests on rounds that all paid the same"

@@ -21,8 +21,10 @@ from neuralucb_jax.offline import models
 from neuralucb_jax.offline.chunks import as_columns, chunks
 from neuralucb_jax.offline.estimators import (
     ESTIMATORS,
+    SINGLE_ROUNDS,
     Estimate,
     Rounds,
+    Sampling,
     effective_size,
     mean_of,
     missed_share,
@@ -84,10 +86,7 @@ class Scored(NamedTuple):
 
 
 class Evaluation:
-    """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods.
-
-    `counts` may say how many rounds each row stands for.
-    """
+    """An agent and some logs, as `evaluate` takes them. It scores the logs once for any number of methods."""
 
     def __init__(
         self,
@@ -99,7 +98,7 @@ class Evaluation:
         propensities: ArrayLike | None,
         mask: ArrayLike | None = None,
         key: Array | None = None,
-        counts: np.ndarray | None = None,
+        sampling: Sampling = SINGLE_ROUNDS,
     ) -> None:
         columns = {"contexts": contexts, "actions": actions, "rewards": rewards}
         columns |= {name: x for name, x in {"propensities": propensities, "mask": mask}.items() if x is not None}
@@ -109,7 +108,7 @@ class Evaluation:
         first = jax.tree.map(lambda x: x[0], next(chunks(self._contexts))[0])
         known = agent if isinstance(agent, Scored) else jax.eval_shape(agent.select, self._key, state, first)
         num_arms, count = known.mean.shape[-1], len(columns["actions"])
-        self._sizes: Any = 1.0 if counts is None else counts / counts.mean()
+        self._sampling = sampling
         feedback = columns["actions"], columns["rewards"], columns.get("propensities", np.ones(count))
         self._actions, self._rewards, logged = _checked(self._contexts, num_arms, *feedback)
         self._logged = None if propensities is None else logged
@@ -123,12 +122,12 @@ class Evaluation:
     @property
     def missed(self) -> float:
         """The share of the fixed agent's choices that the logging policy never makes, or 0 if chance explains it."""
-        return missed_share(self.rounds("ips").weights, self._sizes)
+        return missed_share(self.rounds("ips").weights, self._sampling)
 
     def rounds(self, method: str) -> Rounds:
         """Returns what one of the estimators needs."""
         chosen, predicted, expected = self._fitted[:3] if self._logged is None or method == "direct" else self._own
-        return Rounds(chosen / self.propensities, self._rewards, predicted, expected, self._sizes)
+        return Rounds(chosen / self.propensities, self._rewards, predicted, expected, self._sampling)
 
     def estimate(self, method: str) -> Estimate:
         """Applies one of `METHODS`."""
@@ -141,7 +140,7 @@ class Evaluation:
         else:
             value, stderr = ESTIMATORS[method](rounds := self.rounds(method))
             subject, weights = "The estimate", rounds.weights
-        size = effective_size(subject, weights, rewards, self._sizes)
+        size = effective_size(subject, weights, rewards, self._sampling)
         return Estimate(value, stderr or unseen_error(weights, rewards), size)
 
     @functools.cached_property
@@ -153,17 +152,21 @@ class Evaluation:
     @functools.cached_property
     def _fitted(self) -> np.ndarray:
         """[4, rows]: as `_own` but with a fitted model's predicted rewards, and then the estimated propensity."""
-        count, folds = len(self._actions), models.folds_of(len(self._actions))
+        count, (shares, counts, units), rng = len(self._actions), self._sampling, np.random.default_rng(1)
+        folds = models.folds_of(count) if units is None else models.folds_of(units.max() + 1)[units]
         width = models.features_of(jax.tree.map(lambda x: x[:1], self._contexts)).size + 3 * self._masks.shape[1]
-        size = min(count, tuning.MODEL_ROWS, sizes.VALUES_IN_MODEL // width)
-        chances = self._sizes / count if np.ndim(self._sizes) else None
-        rows = np.sort(np.random.default_rng(1).choice(count, size, replace=chances is not None, p=chances))
+        num_rounds = int((counts := np.broadcast_to(counts, count)).sum())
+        size = min(num_rounds, tuning.MODEL_ROWS, sizes.VALUES_IN_MODEL // width)
+        chances = shares / count if np.ndim(shares) else None
+        rows = np.sort(rng.choice(count, size, replace=chances is not None, p=chances))
+        # The rounds of one row fall into every fold, or no model would have seen its arm in its context.
+        own = np.where(counts[rows] >= tuning.MODEL_FOLDS**2, models.folds_of(size), folds[rows])
         sample = jax.tree.map(lambda *x: np.concatenate(x)[:size], *(_inputs(*piece) for piece in self._scored(rows)))
-        fitted, parts = models.fit(self._key, sample, self._actions[rows], self._rewards[rows], folds[rows]), []
+        fitted, parts = models.fit(self._key, sample, self._actions[rows], self._rewards[rows], own), []
         for piece, policy, mean in self._scored(slice(None), folds):
             actions = piece[2]
             chances, fitted_mean = jax.device_get(models.predict(fitted, _inputs(piece, policy, mean), piece[3]))
-            logged = np.maximum(chances[np.arange(len(actions)), actions], 1 / count)
+            logged = np.maximum(chances[np.arange(len(actions)), actions], 1 / num_rounds)
             parts.append(np.vstack([_reduced(actions, policy, fitted_mean), logged]))
         return np.concatenate(parts, axis=1)[:, :count]
 

@@ -45,11 +45,16 @@ def warm_start(agent: Any, state: State, contexts: Any, actions: ArrayLike, rewa
     return learn_rows(agent, state, lambda rows: jax.tree.map(lambda x: x[rows], logs), np.arange(len(logs[1])))
 
 
-def learn_rows(agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progress: Progress = lambda _: None) -> State:
-    """Does `warm_start` on the contexts, actions and rewards that `fetch` returns for some of these `rows`."""
+def learn_rows(
+    agent: Any, state: State, fetch: Fetch, rows: np.ndarray, progress: Progress = lambda _: None, rounds: float = 0
+) -> State:
+    """Does `warm_start` on the contexts, actions, rewards and any weights that `fetch` returns for these `rows`.
+
+    A few rows that stand for many `rounds` get the trainings of more.
+    """
     ticks: list[np.ndarray] = []
-    share = min(tuning.WARM_START_ROUNDS / len(rows), 1.0)
-    size = sizes.ROWS_IN_CHUNK * min(int(1 / share), sizes.CHUNKS_JOINED)
+    share = min(max(len(rows), min(rounds, tuning.WEIGHTED_ROUNDS)), tuning.WARM_START_ROUNDS) / len(rows)
+    size = sizes.ROWS_IN_CHUNK * min(max(int(1 / share), 1), sizes.CHUNKS_JOINED)
 
     def over(rows: np.ndarray, step: Any, state: State, *arguments: Any, eased: bool = False) -> State:
         state, pieces = jax.tree.map(jnp.copy, state), fetched(fetch, rows, size)
@@ -100,13 +105,13 @@ def _update(agent: Any, state: Any, chunk: tuple[Array, ...]) -> Any:
 
 @_in_place
 def _observe(agent: Any, state: State, chunk: tuple[Array, ...]) -> State:
-    return agent.observe_batch(state, *chunk)
+    return agent.observe_batch(state, *chunk[:3], chunk[-1], *chunk[3:-1])
 
 
 @_in_place
 def _rehearse(agent: Any, state: State, chunk: tuple[Array, ...], share: float) -> State:
     """Learns from the rows with a `share` of the usual trainings."""
-    seen = agent.observe_batch(state, *chunk)
+    seen = agent.observe_batch(state, *chunk[:3], chunk[-1], *chunk[3:-1])
     accepted = jnp.sum(chunk[-1]) - (seen.num_rejected - state.num_rejected)
     count = jnp.ceil(share * accepted / agent.assemble().period).astype(jnp.int32)
     most = 1 if _is_published(agent) else count

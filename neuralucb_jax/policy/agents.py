@@ -9,7 +9,7 @@ import optax
 
 from neuralucb_jax._core import tuning
 from neuralucb_jax.agents.auto import Auto
-from neuralucb_jax.agents.base import is_built_in
+from neuralucb_jax.agents.base import has_own, is_built_in
 from neuralucb_jax.agents.blend import Blend
 from neuralucb_jax.agents.ensemble import Ensemble
 from neuralucb_jax.agents.kernel import KernelUCB, NeuralUCB0
@@ -68,6 +68,15 @@ def with_loss(agent: Any, loss: str) -> Any:
             f"{type(agent).__name__} has no {loss} loss. Leave `loss` out, or take an agent with a network."
         )
     return agent.replace(loss=loss) if hasattr(agent, "loss") else agent
+
+
+def with_still_level(agent: Any) -> Any:
+    """Keeps an agent's own level from following the errors, or it would hide a change of most arms."""
+    if members := given_members(agent):
+        return agent.replace(members=list(map(with_still_level, members)))
+    if not isinstance(agent, TrainedAgent) or isinstance(agent, PaperNeuralUCB | AuthorsNeuralUCB):
+        return agent
+    return agent.replace(tuning=(agent.tuning or Tuning()).replace(level=Level(speed=0.0)))
 
 
 def is_factory(agent: Any) -> bool:
@@ -136,6 +145,12 @@ def embeds(agent: Any) -> bool:
         and not isinstance(agent, Ensemble)
         and not isinstance(agent.network, NTKMLP | BlockMLP)
     )
+
+
+def takes_weights(agent: Any) -> bool:
+    """Says whether an agent learns through this library's own methods, which take a weight for each row."""
+    methods = "init", "select", "observe", "train", "update", "observe_batch", "update_batch"
+    return is_built_in(agent) and not has_own(agent, *methods) and all(map(takes_weights, given_members(agent)))
 
 
 def needs_unit_rewards(agent: Any) -> bool:

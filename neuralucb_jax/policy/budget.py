@@ -44,11 +44,11 @@ def with_logged_costs(snapshot: Snapshot, rounds: Any, order: np.ndarray, newest
         return snapshot
     logged = np.full(len(rounds.arms), np.nan) if rounds.costs is None else rounds.costs
     if len(known := order[~np.isnan(logged[order])]):
-        counted = costs.counting(rounds.arms[known] * bool(costs.agent.num_arms), logged[known])
+        counted = costs.counting(rounds.arms[known] * bool(costs.agent.num_arms), logged[known], rounds.counts(known))
 
         def fetch(rows: np.ndarray) -> tuple[Any, ...]:
-            contexts, actions = rounds.feedback(snapshot.packings, rows)
-            return contexts, actions, counted.relative(actions, logged[rows])
+            contexts, actions = rounds.feedback(snapshot.packings, rounds.records[rows], rows)
+            return contexts, actions, counted.relative(actions, logged[rows]), rounds.counts(rows)
 
         costs = counted._replace(state=learn_rows(costs.agent, costs.state, fetch, known))
     rows = newest[-RECENT_ROWS:]
@@ -66,7 +66,7 @@ def with_cost(snapshot: Snapshot, played: Played, cost: Any) -> Snapshot:
         raise ValueError("This policy has a budget, and knows no cost yet. Pass what the choice cost, as `cost`.")
     if cost is not None:
         cost = _amount("cost", cost)
-        costs = costs.counting(np.array([played.action]), np.array([cost])).owing(cost)
+        costs = costs.counting(np.array([played.action]), np.array([cost]), np.ones(1)).owing(cost)
         relative = float(costs.relative(played.action, cost))
         costs = costs._replace(state=learn_one(costs.agent, costs.state, snapshot.packings, played, relative))
     row = played.record[None], snapshot.arms.masks([played.offered]), np.array([played.place]), np.array([cost], float)

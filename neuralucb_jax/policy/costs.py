@@ -52,7 +52,7 @@ class Costs(NamedTuple):
     @property
     def units(self) -> np.ndarray:
         """Each arm's average cost. One that has none yet is taken to be as dear as the dearest."""
-        averages = self.totals[1] / np.maximum(self.totals[0], 1)
+        averages = self.totals[1] / np.maximum(self.totals[0], 1e-30)
         return np.where(self.totals[0] > 0, averages, averages.max())
 
     @property
@@ -60,9 +60,9 @@ class Costs(NamedTuple):
         """What a request may cost on average, now."""
         return np.inf if self.budget is None else self.budget - max(self.debt, 0) / MEMORY
 
-    def counting(self, actions: np.ndarray, costs: np.ndarray) -> Self:
+    def counting(self, actions: np.ndarray, costs: np.ndarray, weights: np.ndarray) -> Self:
         """Adds costs to their arms' averages."""
-        sums = [np.bincount(actions, weights, self.totals.shape[1]) for weights in (None, costs)]
+        sums = [np.bincount(actions, terms, self.totals.shape[1]) for terms in (weights, weights * costs)]
         return self._replace(totals=self.totals + np.array(sums))
 
     def relative(self, actions: Any, costs: Any) -> Any:

@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax._core.settings import check_choice
-from neuralucb_jax.logs.arms import Arms, Name, in_order, played
+from neuralucb_jax.logs.arms import Arms, Name, in_order, offers_in, played
 from neuralucb_jax.logs.encoder import Encoder
 from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
 from neuralucb_jax.logs.leaks import refuse_leaks, refuse_varying
-from neuralucb_jax.logs.rewards import with_rewards
+from neuralucb_jax.logs.luck import Draws
+from neuralucb_jax.logs.rewards import REWARDED, with_rewards
 from neuralucb_jax.logs.roles import LogOptions, check_direction, find_roles, hints
 from neuralucb_jax.logs.schema import FieldOptions, expected_values, fields_of_columns
 from neuralucb_jax.logs.stream import Log, with_fields
 from neuralucb_jax.logs.times import read_times
+from neuralucb_jax.logs.units import digests_of
 from neuralucb_jax.logs.values import as_number, key_of
+from neuralucb_jax.logs.waiting import seconds_to_wait
 from neuralucb_jax.policy.agents import agent_for, default_for, is_factory, needs_unit_rewards, with_loss
 from neuralucb_jax.policy.snapshot import Design, Snapshot, field_options, started
 from neuralucb_jax.tables import limits
@@ -44,7 +47,7 @@ def first_log(logs: Any, options: LogOptions, design: Design) -> Iterator[Log]:
 def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[Log]:
     """Opens more logs for some policies. Unless it is given, an option is as in the first log of the first of them."""
     first, fields = snapshots[0], [field for snapshot in snapshots for field in snapshot.all_fields]
-    options = options.or_else({"key": first.roles.get("key"), "default_reward": first.default_reward})
+    options = options.or_else({"key": first.roles.get("key"), **first.options})
     if options.rewards is not None:
         options = options.or_else({"reward": first.roles.get("reward")})
     names, reward = list(filter(None, first.roles.values())), options.reward or first.roles.get("reward") or "reward"
@@ -61,10 +64,13 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
         taken = {spelling([field.name], source.names) for field in fields}
         taken.update(find_each(options.drop, source.names, "drop"))
         present = [name for name in source.names if name not in taken]
-        options = options.or_else({role: _as_before(role, name, present) for role, name in first.roles.items() if name})
+        before = {role: _as_before(role, name, present) for role, name in first.roles.items() if name}
+        before["unit"] = spelling([first.roles.get("unit") or ""], source.names)
+        time = before.pop("time", None)
+        options = options.or_else(before)
         as_text = [field.name for field in fields if isinstance(field, Vocabulary | Bag)]
         roles = find_roles(present, options)
-        yield Log(source, first.encoder.missing, as_text, options, roles, present, first.arms.names.values())
+        yield Log(source, first.encoder.missing, as_text, options, roles, present, first.arms.names.values(), time)
 
 
 @contextlib.contextmanager
@@ -75,6 +81,7 @@ def _opened(
         options = options._replace(default_reward=as_number(options.default_reward))
     except ValueError:
         raise ValueError(f"default_reward must be one finite number, but it is {options.default_reward!r}.") from None
+    options = options._replace(wait=seconds_to_wait(options.wait))
     names = [*expected, *(name for role in LOG_COLUMNS for name in options.names_for(role))]
     with open_table(logs, Reading(names, encoding=options.encoding)) as source:
         options = options.or_else(source.options)
@@ -129,14 +136,15 @@ def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder,
             f"column {taken[0]!r} holds the feedback, so it cannot also be under `arm_features`. Copy the column "
             "under another name."
         )
-    used = {*log.roles, log.time and log.time.name, log.options.key and spelling([log.options.key], names)}
+    used = {*log.roles, log.time and log.time.name, log.key, REWARDED}
+    used |= {log.unit} - {*kept, *described}  # it would only tell the policy which arm each unit was given
     present = [name for name in present if name not in used]
     advice = hints(sample, [name for name in present if name not in kept], log.roles, feedback.rewards)
     fields, notes = fields_of_columns(sample, present, options)
     shared, own = ([field for field in fields if (field.name in described) == is_own] for is_own in (False, True))
-    written, codes = played(sample, log.roles.action)
-    actions = np.unique(list(map(key_of, written)), return_inverse=True)[1][codes]
-    refuse_leaks(sample, shared, actions, feedback.rewards, feedback.propensities, kept)
+    notes += [f"each value of {log.unit!r} kept its arm, so it is the unit"] * bool(log.unit and not log.options.unit)
+    actions, units = log.actions, log.unit and np.unique(digests_of(sample, log.unit), return_inverse=True)[1]
+    refuse_leaks(sample, shared, Draws(actions, *feedback[:3], units, _offered(log)), kept)
     if own:
         order = np.argsort(read_times(sample, log.time), kind="stable") if log.time else np.arange(len(sample))
         refuse_varying(sample.take(order), own, actions[order], kept)
@@ -145,12 +153,25 @@ def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder,
     ), notes + advice
 
 
+def _offered(log: Log) -> np.ndarray | None:
+    """Returns [rows, arms] for the sample, True where an arm was on offer."""
+    names = played(log.sample, log.roles.action)[0]
+    if not log.roles.available or len(names) > limits.MAX_ARMS:
+        return None
+    offers, codes = offers_in(log.sample, log.roles.available, names)
+    rows = len(offers) * (len(keys := sorted(set(map(key_of, names)))))
+    masks = Arms({key: key for key in keys}).masks(offers)[codes] if rows <= limits.SAMPLED_CELLS else None
+    return masks if masks is not None and masks.any(axis=1).all() else None
+
+
 def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str, Name], set[float], int]:
     """Checks every row, before any time goes into learning. Returns the arms, the least few rewards and the count."""
     names: dict[str, Name] = {}
     values: set[float] = set()
     count, fields = 0, [*encoder.fields, *(arms.fields if arms else ())]
-    for columns in log.rounds(quantities := tuple(field for field in fields if isinstance(field, Number | Vector))):
+    for columns in log.rounds(
+        quantities := tuple(field for field in fields if isinstance(field, Number | Vector)), False
+    ):
         values |= set(np.unique(log.feedback(columns).rewards)[:3].tolist())
         names = {key_of(name): name for name in reversed(played(columns, log.roles.action)[0])} | names
         dataclasses.replace(encoder, fields=quantities).encode_all(columns, learns=False)

@@ -11,7 +11,8 @@ from neuralucb_jax.logs.encoder import IDENTITY, column_for
 from neuralucb_jax.logs.fields import Field, Number, Vector
 from neuralucb_jax.logs.rounds import Rounds, numbered_offers, on_disk
 from neuralucb_jax.logs.stream import Log
-from neuralucb_jax.logs.times import read_times
+from neuralucb_jax.logs.times import in_seconds, read_times
+from neuralucb_jax.logs.units import digests_of
 from neuralucb_jax.logs.values import digest_of, key_of
 from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.policy.snapshot import Snapshot, with_arms
@@ -45,11 +46,13 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
                 times,
                 offers,
                 *feedback,
+                *(name and digests_of(columns, name) for name in (log.key, log.id, log.unit)),
+                log.rewarded and in_seconds(read_times(columns, log.rewarded), log.rewarded),
             )
 
     rounds = Rounds(*on_disk(parts()))
-    rounds = rounds._replace(offered=list(offered), files=dict(zip(log.source.files, counts.tolist(), strict=False)))
-    return snapshot._replace(num_discarded=snapshot.num_discarded + learns * int(np.sum(rounds.arms < 0))), rounds
+    files = dict(zip(log.source.files, counts.tolist(), strict=False))
+    return snapshot, rounds._replace(offered=list(offered), files=files)
 
 
 def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import secrets
 import warnings
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,6 +15,7 @@ from neuralucb_jax.learners.state import State
 from neuralucb_jax.logs.arms import Arms, keyed, new_arms
 from neuralucb_jax.logs.encoder import Encoder, Packings, as_mapping
 from neuralucb_jax.logs.fields import Field
+from neuralucb_jax.logs.learned import Learned
 from neuralucb_jax.logs.schema import FieldOptions, field_of_example, useful
 from neuralucb_jax.policy.agents import embeds, is_linear, takes_raw_inputs
 from neuralucb_jax.policy.costs import Costs
@@ -50,9 +52,9 @@ class Snapshot(NamedTuple):
     num_choices: int = 0  # as of saving. `Policy` keeps the running count
     is_serving_only: bool = False
     sets_discount: bool = False  # from what predicts each log's newest rows best
-    fingerprints: tuple[tuple[int, int], ...] = ()  # of the logs that it has learned, each after its number of rows
+    learned: Learned = Learned()
     ceiling: float | None = None  # if it minimises a loss, its agent's reward is this less the loss
-    default_reward: float | None = None
+    options: Mapping[str, Any] = MappingProxyType({})  # the `default_reward`, `combine` and `wait` of its last log
     costs: Costs | None = None
 
     def turned(self, values: Any) -> Any:
@@ -118,7 +120,9 @@ def field_options(agent: Any, design: Design) -> FieldOptions:
     """Collects the user's options and the agent's needs, from which the fields are chosen."""
     is_fresh = design.variables is None  # a pretrained network needs its numbers as they are, with no columns added
     asked = as_names(design.categorical), as_names(design.numeric), missing_words(design.missing), design.capacity
-    return FieldOptions(*asked, is_fresh and not takes_raw_inputs(agent), is_fresh, embeds(agent), is_linear(agent))
+    return FieldOptions(
+        *asked, is_fresh and not takes_raw_inputs(agent), is_fresh, embeds(agent), is_linear(agent), True
+    )
 
 
 def from_example(agent: Any, arms: Any, example: Any, design: Design) -> Snapshot:

@@ -7,40 +7,29 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax.checkpoints import archive
-from neuralucb_jax.covariances import Covariance, Dual, Full, LastLayer
-from neuralucb_jax.covariances.base import chooses_by_rows
-from neuralucb_jax.learners.state import State
 from neuralucb_jax.logs.arms import Arms, keyed
 from neuralucb_jax.logs.encoder import Encoder
 from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.learned import Learned, Sketch
 from neuralucb_jax.logs.values import digest_of, key_of, salted
 from neuralucb_jax.policy import agents
 from neuralucb_jax.policy.budget import repriced, with_budget
 from neuralucb_jax.policy.costs import Costs, Recent
 from neuralucb_jax.policy.prices import Curve
+from neuralucb_jax.policy.replacing import settings_in_state, with_saved_state
+from neuralucb_jax.policy.servers import for_servers
 from neuralucb_jax.policy.snapshot import Snapshot, started
 from neuralucb_jax.tables.words import TRUTHS
-from neuralucb_jax.training.scaling import Scales
 
-VERSION = 2
+VERSION = 3
 _NOT_IN_VERSION_1 = {"discount": 1.0, "sets_discount": True, "fingerprints": ()} | dict.fromkeys(
     ("ceiling", "default_reward", "costs")
 )
 _KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "bag": Bag, "category": Vocabulary}
-
-
-def check_can_serve(snapshot: Snapshot) -> None:
-    """Refuses a policy that cannot be saved without its rows."""
-    if chooses_by_rows(snapshot.state):
-        raise ValueError(
-            "A kernel or a dual Z chooses by the rows that it has seen, so they cannot be left out. Save the whole "
-            "policy, or use another agent."
-        )
 
 
 def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = False) -> None:
@@ -49,14 +38,12 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
     with contextlib.suppress(LookupError):
         agent = agents.spelled(snapshot.agent)
     if serving_only := bool(serving_only or snapshot.is_serving_only):
-        check_can_serve(snapshot)
-        costs = snapshot.costs and snapshot.costs._replace(
-            state=_without_extremes(snapshot.costs.state), recent=Recent(*(x[:0] for x in snapshot.costs.recent))
-        )
-        snapshot = snapshot._replace(state=_without_extremes(snapshot.state), fingerprints=(), costs=costs)
+        snapshot = for_servers(snapshot)
+    learned = snapshot.learned
     described = {
         "version": VERSION,
         "agent": agent,
+        "in_state": settings_in_state(snapshot.agent),
         "epsilon": agents.epsilon_of(snapshot.agent),
         "logistic": agents.needs_unit_rewards(snapshot.agent),
         "discount": float(snapshot.agent.discount),
@@ -70,10 +57,13 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "seed": snapshot.seed,
         "num_choices": snapshot.num_choices,
         "num_discarded": snapshot.num_discarded,
-        "fingerprints": snapshot.fingerprints,
+        "fingerprints": learned.fingerprints,
+        "sketched": {name: sketch.count for name, sketch in learned.sketches.items()},
+        "salt": learned.salt,
+        "waited": [learned.until, learned.newest],
         "serving_only": serving_only,
         "ceiling": snapshot.ceiling,
-        "default_reward": snapshot.default_reward,
+        "options": dict(snapshot.options),
         "costs": snapshot.costs and {name: getattr(snapshot.costs, name) for name in ("budget", "debt", "unpriced")},
     }
     archive.write(path, _arrays(snapshot), {"policy": described}, _left_out(described), is_private=not serving_only)
@@ -96,6 +86,8 @@ def load(
             "Upgrade neuralucb_jax."
         )
     saved = _NOT_IN_VERSION_1 | saved
+    options = {"default_reward": saved["default_reward"], "combine": "last"}
+    saved = {"sketched": {}, "salt": 0, "waited": [None, None], "options": options} | saved  # these came with version 3
     encoder, arm_encoder = (
         saved[part] and _built(saved[part], {n: e.array for n, e in arrays.items() if n.startswith(part)}, part)
         for part in ("record", "arm")
@@ -105,20 +97,24 @@ def load(
     arms, is_given = Arms(names, frozenset(saved["dropped"]), arm_encoder, features), agent is not None
     agent = _agent_of(path, saved, agent, None if arm_encoder else len(names))
     agent = agent if epsilon is None else agents.exploring(agent, epsilon)
-    blank = started(agent, encoder, arms, seed, saved["roles"], variables)
+    sketches = {name: Sketch(arrays[f"sketches/{name}"].array, count) for name, count in saved["sketched"].items()}
+    learned = Learned(tuple(map(tuple, saved["fingerprints"])), sketches, saved["salt"], *saved["waited"])
+    blank = started(agent, encoder, arms, seed, saved["roles"], variables)._replace(learned=learned)
     if saved["costs"]:
         blank = blank._replace(costs=_costs_in(arrays, blank.with_costs().costs)._replace(**saved["costs"]))
     restored = archive.restore(path, header, arrays, _arrays(blank), _left_out(saved))
     state, costs = restored["state"], blank.costs and blank.costs._replace(state=restored["cost_state"])
+    if is_given:
+        former = saved.get("in_state", saved["agent"] and settings_in_state(agents.built(saved["agent"])))
+        state = with_saved_state(blank, state, former, has_rows=not saved["serving_only"])
     is_as_saved = saved["version"] > 1 and agent.discount == saved["discount"]
     loaded = blank._replace(
         costs=costs,
-        state=_with_settings_of(blank.state, state) if is_given and saved["version"] > 1 else state,
+        state=state,
         seed=saved["seed"] if seed is None else seed,
         is_serving_only=saved["serving_only"],
         sets_discount=saved["sets_discount"] and (is_as_saved or not may_discount(agent)),
-        fingerprints=tuple((count, fingerprint) for count, fingerprint in saved["fingerprints"]),
-        **{name: saved[name] for name in ("num_discarded", "num_choices", "ceiling", "default_reward")},
+        **{name: saved[name] for name in ("num_discarded", "num_choices", "ceiling", "options")},
     )
     if not loaded.has_budget or agents.epsilon_of(agent) == saved["epsilon"]:
         return loaded
@@ -137,21 +133,6 @@ def _agent_of(path: str | os.PathLike[str], saved: dict[str, Any], given: Any, n
     return agent if may_discount(agent) else agent.replace(discount=saved["discount"])
 
 
-def _with_settings_of(fresh: State, state: State) -> State:
-    """Takes λ from a `fresh` state, since that setting enters at `init`. A Z that has absorbed the old one refuses."""
-
-    def changed(z: Any, new: Any) -> Any:
-        if z.regularization != new.regularization and isinstance(z, Full | Dual) and not isinstance(z, LastLayer):
-            raise ValueError(
-                f"This policy's Z was built with regularization={z.regularization:g}, which cannot become "
-                f"{new.regularization:g}. Pass the saved value, or make a new policy."
-            )
-        return z.replace(regularization=new.regularization)
-
-    both = state.covariance, fresh.covariance
-    return state.replace(covariance=jax.tree.map(changed, *both, is_leaf=lambda node: isinstance(node, Covariance)))
-
-
 def description_in(path: str | os.PathLike[str]) -> dict[str, Any] | None:
     """Returns the header's entry for a saved policy, or None if the file is something else."""
     with contextlib.suppress(ValueError):
@@ -165,15 +146,9 @@ def _left_out(saved: dict[str, Any]) -> Callable[[str], bool]:
     return lambda name: name.startswith(("state/", "cost_state/")) and any(part in name for part in parts)
 
 
-def _without_extremes(state: State) -> State:
-    def is_scales(node: Any) -> bool:
-        return isinstance(node, Scales)
-
-    return jax.tree.map(lambda node: node.without_extremes() if is_scales(node) else node, state, is_leaf=is_scales)
-
-
 def _arrays(snapshot: Snapshot) -> dict[str, Any]:
     tree: dict[str, Any] = {"state": snapshot.state}
+    tree["sketches"] = {name: sketch.hashes for name, sketch in snapshot.learned.sketches.items()}
     for part, encoder in {"record": snapshot.encoder, "arm": snapshot.arms.encoder}.items():
         fields = enumerate(encoder.fields if encoder else ())
         tree[part] = {str(i): np.fromiter(f.digests, np.uint64) for i, f in fields if isinstance(f, Vocabulary)}

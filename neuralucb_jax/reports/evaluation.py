@@ -10,7 +10,7 @@ import numpy as np
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.text import warnings_of
 from neuralucb_jax.logs.rounds import Rounds
-from neuralucb_jax.offline.estimators import Estimate, difference_of, mean_of
+from neuralucb_jax.offline.estimators import Estimate, Sampling, difference_of, mean_of
 from neuralucb_jax.offline.evaluation import Evaluation, Scored
 from neuralucb_jax.policy.prices import Scores
 from neuralucb_jax.policy.scoring import scores_of, under
@@ -21,13 +21,22 @@ NUM_BUDGETS = 7  # on the curve of reward against budget
 
 
 class PolicyEvaluation:
-    """A policy and some rows of a log. Its figures are in the log's units, and as JSON can hold them."""
+    """A policy and some rows of a log. Its figures are in the log's units, and as JSON can hold them.
 
-    def __init__(self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy") -> None:
+    If the rows were drawn from the log `by_rows`, each is one draw, however many rounds it stands for.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy", by_rows: bool = False
+    ) -> None:
         self._snapshot, self._rounds, self._rows, self._subject = snapshot, rounds, rows, subject
         self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot.arms, rows))
         self._rewards = rounds.rewards[rows]
-        self._sizes = None if rounds.weights is None else rounds.weights[rows]
+        self._sampling = Sampling(units=rounds.numbered_units(rows))
+        if rounds.weights is not None:
+            weights = rounds.weights[rows]
+            counts = 1.0 if by_rows else np.maximum(weights, 1)
+            self._sampling = self._sampling._replace(sizes=weights / (weights.mean() or 1), counts=counts)
         logged = None if rounds.propensities is None else rounds.propensities[rows]
         self.evaluation = self._evaluation(self.scores.probability, self.scores.mean, self._rewards, logged)
         self.warnings: list[str] = []
@@ -43,7 +52,12 @@ class PolicyEvaluation:
 
     def logged(self, outcomes: np.ndarray | None = None) -> dict[str, Any]:
         """Returns the logging policy's mean reward, or its mean of other outcomes."""
-        mean = mean_of(self._rewards if outcomes is None else outcomes, self._sizes)
+        rounds = self.evaluation.rounds(METHOD)
+        mean = (
+            mean_of(rounds.rewards, self._sampling, rounds.variances)
+            if outcomes is None
+            else mean_of(outcomes, self._sampling)
+        )
         return figures(Estimate(*mean, len(self._rows)))
 
     def best_arm(self, ranks: np.ndarray) -> dict[str, Any]:
@@ -112,7 +126,7 @@ class PolicyEvaluation:
         scored = Scored(np.pad(chances.astype(np.float32), more), np.pad(means, more, "mean"))
         masks = np.pad(self.scores.offered, more, constant_values=True)
         columns = contexts, np.where(arms < 0, chances.shape[1], arms), outcomes, propensities, masks
-        return Evaluation(scored, None, *columns, jax.random.key(self._snapshot.seed), self._sizes)
+        return Evaluation(scored, None, *columns, jax.random.key(self._snapshot.seed), self._sampling)
 
     def _method_for(self, subject: str, evaluation: Evaluation) -> str:
         if (missed := evaluation.missed) <= tuning.MOST_MISSED:

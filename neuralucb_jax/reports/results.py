@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 import jax
-import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.text import warnings_of
@@ -14,12 +13,13 @@ from neuralucb_jax.offline.epochs import Progress
 from neuralucb_jax.offline.estimators import ESTIMATORS
 from neuralucb_jax.offline.evaluation import Evaluation
 from neuralucb_jax.policy.agents import epsilon_of, exploration_of, needs_unit_rewards
-from neuralucb_jax.policy.fit import Plan, prepared
 from neuralucb_jax.policy.new_arms import on_trial
 from neuralucb_jax.policy.opening import untrained
+from neuralucb_jax.policy.plan import Plan
+from neuralucb_jax.policy.preparing import prepared
 from neuralucb_jax.policy.scoring import scores_of
 from neuralucb_jax.policy.snapshot import Design, Snapshot
-from neuralucb_jax.reports.evaluation import PolicyEvaluation, figures, influences, shares_of
+from neuralucb_jax.reports.evaluation import figures, influences, shares_of
 from neuralucb_jax.reports.trials import held_out, tried
 
 
@@ -32,7 +32,7 @@ def fit_results(plan: Plan, before: Snapshot, snapshot: Snapshot) -> dict[str, A
     are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(snapshot.state.monitor.plays).tolist()
     return {
         "rows": len(rounds.rewards),
-        "learned": int(np.count_nonzero(np.bincount(plan.order))),
+        "learned": len(plan.order),
         "discarded": snapshot.num_discarded - before.num_discarded,
         "arms": arms,
         "on_trial": list(itertools.compress(arms, are_rare)),
@@ -46,7 +46,7 @@ def fit_results(plan: Plan, before: Snapshot, snapshot: Snapshot) -> dict[str, A
         "exploration": exploration_of(snapshot.agent),
         "notes": plan.notes,
         **({"propensities": "estimated"} if rounds.propensities is None else {}),
-        "held_out": trial and held_out(plan, *trial),
+        "held_out": trial and held_out(trial),
     }
 
 
@@ -59,7 +59,7 @@ def agents_results(agents: dict[str, Any], log: Log, design: Design, say: Progre
             say(f"Found {'; '.join([str(log), *described(snapshot.all_fields), *notes])}.")
         if (trial := tried(plan := prepared(snapshot, log))) is None:
             raise ValueError(f"it has too few rows to hold out {tuning.FEWEST_HELD_OUT} of them.")
-        judged = PolicyEvaluation(trial[0], plan.rounds, trial[2], name)
+        judged = trial.judged(name)
         results = results or {
             "rows": len(plan.rounds.arms),
             "arms": len(plan.snapshot.arms.names),
@@ -79,7 +79,7 @@ def _replayed(name: str, plan: Plan, say: Progress) -> dict[str, Any]:
     snapshot, rounds, rows = plan[:3]
     if snapshot.arms.encoder or rounds.weights is not None:
         return {}
-    columns = *rounds.feedback(snapshot.packings, rows), snapshot.turned(rounds.rewards[rows])
+    columns = *plan.contexts(rows), snapshot.turned(rounds.rewards[rows])
     logged, masks = (
         None if rounds.propensities is None else rounds.propensities[rows],
         rounds.masks(snapshot.arms, rows),

@@ -17,6 +17,7 @@ from neuralucb_jax.training.losses import Loss
 from neuralucb_jax.training.replay import Replay, Rows
 
 CLIP = 4.0  # the largest standardised feature, so that an outlier cannot dominate a minibatch
+FAR_SHIFT, FAR_GROWTH = 2.5, 8.0  # in a feature's former units. One that only rises starts √3 from its past mean
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples jitter a sample, so that it cannot fall in step with a pattern
 NO_FLOOR = float(np.finfo(np.float32).min)  # finite, as every number in a state is
 
@@ -71,6 +72,14 @@ class Scales(struct.PyTreeNode):
         is_unit = np.isin(RewardScale._fields, ("origin", "unit"))
         columns = tree_where(only_if, other.columns, self.columns)
         return self.replace(columns=columns, packed=jnp.where(only_if & is_unit, other.packed, self.packed))
+
+    def has_left(self, former: Self) -> Any:
+        """Says whether some feature has moved or grown so far that the `former` scales would clip much of it."""
+        if self.columns is None:
+            return False
+        (center, slope, variance), (old_center, old_slope, _) = self.columns, former.columns
+        has_grown = (variance > 0) & (old_slope > FAR_GROWTH * slope)
+        return jnp.any((jnp.abs(center - old_center) * old_slope > FAR_SHIFT) | has_grown)
 
     def without_extremes(self) -> Self:
         """Returns scales that predict alike, and from which no row's own value follows. They cannot learn."""
