@@ -8,6 +8,7 @@ import numpy as np
 import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
+from neuralucb_jax.logs.offers import Requests
 from neuralucb_jax.offline.evaluation import Evaluation
 from neuralucb_jax.policy.scoring import scores_of
 
@@ -77,7 +78,9 @@ def differences(world, rows, seeds):
     def truth(policy):
         snapshot = policy._snapshot  # noqa: SLF001
         records = np.array([snapshot.encoder.encode({"x": x}) for x in contexts.tolist()])
-        return np.mean(np.sum(scores_of(snapshot, records, np.ones(means.shape, bool)).probability * means, axis=1))
+        return np.mean(
+            np.sum(scores_of(snapshot, Requests(records, np.ones(means.shape, bool))).probability * means, axis=1)
+        )
 
     gaps = truth(new) - np.array([means[np.arange(len(means)), actions].mean(), truth(old)])
     ends = np.array(

@@ -19,6 +19,7 @@ import neuralucb_jax as nj
 from benchmarks import common, coverage
 from benchmarks.speed import environment, result_of, start
 from neuralucb_jax._core.text import table
+from neuralucb_jax.logs.offers import Requests
 from neuralucb_jax.policy.scoring import scores_of
 
 ARMS = 5  # of the long logs
@@ -124,7 +125,9 @@ def long_logs(options, scratch):
 
     def ours(x, arms, rewards, tests):
         snapshot = nj.Policy.from_logs({"x": x, "action": arms, "reward": rewards}, epsilon=0)._snapshot  # noqa: SLF001
-        return scores_of(snapshot, np.float32(tests), np.ones((len(tests), ARMS), bool)).probability.argmax(axis=1)
+        return scores_of(snapshot, Requests(np.float32(tests), np.ones((len(tests), ARMS), bool))).probability.argmax(
+            axis=1
+        )
 
     def trees(x, arms, rewards, tests):
         models = (

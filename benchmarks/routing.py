@@ -1,10 +1,11 @@
-"""A router of language models under a budget: on prompts that it has not seen, and live after a price has doubled.
+"""A router of language models under a budget: on prompts that it has not seen, and after a price has doubled.
 
 It needs llm_routing.jsonl.gz in --data-dir. Each line has a "prompt", its "source", and under "arms" each model's
 "reward" and "cost".
 """
 
 import gzip
+import itertools
 import json
 import warnings
 
@@ -15,7 +16,7 @@ import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
 
-EPSILON, UNSEEN = 0.05, 1 / 3
+UNSEEN = 1 / 3
 
 
 def read(folder):
@@ -41,10 +42,13 @@ def fitted(seed, records, names, rewards, costs):
     return nj.Policy.from_logs(log, cost="usd", seed=seed), unseen
 
 
-def best_mix(rewards, costs, spent):
-    """Returns the reward of the best random mix of models that costs no more, and explores as much."""
-    count = len(rewards)
-    return -linprog(-rewards, [costs], [spent], [np.ones(count)], [1], (EPSILON / count, 1)).fun
+def chances_of(policy, records):
+    return np.array([[arm["probability"] for arm in policy.explain(record).values()] for record in records])
+
+
+def rivals(rewards, costs, budget):
+    """Returns the rewards of the best single model and the best fixed mix within the budget. Neither ever explores."""
+    return rewards[costs <= budget].max(), -linprog(-rewards, [costs], [budget], [np.ones(len(costs))], [1]).fun
 
 
 def unseen_prompts(options, records, names, rewards, costs):
@@ -52,30 +56,45 @@ def unseen_prompts(options, records, names, rewards, costs):
     for seed in range(options.seeds):
         policy, rows = fitted(seed, records, names, rewards, costs)
         for policy.budget, results in found.items():
-            chances = np.array([[arm["probability"] for arm in policy.explain(records[row]).values()] for row in rows])
+            chances = chances_of(policy, [records[row] for row in rows])
             earned, spent = (np.mean(np.sum(chances * x[rows], axis=1)) for x in (rewards, costs))
             results.append(
-                [spent / policy.budget, earned, earned - best_mix(rewards[rows].mean(0), costs[rows].mean(0), spent)]
+                [spent / policy.budget, earned, *rivals(rewards[rows].mean(0), costs[rows].mean(0), policy.budget)]
             )
     lines = [
-        [
-            f"{budget:g}",
-            f"{ratio.mean():.2f}",
-            f"{ratio.max():.2f}",
-            f"{earned.mean():.3f}",
-            f"{gain.mean():+.3f}",
-            f"{gain.min():+.3f}",
-        ]
-        for budget, (ratio, earned, gain) in zip(found, np.transpose(list(found.values()), (0, 2, 1)), strict=True)
+        [f"{budget:g}", f"{ratio.mean():.2f}", f"{ratio.max():.2f}", *(f"{x.mean():.3f}" for x in earned)]
+        for budget, (ratio, *earned) in zip(found, np.transpose(list(found.values()), (0, 2, 1)), strict=True)
     ]
-    return table(["budget", "cost over it", "at most", "reward", "beyond the best mix", "at least"], lines)
+    return table(["budget", "cost over it", "at most", "reward", "best single model", "best fixed mix"], lines)
+
+
+def daily(options, records, names, rewards, costs):
+    """The policy learns once a day, and a price has doubled on the first. Each cell is the most of any seed and budget."""
+    lines, some = [], np.arange(0, len(records), 3)
+    for doubled, name in enumerate(names):
+        prices, spent = costs * (1 + (np.arange(len(names)) == doubled)), []
+        for seed, budget in itertools.product(range(options.seeds // 3), options.budgets[1:]):
+            (policy, _), rng = fitted(seed, records, names, rewards, costs), np.random.default_rng(seed)
+            policy.budget = budget
+            for day in range(4):
+                chances = chances_of(policy, [records[row] for row in some])
+                spent.append(np.mean(np.sum(chances * prices[some], axis=1)) / budget)
+                rows = rng.integers(len(records), size=options.requests)
+                choices = policy.select_batch([records[row] for row in rows])
+                played = rows, [names.index(choice.arm) for choice in choices]
+                policy.learn([
+                    choice.record | {"action": choice.arm, "propensity": choice.propensity, "reward": reward, "usd": usd, "date": f"2026-03-0{day + 1}"}
+                    for choice, reward, usd in zip(choices, rewards[played], prices[played], strict=True)
+                ])  # fmt: skip
+        lines.append([name, *(f"{share:.2f}" for share in np.reshape(spent, (-1, 4)).max(axis=0))])
+    return table(["doubled price", "cost over the budget, on that day", "the next", "third", "fourth"], lines)
 
 
 def doubled_price(options, records, names, rewards, costs):
     lines = []
     for doubled, name in enumerate(names):
         policy, _ = fitted(doubled, records, names, rewards, costs)
-        policy.budget, spent = options.budgets[1], []
+        policy.budget, spent = options.budgets[-2], []
         for row in np.random.default_rng(doubled).integers(len(records), size=4_000):
             arm = names.index((choice := policy.select(records[row])).arm)
             spent.append(costs[row, arm] * (1 + (arm == doubled)))
@@ -87,10 +106,11 @@ def doubled_price(options, records, names, rewards, costs):
 def main(arguments=None):
     flags = common.parser(__doc__)
     flags.add_argument("--seeds", type=int, default=10)
-    flags.add_argument("--budgets", type=float, nargs="+", default=[0.0005, 0.002, 0.008])
+    flags.add_argument("--budgets", type=float, nargs="+", default=[0.0005, 0.0006, 0.002, 0.008])
+    flags.add_argument("--requests", type=int, default=500, help="in a day")
     options = flags.parse_args(arguments)
     with warnings.catch_warnings(action="ignore"):
-        for part in (unseen_prompts, doubled_price):
+        for part in (unseen_prompts, daily, doubled_price):
             print(f"{part(options, *read(options.data_dir))}\n", flush=True)
 
 

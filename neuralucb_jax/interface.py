@@ -13,11 +13,11 @@ from neuralucb_jax.agents.user import UserAgent
 from neuralucb_jax.logs.arms import Name, as_list, new_arms
 from neuralucb_jax.policy import storage
 from neuralucb_jax.policy.agents import agent_for, exploration_of, is_factory, needs_unit_rewards
-from neuralucb_jax.policy.budget import repriced, with_budget, with_cost
+from neuralucb_jax.policy.budget import checked_cost, repriced, with_budget, with_cost
 from neuralucb_jax.policy.choosing import Choice, choose, explained
 from neuralucb_jax.policy.forks import refuse_forked
 from neuralucb_jax.policy.snapshot import Design, Snapshot, from_example, with_arms, without_arms
-from neuralucb_jax.policy.updating import updated
+from neuralucb_jax.policy.updating import checked_reward, updated
 from neuralucb_jax.tables.words import listed
 
 
@@ -127,7 +127,8 @@ class Policy:
                 "propensity_score" or "pscore".
             arm_features: the columns that describe the played arm. With them, `select` may offer arms never seen.
             drop: columns to leave out.
-            keep: columns that are known before the choice, although they look like outcomes and would be refused.
+            keep: columns that are known before the choice, although they look like outcomes and would be refused. A
+                time among them becomes the time of day and the weekday.
             time: the column that says when each round was played. By default a column of dates, or the rows' order.
             discount: the agent's. By default it is whatever predicts the newest rows best, here and in each later log,
                 unless `agent` is an instance.
@@ -136,7 +137,8 @@ class Policy:
             minimize: whether less of the reward is better. A column named like a cost or a loss needs True or False.
             default_reward: what an empty reward stands for. Without it, one is an error.
             weight: the column that says how many rounds each row stands for. Its reward is their mean.
-            available: the column that lists the arms on offer. `select` then reads that key of a record too.
+            available: the column that lists the arms on offer, or holds a dict of each one's features for that request.
+                `select` then reads that key of a record too.
             rewards: a table of rewards that were logged apart, given as `logs` is.
             key: the column that names a request in both tables.
             cost: the column of a second outcome, which `budget` limits.
@@ -202,12 +204,19 @@ class Policy:
                 from any names to their features.
         """
         refuse_forked()
-        return choose(self._snapshot, self._count_choice, record, arms)[0]
+        return choose(self._snapshot, self._count_choices, record, arms)[0]
+
+    def select_batch(self, records: Any) -> list[Choice]:
+        """Does `select` for each row of a data frame or of a list of dicts, far faster. They are independent requests."""
+        from neuralucb_jax.policy.batches import choices_for
+
+        refuse_forked()
+        return choices_for(self._snapshot, self._count_choices, records)
 
     def select_top(self, record: Any, count: int, arms: Any = None) -> list[Choice]:
         """Chooses `count` different arms in turn, as `select` does. Each propensity is conditional on the earlier."""
         refuse_forked()
-        return choose(self._snapshot, self._count_choice, record, arms, count)
+        return choose(self._snapshot, self._count_choices, record, arms, count)
 
     def explain(self, record: Any = None, arms: Any = None) -> dict[Name, dict[str, float]]:
         """Returns the "mean", the "bonus" and the "probability" that `select` would give each arm, and any "cost"."""
@@ -225,6 +234,22 @@ class Policy:
         with self._learning:
             snapshot, played = updated(self._snapshot, choice.arm, choice.record, choice.features, reward)
             self._snapshot = with_cost(snapshot, played, cost) if played else snapshot
+
+    def check_outcome(self, reward: float, cost: float | None = None, choice: Choice | None = None) -> None:
+        """Raises a `ValueError` for a reward, a cost or a choice that it could not learn from, and changes nothing.
+
+        A service can so refuse an outcome when it comes, though it learns only later.
+        """
+        snapshot = self._snapshot
+        checked_reward(snapshot, reward)
+        if cost is not None:
+            checked_cost(snapshot, cost)
+        if choice is not None:
+            snapshot.encoder.clean(choice.record, "The choice's record")
+            if choice.features is None:
+                snapshot.arms.find(choice.arm)
+            else:
+                snapshot.arms.clean(choice.arm, choice.features)
 
     def learn(
         self,
@@ -255,28 +280,41 @@ class Policy:
             self._snapshot = learned(self._snapshot, log, again)
 
     def evaluate(
-        self, logs: Any, *, against: "Policy | str | os.PathLike[str] | None" = None, **options: Any
+        self,
+        logs: Any,
+        *,
+        against: "Policy | str | os.PathLike[str] | None" = None,
+        margin: float = 0.05,
+        looks: int = 1,
+        **options: Any,
     ) -> dict[str, Any]:
         """Estimates what it would earn on logs that it has not learned from, and changes nothing.
 
         Args:
             logs: as for `learn`, with the same `options`.
             against: another policy, or its file. By default the logging policy.
+            margin: the share of the size of the other policy's value that one which is "not_worse" may lose.
+            looks: how many times at most this policy is tested for that, as the logs grow.
 
         Returns:
             A dict with the mean reward as "value", its 95% "interval", the paired "difference" from the other policy
-            and the "difference_interval". The "verdict" is "better", "worse" or "unknown". "against" has the other's
-            figures, "shares" each arm's share of the choices, and "warnings" what may be wrong with the estimate. A
-            policy with costs adds its mean "cost", and the "curve" of the reward against the budget.
+            and the "difference_interval". The "verdict" is "better", "worse" or "unknown". "not_worse" says whether the
+            interval rules out a loss beyond the margin, and "rows_needed" about how many more rows would. The
+            "decision" is to ship the "policy", the best single "arm" or "neither". "against" and "best_arm" have those
+            two's figures, "from_best_arm" the difference from that arm, and "segments" where the policy plays which.
+            "shares" has each arm's share of the choices, and "warnings" what may be wrong with the estimate. A policy
+            with costs adds its mean "cost", the "curve" of the reward against the budget, and any "best_mix" of arms.
         """
         from neuralucb_jax.logs.roles import LogOptions
         from neuralucb_jax.policy.opening import later_log
+        from neuralucb_jax.reports.decision import Tolerance
         from neuralucb_jax.reports.trials import evaluated
 
         refuse_forked()
+        tolerance = Tolerance(margin, looks).checked()
         other = Policy._current(against) if isinstance(against, Policy) else storage.load(against) if against else None
         with later_log(logs, LogOptions(**options), snapshot := self._snapshot, *filter(None, [other])) as log:
-            return evaluated(log, snapshot, other)
+            return evaluated(log, snapshot, other, tolerance)
 
     def add_arms(self, arms: Sequence[Name] | Mapping[Name, Mapping[str, Any]]) -> None:
         """Adds arms by name, or with their features if arms have any. An existing arm takes the new features."""
@@ -357,10 +395,10 @@ class Policy:
     def _current(self) -> Snapshot:
         return self._snapshot
 
-    def _count_choice(self) -> int:
+    def _count_choices(self, count: int) -> int:
         with self._counting:
-            self._num_choices += 1
-            return self._num_choices - 1
+            self._num_choices += count
+            return self._num_choices - count
 
     def _start(self, snapshot: Snapshot) -> Self:
         self._snapshot, self._num_choices = snapshot, snapshot.num_choices

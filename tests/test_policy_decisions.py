@@ -1,9 +1,9 @@
-"""A policy explains its choices, is judged on new logs, and keeps a budget."""
+"""A policy explains its choices, is judged on new logs, and says what to ship."""
 
 import html.parser
 import io
 import json
-import warnings
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import pytest
 
 import neuralucb_jax as nj
 from neuralucb_jax.offline.estimators import Rounds, difference_of
-from neuralucb_jax.policy import prices
+from neuralucb_jax.reports.decision import Tolerance, not_worse
 from tests.logs import offers, rates, worth
 
 FIRST, SECOND = offers(3000), offers(3000, 1)
@@ -92,92 +92,72 @@ def test_the_page_stands_alone_and_shows_names_as_text(command):
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes).get("src", "")[:5]))
     parser.feed(Path("p.html").read_text())
-    assert [tag for tag in tags if tag[0] in ("img", "script", "link")] == [("img", "data:")] * 3
+    assert [tag for tag in tags if tag[0] in ("img", "script", "link")] == [("img", "data:")] * 4
     assert "is no page" in command("fit logs.csv --out q.npz --html logs.csv")[2]
 
 
-def test_the_prices_find_the_best_that_a_linear_programme_can(monkeypatch):
-    from scipy.optimize import linprog
-
-    monkeypatch.setattr(prices, "STDERRS", 0)
-    rng = np.random.default_rng(0)
-    means, costs = rng.random((100, 3)) + np.array([0, 0.3, 0.6]), rng.random((100, 3)) * [1, 10, 100]
-    scores = prices.Scores(means, 0, None, means, means, means > -1, means < -1, costs)
-    for allowed in (3, 10, 25):
-        chances = prices.within(scores, prices.curve_of(scores, 0.06), allowed, 0.06)
-        best = linprog(
-            -means.ravel(), [costs.ravel()], [100 * allowed], np.repeat(np.eye(100), 3, 1), [1] * 100, (0.02, 1)
-        )
-        assert (np.sum(chances * costs), np.sum(chances * means)) == pytest.approx((100 * allowed, -best.fun), rel=5e-3)
-
-
-PRICES = {"a": 0.01, "b": 0.001, "c": 0.0001}
-
-
-def priced(frame):
-    return frame.assign(usd=frame.action.map(PRICES) * frame.age / 40)
-
-
-def spent(policy):
-    ages = np.linspace(18, 62, 100)
-    return np.mean(
-        [
-            sum(x["probability"] * PRICES[arm] * age / 40 for arm, x in policy.explain({"age": age}).items())
-            for age in ages
-        ]
-    )
-
-
-@pytest.mark.slow
-def test_a_budget_is_kept_changed_and_follows_a_doubled_price(command):
-    priced(FIRST).to_csv("logs.csv", index=False)
-    line = "fit logs.csv --agent lin-ucb --cost usd --out p.npz --seed 0 --budget"
-    assert "needs at least 0.0002" in command(f"{line} 0.0001")[2]
-    found = json.loads(command(f"{line} 0.002 --serving-out s.npz --json")[1])["held_out"]
-    rewards = [point["reward"]["value"] for point in found["curve"]]
-    assert 0.0015 < found["cost"]["value"] < 0.0022 and rewards[-1] > rewards[0] + 0.05
-    policy = nj.Policy.load("p.npz", seed=0)
-    assert policy.fields == ("age",) and 0.0018 < spent(policy) < 0.0021
-    assert policy.explain({"age": 60})["a"]["cost"] == pytest.approx(0.015, rel=0.05)
-    assert 0.0009 < spent(nj.Policy.load("s.npz", budget=0.001)) < 0.00105
-    assert 0.0018 < spent(nj.Policy.load("p.npz", epsilon=0.3)) < 0.0021
-    with pytest.raises(ValueError, match="Change the whole policy"):
-        nj.Policy.load("s.npz").drop_arms(["c"])
-    with pytest.raises(ValueError, match="Not even the cheapest"):
-        policy.drop_arms(["b", "c"])
-    priced(SECOND).eval("usd = 3 * usd").to_csv("dear.csv", index=False)
-    status, out, _ = command("evaluate dear.csv --policy p.npz --gate not-worse")
-    assert status == 1 and "and exceeds it" in out
-    rng, costs = np.random.default_rng(0), []
-    for age in rng.uniform(18, 62, 2000):
-        choice = policy.select({"age": age})
-        costs.append(PRICES[choice.arm] * age / 40 * (1 + (choice.arm == "a")))
-        policy.update(
-            json.loads(json.dumps(choice)), rng.random() < rates([age])[0, "abc".index(choice.arm)], costs[-1]
-        )
-    assert 0.0014 < np.mean(costs[1000:]) < 0.0023
-    (resumed := nj.Policy.load("p.npz")).learn(priced(SECOND).eval("usd = 2 * usd"))
-    assert 0.0016 < 2 * spent(resumed) < 0.0022
-    resumed.add_arms(["new"]), resumed.drop_arms(["b"])
-    assert (
-        sum(x["probability"] * x["cost"] for age in SECOND.age[:100] for x in resumed.explain({"age": age}).values())
-        < 0.24
-    )
-
-
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("means", "decision", "advice"),
     [
-        (lambda: nj.Policy(["a"], agent=nj.LinUCB, budget=1).update(nj.Choice("a", 1, {}), 1), "knows no cost"),
-        (lambda: fitted().evaluate(SECOND, against=fitted(minimize=True)), "cannot be compared"),
-        (lambda: fitted(budget=1), "A budget needs costs"),
-        (lambda: fitted().update(nj.Choice("a", 1, {"age": 1}), 1, cost=1), "keeps no costs"),
-        (lambda: fitted(priced(FIRST).eval("usd = -usd"), cost="usd"), "is negative"),
-        (lambda: nj.Policy(["a", "b"], agent=nj.LinTS, budget=1), "needs the rule UCB"),
-        (lambda: nj.Policy(["a", "b"], agent=nj.LinUCB, budget=1).select_top(None, 2), "slate"),
-        (lambda: nj.Policy({"a": {"x": 1}}, agent=nj.LinUCB, budget=1).select(None, {"b": {"x": 2}}), "add_arms first"),
+        (rates, "policy", "Ship this policy."),
+        (lambda age: np.tile([0.1, 0.3, 0.18], (len(age), 1)), "arm", "Ship the best single arm, 'b'."),
+        (lambda age: np.full((len(age), 3), 0.2), "neither", "Ship neither"),
     ],
 )
-def test_what_could_not_be_kept_or_compared_is_refused(call, message):
-    with pytest.raises(ValueError, match=message), warnings.catch_warnings(action="ignore"):
-        call()
+def test_the_report_leads_with_what_to_ship(means, decision, advice, command):
+    for seed in range(2):
+        offers(8000, seed, means).to_csv(f"{seed}.csv", index=False)
+    for line in ("fit 0.csv --agent lin-ucb --out p.npz --seed 0", "evaluate 1.csv --policy p.npz"):
+        first, _, second = command(f"{line} --html p.html")[1].splitlines()[:3]
+        assert first.startswith(advice) and "the logging policy: its mean" in first and "the best single arm" in second
+        assert ("one arm does as well" in second) == (decision != "policy")
+        assert html.unescape(Path("p.html").read_text().split("<p>")[1]).startswith(advice)
+    assert nj.Policy.load("p.npz").evaluate("1.csv")["decision"] == decision
+
+
+def test_segments_name_where_the_policy_plays_which_arm_and_what_it_gains():
+    def log(seed):
+        frame = offers(12_000, seed).assign(plan=np.random.default_rng(seed + 9).choice(["Pro", "Free"], 12_000))
+        clicks = np.random.default_rng(seed + 5).random(12_000) < 0.1 + 0.6 * (frame.action == "c")
+        return frame.assign(reward=frame.reward.mask(frame.plan == "Pro", 1 * clicks))
+
+    found = {segment["arm"]: segment for segment in fitted(log(0)).evaluate(log(1))["segments"]}
+    assert found["c"]["where"] in ("plan is 'Pro'", "plan is not 'Free'") and found["c"]["share"] == pytest.approx(
+        0.5, abs=0.02
+    )
+    assert re.search(r"and age under (3[7-9]|4[0-3])$", found["a"]["where"]) and "age from" in found["b"]["where"]
+    assert found["c"]["difference"] == pytest.approx(0.95 * 0.4, abs=np.ptp(found["c"]["difference_interval"]))
+
+
+@pytest.mark.parametrize("looks", [1, 7])
+def test_a_policy_that_is_worse_by_the_margin_seldom_passes_over_all_looks(looks):
+    rng, passes = np.random.default_rng(0), []
+    for _ in range(300):
+        arms = rng.integers(2, size=500 * looks)
+        rewards, guess = 1.0 * (rng.random(len(arms)) < np.array([0.228, 0.24])[arms]), np.full(len(arms), 0.24)
+        results = []
+        for rows in range(500, len(arms) + 1, 500):
+            value, stderr = difference_of(
+                *(Rounds(2.0 * (arms == arm)[:rows], rewards[:rows], guess[:rows], guess[:rows]) for arm in (0, 1))
+            )
+            found = {"difference": value, "difference_interval": [value - 1.96 * stderr, value + 1.96 * stderr]}
+            results.append(not_worse(found | {"difference_method": ""}, 0.24, 1, rows, Tolerance(0.05, looks)))
+        passes.append(any(result["not_worse"] for result in results))
+    assert 0 < np.mean(passes) <= 0.05
+
+
+def test_the_gate_asks_for_the_rows_that_would_show_a_policy_to_be_no_worse(command):
+    fitted().save("a.npz"), fitted(epsilon=0.08).save("b.npz"), offers(200, 2).to_csv("few.csv", index=False)
+    policy, other = fitted(epsilon=0.25), fitted()  # it loses 8% by exploring more
+    few = policy.evaluate(offers(300, 3), against=other, margin=0.12)
+    assert not few["not_worse"] and few["rows_needed"] > 100
+    many = offers(20_000, 4)
+    assert [policy.evaluate(many, against=other, margin=margin)["not_worse"] for margin in (0.05, 0.12)] == [
+        False,
+        True,
+    ]
+    status, out, _ = command("evaluate few.csv --policy b.npz --against a.npz --gate not-worse --margin 0.01")
+    assert status == 1 and "more rows would show that" in out
+    assert command("evaluate few.csv --policy b.npz --against a.npz --gate not-worse --margin 0.2")[0] == 0
+    with pytest.raises(ValueError, match="margin must be a share"):
+        policy.evaluate(SECOND, margin=5)

@@ -24,6 +24,7 @@ ROWS_IN_CHUNK, CHUNKS_JOINED = 512, 4  # the rows of a log that are on the devic
 CHUNKS_REPORTED = 1_000  # between two lines on the progress
 VALUES_IN_CHUNK = 2**22  # and the most numbers, which bounds the memory for wide contexts
 ROWS_IN_PART, VALUES_IN_PART = 500_000, 2**24  # the most of a policy's log that is in memory
+ROWS_HASHED = 2**15  # of a log at once, which stay in the cache
 LONG_LOG_BYTES = 2**24  # from which `fit` leaves more of the memory to the log
 ARMS_JUDGED = 2**24  # the most arms, over all held-out rows, that `fit` scores
 ARMS_SCORED = 2**16  # the most of them that are on the device

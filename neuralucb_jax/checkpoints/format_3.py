@@ -1,4 +1,4 @@
-"""Brings a file of format 3 to format 4, which adds weights, levels, counts of flags and the setting `trainer`."""
+"""Brings a file of format 3 to format 4, which adds weights, levels, flags, ids' effects and the setting `trainer`."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from neuralucb_jax.checkpoints.contents import Contents, Entry
 
 # The published algorithms had these parts of the default learner's state, and never read them.
 _UNREAD = re.compile(r"(^|/)mean/(members/\d+/)*(unfitted|embeddings/.*|replay/rows/folds)$")
-_AT_ZERO = re.compile(r"(^|/)mean/(.*/)?(level|replay/rows/levels)$")
+_AT_ZERO = re.compile(r"(^|/)mean/(.*/)?(level|replay/rows/levels|(?<!embeddings/)effects/.*)$")
 
 
 def settings_now(saved: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:

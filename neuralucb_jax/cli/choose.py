@@ -1,6 +1,7 @@
 """`neuralucb choose`, which applies a policy to a file of records."""
 
 import csv
+import functools
 import shutil
 import sys
 import tempfile
@@ -13,18 +14,14 @@ import typer
 
 from neuralucb_jax.cli import flags
 from neuralucb_jax.cli.outputs import say
-from neuralucb_jax.logs.arms import offers_in
 from neuralucb_jax.logs.encoder import column_for
-from neuralucb_jax.logs.fields import Bag, Vocabulary
-from neuralucb_jax.logs.stream import Stream, with_fields
 from neuralucb_jax.policy import storage
+from neuralucb_jax.policy.batches import Batch, batches_in
 from neuralucb_jax.policy.budget import with_budget
 from neuralucb_jax.policy.choosing import check_slate, choose_all, figures_of
 from neuralucb_jax.policy.scoring import scores_of
 from neuralucb_jax.policy.snapshot import Snapshot
-from neuralucb_jax.tables.columns import Columns
-from neuralucb_jax.tables.formats import Reading, open_table
-from neuralucb_jax.tables.words import counted, escaped, find, spelling
+from neuralucb_jax.tables.words import counted, escaped
 
 
 def choose(
@@ -45,32 +42,29 @@ def choose(
     """
     snapshot = storage.load(policy, seed=seed)
     snapshot = snapshot if budget is None else with_budget(snapshot, budget)
-    check_slate(snapshot, top, len(snapshot.arms.names))
+    check_slate(
+        snapshot,
+        top,
+        top if snapshot.arms.encoder and (available or snapshot.roles.get("available")) else len(snapshot.arms.names),
+    )
     encoder, count = snapshot.encoder, snapshot.num_choices
     blanks: list[int] = []
-    as_text = [field.name for field in encoder.fields if isinstance(field, Vocabulary | Bag)]
-    reading = Reading([field.name for field in encoder.fields], keeps_gaps=True, encoding=encoding)
     # The rows wait in a file, so that a bad record leaves stdout empty.
-    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as rows, open_table(records, reading) as source:
-        source, writer = with_fields(source, encoder.fields), csv.writer(rows, lineterminator="\n")
-        usual = available or source.options.get("available") or snapshot.roles.get("available")
-        offers = (
-            find([available], source.names, "option `available`")
-            if available
-            else spelling([usual or ""], source.names)
-        )
-        if usual and not offers:
-            say(f"The records have no column {usual!r}, so every arm is on offer.")
-        for columns in Stream(source, encoder.missing, [*as_text, offers]).parts(encoder.fields, [offers]):
-            packed, masks = encoder.encode_all(columns, learns=False)[1], _masks(snapshot, columns, offers, top)
+    with (
+        tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as rows,
+        batches_in(records, snapshot, available, encoding, top) as (source, batches),
+    ):
+        writer = csv.writer(rows, lineterminator="\n")
+        for batch in batches:
+            columns = batch.columns
             gaps = [columns.gaps(column_for(field.name, columns.names)) for field in encoder.fields]
             blanks += columns.table.rows[2 * np.sum(gaps, axis=0) > len(gaps)].tolist() if gaps else []
-            shown = dict(_choices(snapshot, count, packed, masks, top))
-            shown |= _explanations(snapshot, packed, masks) if explain else {}
+            shown = dict(_choices(snapshot, count, batch, top))
+            shown |= _explanations(snapshot, batch) if explain else {}
             writer.writerows([list(shown)] * (count == snapshot.num_choices) + list(zip(*shown.values(), strict=True)))
             count += top * len(columns)
         if source.notes:
-            say(f"In the records: {'; '.join(source.notes)}.")
+            say(f"In the records: {'; '.join(dict.fromkeys(source.notes))}.")
         if blanks:  # such as a row of totals. Leaving it out would shift the later choices against their records
             count_of = counted(len(blanks), "record")
             say(f"Most fields are empty in {count_of}, from {source.place(blanks[0])} on. Each has a choice too.")
@@ -79,28 +73,21 @@ def choose(
         shutil.copyfileobj(rows.buffer, sys.stdout.buffer)  # type: ignore[type-var, misc]
 
 
-def _masks(snapshot: Snapshot, columns: Columns, name: str | None, top: int) -> np.ndarray:
-    if not name:
-        return np.ones((len(columns), len(snapshot.arms.names)), bool)
-    offers, codes = offers_in(columns, name, snapshot.arms.names.values())
-    if unknown := set().union(*offers) - snapshot.arms.names.keys() - snapshot.arms.dropped:
-        say(f"The policy has never seen {counted(len(unknown), 'arm')} under {name!r}, which it cannot choose.")
-    masks = snapshot.arms.masks(offers)[codes]
-    columns.refuse(name, masks.sum(axis=1) < top, "has too few of the policy's arms", "Write their names as it does.")
-    return masks
-
-
-def _choices(snapshot: Snapshot, count: int, packed: np.ndarray, masks: np.ndarray, top: int) -> Iterator[Any]:
+def _choices(snapshot: Snapshot, count: int, batch: Batch, top: int) -> Iterator[Any]:
     """Yields the columns. A later choice's propensity is conditional on the earlier ones."""
-    names, masks = np.array([escaped(str(name)) for name in snapshot.arms.names.values()], object), masks.copy()
+    requests, spelled = batch.requests._replace(masks=batch.requests.masks.copy()), functools.cache(escaped)
     for index in range(top):
-        places, propensities = choose_all(snapshot, count + index * len(packed), packed, masks)
-        masks[np.arange(len(masks)), places] = False
-        yield "arm" + f"_{index + 1}" * bool(index), names[places]
+        slots, propensities = choose_all(snapshot, count + index * len(batch.columns), requests)
+        requests.masks[np.arange(len(slots)), slots] = False
+        yield "arm" + f"_{index + 1}" * bool(index), map(spelled, map(str, batch.chosen(slots)))
         yield "propensity" + f"_{index + 1}" * bool(index), map(str, propensities.astype("f"))
 
 
-def _explanations(snapshot: Snapshot, packed: np.ndarray, masks: np.ndarray) -> dict[str, Any]:
-    figures = figures_of(scores_of(snapshot, packed, masks))
-    each = enumerate(snapshot.arms.names.values())
-    return {f"{kind}_{arm}": map(str, x[:, place].astype("f")) for place, arm in each for kind, x in figures.items()}
+def _explanations(snapshot: Snapshot, batch: Batch) -> dict[str, Any]:
+    """Has columns for the policy's own arms. They are empty where a request describes its offer, and lacks the arm."""
+    figures, columns = figures_of(scores := scores_of(snapshot, batch.requests)), {}
+    for place, arm in enumerate(snapshot.arms.names.values()):
+        slots = np.arange(len(scores.arms)), np.argmax(scores.arms == place, axis=1)
+        for kind, x in figures.items():
+            columns[f"{kind}_{arm}"] = np.where(scores.arms[slots] == place, x[slots].astype("f").astype(str), "")
+    return columns

@@ -18,6 +18,7 @@ from neuralucb_jax.policy.budget import with_budget
 from neuralucb_jax.policy.opening import first_log, later_log
 from neuralucb_jax.policy.snapshot import Design
 from neuralucb_jax.reports import summaries
+from neuralucb_jax.reports.decision import Tolerance
 from neuralucb_jax.reports.results import agents_results
 from neuralucb_jax.reports.trials import evaluated
 
@@ -35,6 +36,12 @@ def evaluate(
     against: Annotated[Path | None, typer.Option(help="Another one. By default the logging policy.")] = None,
     gate: Annotated[
         Gate | None, typer.Option(help="Exit with the status 1 unless the policy is this, and within any budget.")
+    ] = None,
+    margin: Annotated[
+        float | None, typer.Option(help="The share of the other's value that not-worse may lose. By default 0.05.")
+    ] = None,
+    looks: Annotated[
+        int | None, typer.Option(min=1, help="How often at most not-worse tests this policy as the logs grow.")
     ] = None,
     budget: flags.Budget = None,
     html: flags.Html = None,
@@ -71,7 +78,13 @@ def evaluate(
         picked(LogOptions, locals()),
         picked(Design, locals())._replace(missing=missing or None, agent=None),
     )
-    others: dict[str, Any] = {"--against": against, "--gate": gate, "--budget": budget}
+    others: dict[str, Any] = {
+        "--against": against,
+        "--gate": gate,
+        "--budget": budget,
+        "--margin": margin,
+        "--looks": looks,
+    }
     if policy:
         others = {"--agents": agents, "--arm-features": arm_features, "--categorical": categorical}
         others |= {"--numeric": numeric, "--missing": missing}
@@ -79,11 +92,12 @@ def evaluate(
         raise ValueError(f"{given[0]} {'has no effect on a saved policy' if policy else 'needs --policy'}.")
     check_page(html, [policy, against])
     if policy:
+        tolerance = Tolerance(Tolerance().margin if margin is None else margin, looks or 1).checked()
         snapshots = [storage.load(path, seed=seed) for path in (policy, against) if path]
         snapshots[0] = snapshots[0] if budget is None else with_budget(snapshots[0], budget)
         with later_log(logs, options, *snapshots) as log:
             say(f"Found {log}.")
-            results = evaluated(log, snapshots[0], snapshots[1] if against else None)
+            results = evaluated(log, snapshots[0], snapshots[1] if against else None, tolerance)
         summary = summaries.of_policy(results, against.name if against else "the logging policy")
     else:
         named = {name: catalog.AGENTS[name](None) for name in catalog.agent_names(agents or flags.DEFAULT_AGENTS)}
@@ -98,6 +112,8 @@ def evaluate(
     print(json.dumps(results, indent=2) if as_json else summaries.as_text(summary))
     if html:
         page.write(html, f"{policy.name if policy else 'Agents'} on {Path(logs).name}", summary)
-    passing = ("better", "unknown") if gate is Gate.NOT_WORSE else ("better",)
-    if gate and (results["verdict"] not in passing or results.get("over_budget")):
+    if gate and (
+        results.get("over_budget")
+        or not (results["not_worse"] if gate is Gate.NOT_WORSE else results["verdict"] == "better")
+    ):
         raise typer.Exit(1)

@@ -15,6 +15,7 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import picked
 from neuralucb_jax.cli import catalog, flags, page
 from neuralucb_jax.cli.outputs import check_page, reserved, say
+from neuralucb_jax.logs.arms import names_in_log
 from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
 from neuralucb_jax.logs.roles import LogOptions
 from neuralucb_jax.logs.schema import described
@@ -75,6 +76,9 @@ def fit(
     discount: Annotated[
         float | None, typer.Option(help="What each row leaves of the older ones. By default chosen from the logs.")
     ] = None,
+    add_arm: Annotated[
+        list[str] | None, typer.Option(metavar="ARM", help="An arm to add, though the logs lack it. May be repeated.")
+    ] = None,
     drop_arm: Annotated[
         list[str] | None, typer.Option(metavar="ARM", help="An arm to take away. May be repeated.")
     ] = None,
@@ -105,7 +109,13 @@ def fit(
             say(f"Found {'; '.join(found)}.")
             if serving_out:
                 check_can_serve(before)
-            plan = prepared(before.with_discount(discount), log, again, drop_arm or [], budget)
+            if add_arm and before.arms.encoder:
+                raise ValueError(
+                    "this policy's arms have features, so add one with `Policy.add_arms`, or offer it with them."
+                )
+            are_text = any(isinstance(name, str) for name in before.arms.names.values())
+            added = [name.strip() for name in add_arm or []] if are_text else names_in_log(add_arm or [])
+            plan = prepared(before.with_discount(discount), log, again, drop_arm or [], budget, added)
         del log  # its sample is large
         pa.default_memory_pool().release_unused()
         say("Learning from all the rows")

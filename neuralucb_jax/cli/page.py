@@ -43,7 +43,7 @@ def _figure(shown: Table) -> str:
         figure = Figure((7, 3.2 if shown.kind == "curve" else 0.8 + 0.3 * len(shown.rows)), layout="constrained")
         axes, drawing = figure.subplots(), io.BytesIO()
         axes.spines[["top", "right"]].set_visible(False)
-        {"intervals": _intervals, "bars": _bars, "curve": _curve}[shown.kind](axes, shown)
+        {"intervals": _intervals, "differences": _differences, "bars": _bars, "curve": _curve}[shown.kind](axes, shown)
         figure.savefig(drawing, format="svg", metadata={"Date": None, "Creator": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
     return f'{table(shown.header, shown.rows, "html")}\n<img alt="A plot of the table above" src="{source}">'
@@ -54,6 +54,13 @@ def _intervals(axes: Any, shown: Table) -> None:
     axes.errorbar(values, range(len(values)), xerr=errors, fmt="o", capsize=3)
     is_repeated = len({row[0] for row in shown.rows}) < len(shown.rows)
     _label(axes, [", ".join(row[: 1 + is_repeated]) for row in shown.rows], f"{shown.header[2]}, with its 95% interval")
+
+
+def _differences(axes: Any, shown: Table) -> None:
+    values, errors = _with_errors(shown.points)
+    axes.errorbar(values, range(len(values)), xerr=errors, fmt="o", capsize=3)
+    axes.axvline(0, color="grey", linewidth=1)
+    _label(axes, [row[0].rpartition(",")[0] for row in shown.rows], "the difference, with its 95% interval")
 
 
 def _bars(axes: Any, shown: Table) -> None:

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from neuralucb_jax._core import discount, sizes
 from neuralucb_jax._core.arms import ArmChange
 from neuralucb_jax._core.loops import repeat
 from neuralucb_jax._core.names import saved_as
+from neuralucb_jax._core.sums import saturating_add
 from neuralucb_jax._core.trees import vector
+from neuralucb_jax.contexts.structure import categories_of
 from neuralucb_jax.covariances.base import measured
 from neuralucb_jax.covariances.features import Features
 from neuralucb_jax.covariances.full import LastLayer, normal_equations
@@ -20,14 +23,16 @@ from neuralucb_jax.learners.mixture import mixed, weights_for
 from neuralucb_jax.learners.online import AdaptiveState, OnlineState
 from neuralucb_jax.learners.refit import targets
 from neuralucb_jax.learners.state import State
+from neuralucb_jax.networks.inputs import places_of
 from neuralucb_jax.training.calibration import faded_sums, in_new_units
+from neuralucb_jax.training.effects import IdEffects
 from neuralucb_jax.training.level import in_reward_units
 from neuralucb_jax.training.losses import SQUARED
 from neuralucb_jax.training.regression import regressors
 from neuralucb_jax.training.replay import Rows
 
 
-@saved_as(network="network", ridge="ridge", sums="sums", levels="levels")
+@saved_as(network="network", ridge="ridge", sums="sums", levels="levels", effects="effects")
 class PairedState(struct.PyTreeNode):
     """`params` and `covariance` are pairs, of the regression's and the network's. `gamma` is the network's."""
 
@@ -36,6 +41,7 @@ class PairedState(struct.PyTreeNode):
     # For the regression's error e and the network's distance d from it, the squared errors differ by 2ed − d².
     sums: Array  # [2], the fading sums of e·d and d²
     levels: Array  # [4], the regression's noise and its γ, the network's share of the blend, and the doubt about that
+    effects: Any = None  # of the large categories in the regression, if there are any
 
 
 AutoState = State[PairedState]
@@ -54,12 +60,16 @@ class Paired(Learner[PairedState]):
         z = LastLayer(regularization=jnp.asarray(self.network.regularization))
         z = z.init(Features.in_blocks(example, jnp.zeros((1, 1), jnp.int32), heads))
         ridge, levels = jnp.full(z.root.shape[-1], 10, row.dtype), jnp.array([1, 1, 0.5, 0], row.dtype)
-        own = PairedState(inner.learner, ridge, jnp.zeros(2, row.dtype), levels)
+        own = PairedState(inner.learner, ridge, jnp.zeros(2, row.dtype), levels, IdEffects.create(row, heads))
         return _with_inner(blank.replace(params=(jnp.zeros_like(z.root[:, 0]),), covariance=(z,), learner=own), inner)
 
     def encode(self, state: AutoState, contexts: Any, heads: Array) -> Encoding:
         u = Features.in_blocks(_regressors(state, contexts)[:, None], heads, len(state.params[0]))
-        return Encoding(u, self.network.encode(_inner(state), contexts, heads))
+        effects = None
+        if state.learner.effects:  # only a training changes them
+            found = (jnp.sum(x, axis=0) for x in state.learner.effects.posterior(_places(contexts), _noise(state)))
+            effects = tuple(jnp.take_along_axis(x, heads, axis=1) for x in found)
+        return Encoding(u, (self.network.encode(_inner(state), contexts, heads), effects))
 
     def predict(self, state: AutoState, encoding: Encoding) -> Prediction:
         z, scale = state.covariance[0], state.learner.network.scales.rewards
@@ -67,7 +77,9 @@ class Paired(Learner[PairedState]):
         u, uncertainty = measured(z, encoding.features)
         mean = self._centre(state) + scale.spread * z.dot(state.params[0], u)
         linear = Prediction(mean, self.exploration * gamma * uncertainty, uncertainty, u)
-        neural = self.network.predict(_inner(state), encoding.parts)
+        if effects := encoding.parts[1]:
+            linear = linear._replace(mean=mean + effects[0], width=linear.width + self.exploration * effects[1] ** 0.5)
+        neural = self.network.predict(_inner(state), encoding.parts[0])
         blend = mixed((1 - share, share), (SQUARED, self.network.loss), (linear, neural))
         if len(state.params[0]) > 1:
             return blend
@@ -99,15 +111,21 @@ class Paired(Learner[PairedState]):
             before.replay.num_rows_after(valid, self.network.discount),
         )
         sums = faded_sums(state.learner.sums, [errors * gaps, gaps**2], valid & scale.has_varied, weights, numbers)
-        return _with_regression(state, state.params[0] + step, z, sums=sums)
+        if effects := state.learner.effects:
+            effects = effects.replace(new=saturating_add(effects.new, valid))
+        return _with_regression(state, state.params[0] + step, z, sums=sums, effects=effects)
 
     def train(self, state: AutoState, due: Due) -> AutoState:
         network, is_due = self.network, due.times > 0
         state = repeat(is_due & network.needs_refit(_inner(state)), lambda _, state: self._refitted(state), state)
+        state = self._with_effects(state, is_due) if state.learner.effects else state
         return self._weighed(_with_inner(state, network.recipe.train(network, _inner(state), due)), is_due)
 
     def resize(self, state: AutoState, like: AutoState, change: ArmChange) -> AutoState:
         state = _with_inner(state, self.network.resize(_inner(state), _inner(like), change))
+        state = state.replace(
+            learner=state.learner.replace(effects=change.resized(state.learner.effects, like.learner.effects, 0))
+        )
         if like.learner.ridge.shape == state.learner.ridge.shape:
             z = state.covariance[0].with_arms(change, like.covariance[0])
             return _with_regression(state, change.resized(state.params[0], like.params[0]), z)
@@ -126,8 +144,8 @@ class Paired(Learner[PairedState]):
         return _with_inner(state, self.network.simplified(_inner(state)))
 
     def defer(self, state: AutoState, encoding: Encoding) -> tuple[AutoState, Encoding]:
-        inner, parts = self.network.defer(_inner(state), encoding.parts)
-        return _with_inner(state, inner), encoding._replace(parts=parts)
+        inner, parts = self.network.defer(_inner(state), encoding.parts[0])
+        return _with_inner(state, inner), encoding._replace(parts=(parts, encoding.parts[1]))
 
     def settle(self, state: AutoState) -> AutoState:
         return _with_inner(state, self.network.settle(_inner(state)))
@@ -162,6 +180,23 @@ class Paired(Learner[PairedState]):
         own, scale = state.learner.network, state.learner.network.scales.rewards
         return scale.center + (0 if own.level is None else in_reward_units(own.level, self.network.loss, scale))
 
+    def _with_effects(self, state: AutoState, only_if: Array) -> AutoState:
+        """Shows the large categories the regression's residuals on the new rows."""
+        own, replay, size = state.learner, state.learner.network.replay, sizes.NEW_ID_ROWS
+        new = jnp.minimum(own.effects.new, jnp.minimum(replay.stored, replay.recent)) * only_if
+
+        def add(index: Array, effects: IdEffects) -> IdEffects:
+            ages = index * size + jnp.arange(size, dtype=jnp.int32)
+            rows, weights = replay.take(ages), jnp.where(ages < new, replay.importance(ages), 0)
+            heads = rows.heads(len(state.params[0]))[:, 0]
+            errors = targets(self.network, _inner(state), rows)
+            errors -= jnp.sum(_regressors(state, rows.contexts) * state.params[0][heads], axis=1)
+            errors = jnp.where(ages < new, own.network.scales.rewards.spread * errors, 0)
+            return effects.add(_places(rows.contexts), heads, errors, weights, _noise(state))
+
+        effects = repeat(-(-new // size), add, own.effects)
+        return state.replace(learner=own.replace(effects=effects.replace(new=jnp.where(only_if, 0, effects.new))))
+
     def _weighed(self, state: AutoState, only_if: Any) -> AutoState:
         """Sets the regression's γ and the members' shares."""
         inner, own, z, recipe = _inner(state), state.learner, state.covariance[0], self.network.recipe
@@ -182,7 +217,9 @@ class Paired(Learner[PairedState]):
     def _refitted(self, old: AutoState) -> AutoState:
         state = _with_inner(old, self.network.refitted(_inner(old)))
         sums = in_new_units(old.learner.sums, *(x.learner.network.scales.rewards for x in (old, state)))
-        return self._solved(state.replace(learner=state.learner.replace(sums=sums)))
+        if (effects := old.learner.effects) and discount.fades(rate := self.network.discount):
+            effects = effects.faded(discount.weight(rate, old.learner.network.unfitted))
+        return self._solved(state.replace(learner=state.learner.replace(sums=sums, effects=effects)))
 
     def _solved(self, state: AutoState) -> AutoState:
         """Solves the regression anew on the replay buffer."""
@@ -201,6 +238,15 @@ class Paired(Learner[PairedState]):
         return _with_regression(state, weights, z, ridge=ridge, levels=own.levels.at[0].set(noise))
 
 
+def _places(contexts: Any) -> list[Array]:
+    return list(map(places_of, categories_of(contexts)))
+
+
+def _noise(state: AutoState) -> Array:
+    """Returns the variance of the regression's errors."""
+    return (state.learner.levels[0] * state.learner.network.scales.rewards.spread) ** 2
+
+
 def _regressors(state: AutoState, contexts: Any) -> Array:
     return regressors(state.learner.network.scales.features(contexts), len(state.params[0]), state.gamma.dtype)
 
@@ -215,6 +261,6 @@ def _with_inner(state: AutoState, inner: State[Any]) -> AutoState:
     return inner.replace(params=params, covariance=covariance, learner=state.learner.replace(network=inner.learner))
 
 
-def _with_regression(state: AutoState, weights: Array, z: Any, **own: Array) -> AutoState:
+def _with_regression(state: AutoState, weights: Array, z: Any, **own: Any) -> AutoState:
     params, covariance = (weights, state.params[1]), (z, state.covariance[1])
     return state.replace(params=params, covariance=covariance, learner=state.learner.replace(**own))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from neuralucb_jax.logs.encoder import IDENTITY, Encoder, as_mapping
-from neuralucb_jax.logs.values import as_entries, as_scalar, key_of
+from neuralucb_jax.logs.values import as_scalar, key_of
 from neuralucb_jax.tables.words import fold, listed, unescaped
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def keyed(arms: Any) -> dict[str, Name]:
     return names
 
 
-def _names_in_log(cells: Iterable[Any]) -> list[Name]:
+def names_in_log(cells: Iterable[Any]) -> list[Name]:
     """Reads arms' names from a column's distinct cells. If every cell is a plain number, the names are numbers."""
     texts = [unescaped(str(cell).strip()) for cell in cells]
     if not all(_WHOLE.fullmatch(text) or (_FRACTION.fullmatch(text) and str(float(text)) == text) for text in texts):
@@ -156,7 +156,7 @@ def _rank(name: Name) -> tuple[bool, Name]:
 def played(columns: "Columns", action: str) -> tuple[list[Name], np.ndarray]:
     """Returns the distinct names in the action column, and each row's index into them."""
     cells, codes = columns.distinct(action)
-    names, spellings = _names_in_log(cells), dict[str, str]()
+    names, spellings = names_in_log(cells), dict[str, str]()
     for name in names:
         written = fold(str(name)).removesuffix(".0")
         if (other := spellings.setdefault(key_of(name), written)) != written:
@@ -165,19 +165,3 @@ def played(columns: "Columns", action: str) -> tuple[list[Name], np.ndarray]:
                 "Write them alike if they are one arm, or else rename one."
             )
     return names, codes
-
-
-def entries_of(value: Any, known: Collection[str]) -> list[Name]:
-    """Reads a list of arms. In text, spaces separate the names too, unless they are part of a `known` key."""
-    if isinstance(value, str) and key_of(unescaped(value.strip())) in known:
-        return [unescaped(value.strip())]
-    names = as_entries(unescaped(value) if isinstance(value, str) else value, ("",)) or []
-    is_spaced = isinstance(value, str) and len(names) == 1 and key_of(names[0]) not in known
-    return list(str(names[0]).split()) if is_spaced else names
-
-
-def offers_in(columns: "Columns", name: str, known: Iterable[Name]) -> tuple[list[frozenset[str]], np.ndarray]:
-    """Returns the sets of keys in a column that lists the arms on offer, and each row's index into them."""
-    (cells, codes), keys = columns.lists(name), set(map(key_of, known))
-    key = functools.cache(key_of)
-    return [frozenset(map(key, entries_of(cell, keys))) for cell in cells], codes.astype(np.int64)

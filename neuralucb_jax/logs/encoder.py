@@ -94,7 +94,9 @@ class Encoder:
 
     def encode(self, cleaned: Mapping[str, Any]) -> np.ndarray:
         """Packs a clean record."""
-        numbers = [number for field in self._quantities for number in field.encode(cleaned[field.name])]
+        numbers: list[float] = []
+        for field in self._quantities:
+            numbers += field.encode(cleaned[field.name])
         rows = [field.row_of(field.key(cleaned[field.name], self.missing)) for field in self.vocabularies]
         return np.array(numbers + self._intercept + rows, np.float32)
 

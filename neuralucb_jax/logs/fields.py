@@ -4,20 +4,24 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 import secrets
+import struct
 import warnings
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from neuralucb_jax._core import tuning
-from neuralucb_jax.logs.times import seconds_of
+from neuralucb_jax.logs.times import Time, in_seconds, read_times, seconds_of
 from neuralucb_jax.logs.values import as_entries, as_number, as_scalar, as_vector, digest_of, key_of, salted
 from neuralucb_jax.tables.words import TRUTHS, fold, split_words
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
+
+WEEKDAYS = "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +98,44 @@ class Vector:
 
 
 @dataclasses.dataclass(frozen=True)
+class Moment:
+    """A time, as the share of the day that has passed, two waves of that, and flags for each weekday and the weekend.
+
+    One with a zone counts in UTC. A missing one has no waves and no flags.
+    """
+
+    name: str
+    has_day_first: bool
+    DAYS: ClassVar[int] = 5  # where the flags start
+    width: ClassVar[int] = 13
+
+    def clean(self, value: Any, missing: Collection[str], mark: str) -> Any:
+        """Returns the value as JSON can hold it."""
+        if (value := as_scalar(value)) is None or fold(str(value)) in missing:
+            return None
+        if np.isnan(seconds_of(value, self.has_day_first)):
+            raise ValueError("is not a time")
+        return value
+
+    def encode(self, value: Any) -> list[float]:
+        """Encodes a clean value."""
+        return self._encoded(np.array([np.nan if value is None else seconds_of(value, self.has_day_first)]))[0].tolist()
+
+    def encode_column(self, columns: "Columns", name: str) -> np.ndarray:
+        """Returns [rows, width]."""
+        time = Time(name, self.has_day_first, columns.kind(name) == "number")
+        return self._encoded(in_seconds(read_times(columns, time), time))
+
+    def _encoded(self, seconds: np.ndarray) -> np.ndarray:
+        is_known = np.isfinite(seconds)
+        days, share = np.divmod(np.where(is_known, seconds, 43_200) / 86_400, 1)
+        weekday, angles = (days[:, None] + 3) % 7, 2 * np.pi * share[:, None] * [1, 2]  # 1970 began on a Thursday
+        return np.c_[
+            share, is_known[:, None] * np.c_[np.sin(angles), np.cos(angles), weekday == np.arange(7), weekday > 4]
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
 class Bag:
     """The words of free text, or a list of tags. Each adds ±1 to two columns that its hash chooses.
 
@@ -113,12 +155,11 @@ class Bag:
     def encode(self, value: Any) -> list[float]:
         """Encodes a clean value."""
         keys = split_words(value or "") if self.is_text else list(map(key_of, value or ()))
-        numbers, unit = [0.0] * self.width, max(len(set(keys)), 1) ** -0.5 if self.is_text else 1
-        for key in dict.fromkeys(keys):
-            for place, sign in _places_of(key, self.width - 1):
-                numbers[place] += sign * unit
-        numbers[-1] = np.log1p(len(keys)) / 2
-        return numbers
+        places = b"".join(map(_places_of(self.width - 1), distinct := set(keys)))
+        counts = np.bincount(np.frombuffer(places, np.uint16), minlength=2 * self.width).reshape(-1, 2)
+        numbers = (counts[:, 1] - counts[:, 0]) * (max(len(distinct), 1) ** -0.5 if self.is_text else 1.0)
+        numbers[-1] = math.log1p(len(keys)) / 2
+        return numbers.tolist()
 
     def encode_column(self, columns: "Columns", name: str) -> np.ndarray:
         """Returns [rows, width]."""
@@ -129,10 +170,18 @@ class Bag:
         return encoded[codes]
 
 
-@functools.lru_cache(2**17)
-def _places_of(key: str, width: int) -> list[tuple[int, int]]:
-    digest = hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest()
-    return [(int.from_bytes(half[1:]) % width, half[0] % 2 * 2 - 1) for half in (digest[:4], digest[4:])]
+@functools.cache
+def _places_of(width: int) -> Callable[[str], bytes]:
+    """Returns what gives a key's two columns as uint16, each doubled, and plus 1 if its sign is positive."""
+
+    @functools.lru_cache(2**17)
+    def places(key: str) -> bytes:
+        digest = hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest()
+        return struct.pack(
+            "2H", *(int.from_bytes(half[1:]) % width * 2 + half[0] % 2 for half in (digest[:4], digest[4:]))
+        )
+
+    return places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,4 +261,4 @@ class Vocabulary:
         return self.capacity - 1 - max(self.capacity // tuning.SHARED_ROWS_PART, 1)
 
 
-Field = Number | Vector | Bag | Vocabulary
+Field = Number | Vector | Moment | Bag | Vocabulary

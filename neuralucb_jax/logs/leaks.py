@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
+from neuralucb_jax.logs.fields import Field, Number, Vector, Vocabulary
 from neuralucb_jax.logs.luck import Draws, evidence_on
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.words import listed
@@ -95,7 +95,7 @@ def _entries(columns: Columns, field: Field) -> np.ndarray:
         return np.where(columns.gaps(field.name), np.nan, columns.categories(field.name)[0])[None]
     if isinstance(field, Number):
         return columns.numbers(field.name)[None]
-    vectors = (field.encode_column(columns, field.name) if isinstance(field, Bag) else columns.vectors(field.name)).T
+    vectors = (columns.vectors(field.name) if isinstance(field, Vector) else field.encode_column(columns, field.name)).T
     return vectors[np.unique(np.linspace(0, len(vectors) - 1, MOST_ENTRIES).astype(int))]
 
 

@@ -9,13 +9,12 @@ does, get other arms and rewards now and then, which the rows of a rolling expor
 """
 
 import secrets
-from typing import Any
 
 import numpy as np
 
-from neuralucb_jax._core import sizes
 from neuralucb_jax.logs.learned import Learned, Sketch
 from neuralucb_jax.logs.rounds import Rounds
+from neuralucb_jax.logs.values import hashed, mixed
 
 FEWEST_ROWS = 20  # a shorter log may equal another by chance. So may, in another order, one with fewer distinct rows
 MOST_FINGERPRINTS, SKETCH_ROWS = 1_000, 4_096
@@ -116,23 +115,21 @@ def _pairs(old: np.ndarray, new: np.ndarray) -> tuple[float, float]:
 def _views(rounds: Rounds, salt: int) -> dict[str, np.ndarray]:
     """Hashes the rows once for each thing that may tell them apart."""
     rewards = rounds.rewards.astype(np.float32)
-    records, outcomes = _hashed(np.full(len(rewards), salt, np.uint64), *rounds.records.T), _outcomes(rounds, rewards)
+    records, outcomes = hashed(np.full(len(rewards), salt, np.uint64), *rounds.records.T), _outcomes(rounds, rewards)
     others = {"key": rounds.keys, "id": rounds.ids, "time": rounds.times, "values": rewards * (np.abs(rewards) != 1)}
-    views = {
-        name: _hashed(records.copy(), x) << 2 * PART_BITS | outcomes for name, x in others.items() if x is not None
-    }
+    views = {name: hashed(records.copy(), x) << 2 * PART_BITS | outcomes for name, x in others.items() if x is not None}
     return views | ({} if rounds.units is None else {"unit": _units(rounds, salt)})
 
 
 def _units(rounds: Rounds, salt: int) -> np.ndarray:
     return np.unique(
-        _mixed(rounds.units ^ np.uint64(salt)) << 2 * PART_BITS | _outcomes(rounds, np.zeros(len(rounds.units)))
+        mixed(rounds.units ^ np.uint64(salt)) << 2 * PART_BITS | _outcomes(rounds, np.zeros(len(rounds.units)))
     )
 
 
 def _outcomes(rounds: Rounds, rewards: np.ndarray) -> np.ndarray:
     arms = rounds.names.astype(np.uint64) % 2**PART_BITS
-    return arms << PART_BITS | _hashed(np.zeros_like(arms), rewards) % 2**PART_BITS
+    return arms << PART_BITS | hashed(np.zeros_like(arms), rewards) % 2**PART_BITS
 
 
 def _parts(hashes: np.ndarray, rounds: Rounds) -> dict[str, tuple[int, int]]:
@@ -143,28 +140,10 @@ def _parts(hashes: np.ndarray, rounds: Rounds) -> dict[str, tuple[int, int]]:
 
 def _fingerprint(hashes: np.ndarray) -> int:
     is_varied = len(np.unique(hashes[:: len(hashes) // 10_000 + 1])) >= min(len(hashes) // 2, 10 * FEWEST_ROWS)
-    return int(np.sum(hashes if is_varied else _mixed(hashes + np.arange(len(hashes), dtype=np.uint64))))
+    return int(np.sum(hashes if is_varied else mixed(hashes + np.arange(len(hashes), dtype=np.uint64))))
 
 
 def _hashes(rounds: Rounds) -> np.ndarray:
     """Hashes each row's record, arm, reward and time, for a fingerprint. Saved policies hold those."""
     times = [] if rounds.times is None else [rounds.times]
-    return _hashed(rounds.names.astype(np.uint64), *rounds.records.T, rounds.rewards.astype(np.float32), *times)
-
-
-def _hashed(hashes: np.ndarray, *columns: Any) -> np.ndarray:
-    """Mixes columns of numbers or of digests into the `hashes`, in place."""
-    for start in range(0, len(hashes), size := sizes.ROWS_IN_PART // 16):
-        rows = slice(start, start + size)
-        for part in (column[rows] for column in columns):
-            hashes[rows] = _mixed(
-                hashes[rows] ^ (part if part.dtype == np.uint64 else (part.astype(float) + 0.0).view(np.uint64))
-            )
-    return hashes
-
-
-def _mixed(x: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64."""
-    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> 31)
+    return hashed(rounds.names.astype(np.uint64), *rounds.records.T, rounds.rewards.astype(np.float32), *times)

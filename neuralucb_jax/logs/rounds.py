@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from neuralucb_jax._core import sizes
-from neuralucb_jax.logs.arms import Arms, Name, offers_in
+from neuralucb_jax.logs.arms import Arms, Name
 from neuralucb_jax.logs.encoder import Packings
-from neuralucb_jax.logs.values import key_of
+from neuralucb_jax.logs.offers import Requests, offers_in, slots_of
+from neuralucb_jax.logs.values import digest_of, key_of
 from neuralucb_jax.tables.columns import Columns
 
 
@@ -21,7 +22,7 @@ class Rounds(NamedTuple):
     arms: np.ndarray  # the played arm's place among the policy's, or −1 if it has no such arm
     names: np.ndarray  # the digest of its name
     times: Any
-    offers: Any  # each row's index into `offered`
+    offers: Any  # each row's index into `offered`, or with `pairs` its first, their number and the played slot
     rewards: np.ndarray  # or losses, as they were logged
     propensities: Any
     weights: Any
@@ -32,6 +33,8 @@ class Rounds(NamedTuple):
     rewarded: Any  # the Unix time at which the reward came, or −∞
     offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
     files: Any = None  # the number of rows in each file, by its name, if there are several
+    pairs: Any = None  # if each row describes its arms: the digest of each one's key, and its features
+    labels: Any = None  # the commonest values of each category, by their rows in its vocabulary
 
     @property
     def has_times(self) -> bool:
@@ -59,9 +62,25 @@ class Rounds(NamedTuple):
             return packings.context(records, None), self.arms[rows]
         return packings.context(records, self.features[rows][:, None]), 0 * self.arms[rows]
 
+    def requests(self, arms: Arms, rows: Any) -> Requests:
+        """Returns some rows as requests to a policy with these `arms`."""
+        if self.pairs is None:
+            return Requests(self.records[rows], self.masks(arms, rows))
+        slots, masks = slots_of(*self.offers[rows, :2].T)
+        distinct, codes = np.unique(self.pairs[0][slots], return_inverse=True)
+        known = {digest_of(key): -2 for key in arms.dropped} | {
+            digest_of(key): place for key, place in arms.actions.items()
+        }
+        places = np.array([known.get(digest, -1) for digest in distinct.tolist()])[codes]
+        return Requests(self.records[rows], masks & (places > -2), self.pairs[1][slots], places.clip(-1))
+
+    def slots(self, rows: Any) -> np.ndarray:
+        """Returns the slot of the played arm in those requests, or −1."""
+        return self.arms[rows] if self.pairs is None else self.offers[rows, 2]
+
     def masks(self, arms: Arms, rows: Any) -> np.ndarray:
         """Returns [rows, arms], True where one of these `arms` was on offer."""
-        if self.offers is None:
+        if self.offers is None or self.pairs is not None:
             return np.ones((len(self.arms[rows]), len(arms.names)), bool)
         distinct, codes = np.unique(self.offers[rows], return_inverse=True)
         return arms.masks([self.offered[code] for code in distinct])[codes]

@@ -11,9 +11,9 @@ import numpy as np
 from neuralucb_jax._core import tuning
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax.logs.encoder import IDENTITY, Encoder
-from neuralucb_jax.logs.fields import Bag, Field, Number, Vector, Vocabulary
+from neuralucb_jax.logs.fields import Bag, Field, Moment, Number, Vector, Vocabulary
 from neuralucb_jax.logs.scales import centre_and_scale, fill_of, rounded
-from neuralucb_jax.logs.times import are_dates, has_day_first, holds_times
+from neuralucb_jax.logs.times import are_dates, has_day_first, holds_times, time_in
 from neuralucb_jax.logs.values import as_entries, as_number, as_vector, is_absent
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.words import TRUTHS, count_words, fold, is_named_like_an_id, listed, spelling, split_words
@@ -36,6 +36,7 @@ class FieldOptions(NamedTuple):
     embeds: bool = True  # the agent embeds categories, so it can take a large vocabulary
     is_linear: bool = False  # whatever part of the agent needs standardised inputs is linear in them
     is_private: bool = False  # the fields will be saved, so they must show no single row's value
+    kept: Sequence[str] = ()  # the columns under `keep`, whose times are fields
 
     def encoders(
         self, shared: Sequence[Field], described: Sequence[Field] | None, num_arms: float, mark: str = "."
@@ -147,7 +148,7 @@ def described(fields: Sequence[Field], whose: str = "") -> list[str]:
     """Says which fields there are of each kind."""
     kinds: dict[str, list[str]] = {}
     for field in (field for field in fields if field.name != IDENTITY):
-        kind = "categories" if isinstance(field, Vocabulary) else "numbers"
+        kind = {Vocabulary: "categories", Moment: "the time of day and the weekday"}.get(type(field), "numbers")
         kinds.setdefault(("words" if field.is_text else "tags") if isinstance(field, Bag) else kind, []).append(
             field.name
         )
@@ -172,14 +173,14 @@ def _field_of_column(columns: "Columns", name: str, options: FieldOptions) -> Fi
 
 
 def _unless_quantity(columns: "Columns", name: str, kind: str, options: FieldOptions) -> Field | str | None:
-    if holds_times(columns, name):
-        return "dates"
+    reason = "dates" if holds_times(columns, name) else columns.no_use(name)
+    if reason in ("dates", "times of day"):
+        return Moment(name, time_in(columns, name).has_day_first) if name in options.kept else reason
     if is_named_like_an_id(name):
         cells, codes = columns.distinct(name)
         if kind == "category" or all(cell is None or _WHOLE.fullmatch(str(cell)) for cell in cells):
             repeats = np.bincount(codes)[[cell is not None for cell in cells]].max() > 1
             return _vocabulary(columns, name, options) if repeats else "an ID"
-    reason = columns.no_use(name)
     if kind == "category" and reason in (None, "an ID") and columns.holds_free_text(name):
         return _bag(columns, name, is_text=True)
     return reason or (_vocabulary(columns, name, options) if kind == "category" else None)

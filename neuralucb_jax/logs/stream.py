@@ -8,6 +8,7 @@ from neuralucb_jax._core import sizes
 from neuralucb_jax.logs.arms import Name, played
 from neuralucb_jax.logs.encoder import IDENTITY, column_for
 from neuralucb_jax.logs.fields import Bag, Field, Number, Vocabulary
+from neuralucb_jax.logs.offers import describes
 from neuralucb_jax.logs.rewards import REWARDED
 from neuralucb_jax.logs.roles import Feedback, LogOptions, Roles, read_feedback
 from neuralucb_jax.logs.times import Time, find_time, follows_reward, holds_times, time_in
@@ -85,6 +86,7 @@ class Log(Stream):
         feedback, (written, codes) = self.feedback(self.sample), played(self.sample, roles.action)
         self.actions = np.unique(list(map(key_of, written)), return_inverse=True)[1][codes]  # of the sample
         self.time, self.rewarded = self._times([n for n in dated if n not in roles], usual_time, feedback.rewards)
+        self.describes = describes(self.sample, roles.available)  # each request gives the offered arms features
         self.key = options.key and spelling([options.key], source.names)
         names = [name for name in source.names if name not in roles]
         self.id, self.unit = find_ids(self.sample, names, self.actions, feedback.propensities)

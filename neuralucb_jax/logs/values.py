@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralucb_jax._core import sizes
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
@@ -88,6 +89,24 @@ def salted(digest: int, salt: str) -> int:
     return int.from_bytes(
         hashlib.blake2b(salt.encode() + digest.to_bytes(8, "little"), digest_size=8).digest(), "little"
     )
+
+
+def hashed(hashes: np.ndarray, *columns: Any) -> np.ndarray:
+    """Mixes columns of numbers or of digests into the `hashes`, in place."""
+    for start in range(0, len(hashes), size := sizes.ROWS_HASHED):
+        rows = slice(start, start + size)
+        for part in (column[rows] for column in columns):
+            hashes[rows] = mixed(
+                hashes[rows] ^ (part if part.dtype == np.uint64 else (part.astype(float) + 0.0).view(np.uint64))
+            )
+    return hashes
+
+
+def mixed(x: np.ndarray) -> np.ndarray:
+    """Applies the finaliser of SplitMix64."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
 
 
 def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> float | None:

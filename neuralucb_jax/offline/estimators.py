@@ -55,6 +55,14 @@ class Rounds(NamedTuple):
     expected: np.ndarray  # the policy's mean of q over the arms
     sampling: Sampling = SINGLE_ROUNDS
 
+    def only(self, marks: np.ndarray) -> "Rounds":
+        """Keeps some rows."""
+        sizes, counts, units = (x[marks] if np.ndim(x) else x for x in self.sampling)
+        sampling = Sampling(
+            sizes / np.mean(sizes), counts, None if units is None else np.unique(units, return_inverse=True)[1]
+        )
+        return Rounds(*(x[marks] for x in self[:4]), sampling)  # type: ignore[call-arg]
+
     @property
     def variances(self) -> Any:
         """Those of the rewards among each row's own rounds. Unless they are rates, its residual has to show that."""

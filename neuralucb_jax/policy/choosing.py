@@ -1,8 +1,10 @@
 """Chooses arms for records, and says why."""
 
+import bisect
 import functools
+import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +15,13 @@ from jax import Array, lax
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.settings import check_count
 from neuralucb_jax._core.tracing import compiled
-from neuralucb_jax.logs.arms import OFFERED, Name, entries_of
+from neuralucb_jax.logs.arms import OFFERED, Name
 from neuralucb_jax.logs.encoder import Packings, as_mapping
-from neuralucb_jax.logs.values import key_of
-from neuralucb_jax.offline.chunks import chunks
-from neuralucb_jax.policy.new_arms import NewArmLimit
+from neuralucb_jax.logs.offers import Requests, described_in, entries_of
+from neuralucb_jax.logs.values import digest_of, key_of
+from neuralucb_jax.policy.new_arms import NewArmLimit, on_trial
 from neuralucb_jax.policy.prices import Scores
-from neuralucb_jax.policy.scoring import Offer, offer_of, scores_of
+from neuralucb_jax.policy.scoring import Offer, offer_of, over_requests, padded, scores_of
 from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.tables.words import flattened, spelling
 
@@ -40,19 +42,19 @@ class Choice(NamedTuple):
     features: dict[str, Any] | None = None
 
 
-def choose(snapshot: Snapshot, count: Callable[[], int], record: Any, offered: Any, size: int = 1) -> list[Choice]:
-    """Chooses `size` different arms in turn. `count` returns a serial number, once the request has been checked."""
+def choose(snapshot: Snapshot, count: Callable[[int], int], record: Any, offered: Any, size: int = 1) -> list[Choice]:
+    """Chooses `size` different arms in turn. `count` reserves serial numbers, once the request has been checked."""
     record, packed, offer = _request(snapshot, record, offered)
-    mask, choices = offer.mask.copy(), []
+    (arms, mask), choices = padded(offer.packed, offer.mask), []
     check_slate(snapshot, size, int(mask.sum()))
-    if snapshot.costs and (keys := np.array(offer.keys)[mask[: len(offer.keys)]].tolist()) != snapshot.arms.keys:
+    if snapshot.costs and (keys := list(itertools.compress(offer.keys, offer.mask))) != snapshot.arms.keys:
         record[OFFERED] = keys  # what a budget allows depends on the arms on offer
-    for _ in range(size):
-        seeds = np.array(_seeds(snapshot, count(), packed), np.uint32)
+    for number in range(first := count(size), first + size):
+        seeds = np.array((snapshot.draws, number % 2**32, zlib.crc32(packed)), np.uint32)
         if snapshot.has_budget:
-            decision = _drawn(scores_of(snapshot, packed[None], mask[None, : len(offer.keys)], offer), seeds[None])[0]
+            decision = _drawn(scores_of(snapshot, offer.request(snapshot.arms, packed)), seeds[None])[0]
         else:
-            decision = _select(snapshot.agent, snapshot.state, snapshot.packings, offer.packed, mask, seeds, packed)
+            decision = _select(snapshot.agent, snapshot.state, snapshot.packings, arms, mask, seeds, packed)
         action, propensity = np.asarray(decision).tolist()
         key, mask = offer.keys[int(action)], mask & (np.arange(len(mask)) != action)
         features = offer.features.get(key)
@@ -60,17 +62,37 @@ def choose(snapshot: Snapshot, count: Callable[[], int], record: Any, offered: A
     return choices
 
 
-def choose_all(snapshot: Snapshot, count: int, packed: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the places of the arms, and the propensities, that `choose` would give for packed records in turn."""
-    seeds = np.array([_seeds(snapshot, count + index, row) for index, row in enumerate(packed)], np.uint32)
+def choose_all(snapshot: Snapshot, count: int, requests: Requests) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the slots of the arms, and the propensities, that `choose` would give for these requests in turn.
+
+    A choice's seeds include its record's hash, so even servers with one seed do not explore in step.
+    """
+    hashes = list(map(zlib.crc32, np.ascontiguousarray(requests.records)))
+    seeds = np.stack(np.broadcast_arrays(snapshot.draws, count + np.arange(len(hashes)), hashes), axis=1).astype(
+        np.uint32
+    )
     if snapshot.has_budget:
-        decisions = _drawn(scores_of(snapshot, packed, masks), seeds)
+        decisions = np.array(_drawn(scores_of(snapshot, requests), seeds))
     else:
-        offer = offer_of(snapshot.arms)
-        common = snapshot.agent, snapshot.state, snapshot.packings, offer.packed
-        pieces = chunks(packed, offer.padded(masks), seeds, size=sizes.ROWS_IN_CHUNK)
-        decisions = np.concatenate([_select_all(*common, *piece[:3]) for piece in pieces])[: len(packed)]
+        has_trials = snapshot.arms.encoder or on_trial(np.asarray(snapshot.state.monitor.plays)).any()
+        agent = NewArmLimit(snapshot.agent) if has_trials else snapshot.agent
+        decisions = over_requests(functools.partial(_select_all, agent, snapshot.state), snapshot, requests, seeds)
     return decisions[:, 0].astype(int), decisions[:, 1]
+
+
+def check_own_arms(snapshot: Snapshot, offered: Mapping[str, Name]) -> None:
+    """Refuses to spread a budget over arms that the policy lacks."""
+    arms = snapshot.arms
+    if snapshot.has_budget and (
+        new := [offered[key] for key in offered if key not in arms.names and key not in arms.dropped]
+    ):
+        raise ValueError(f"A budget is spread over the policy's own arms. Add {new[0]!r} with add_arms first.")
+
+
+def offered_in(record: Mapping[Any, Any], name: str) -> Any:
+    """Returns what a record has under the name of the column of the arms on offer, if anything."""
+    fields = flattened(record, whole=[name])
+    return fields.get(spelling([name], fields) or "")
 
 
 def check_slate(snapshot: Snapshot, size: int, num_offered: int) -> None:
@@ -84,7 +106,7 @@ def check_slate(snapshot: Snapshot, size: int, num_offered: int) -> None:
 def explained(snapshot: Snapshot, record: Any, offered: Any) -> dict[Name, dict[str, float]]:
     """Returns the figures of each arm on offer."""
     _, packed, offer = _request(snapshot, record, offered)
-    figures = figures_of(scores_of(snapshot, packed[None], offer.mask[None, : len(offer.keys)], offer))
+    figures = figures_of(scores_of(snapshot, offer.request(snapshot.arms, packed)))
     return {
         offer.names[offer.keys[action]]: {name: float(values[0, action]) for name, values in figures.items()}
         for action in np.flatnonzero(offer.mask).tolist()
@@ -100,37 +122,41 @@ def _request(snapshot: Snapshot, record: Any, offered: Any) -> tuple[dict[str, A
     """Checks a request. Unless they are given, the arms on offer are under the key that had them in the logs."""
     record = {} if record is None else as_mapping(record, "The record")
     if offered is None and (name := snapshot.roles.get("available")):
-        flat = flattened(record)
-        listed = entries_of(flat.get(spelling([name], flat) or ""), snapshot.arms.names)
-        offered = [arm for arm in listed if key_of(arm) in snapshot.arms.names] if listed else None
+        cell = offered_in(record, name)
+        if not snapshot.arms.encoder or (offered := described_in(cell)) is None:
+            listed = entries_of(cell, snapshot.arms.names)
+            offered = [arm for arm in listed if key_of(arm) in snapshot.arms.names] if listed else None
     cleaned, offer = snapshot.encoder.clean(record), offer_of(snapshot.arms, offered)
-    if snapshot.has_budget and (new := [offer.names[key] for key in offer.keys if key not in snapshot.arms.names]):
-        raise ValueError(f"A budget is spread over the policy's own arms. Add {new[0]!r} with add_arms first.")
+    check_own_arms(snapshot, offer.names)
     return cleaned, snapshot.encoder.encode(cleaned), offer
 
 
-def _seeds(snapshot: Snapshot, count: int, packed: np.ndarray) -> tuple[int, ...]:
-    """Seeds a choice. The record's hash is included, so even servers with one seed do not explore in step."""
-    return snapshot.draws, count % 2**32, zlib.crc32(packed.tobytes())
-
-
-def _drawn(scores: Scores, seeds: np.ndarray) -> np.ndarray:
-    """Returns [rows, 2], an action from each row's probabilities, and its propensity."""
-    uniform = np.array([np.random.SeedSequence(each).generate_state(1) / 2**32 for each in seeds])
-    sums = np.cumsum(scores.probability, axis=1)
-    actions = np.sum(sums <= uniform * sums[:, -1:], axis=1)
-    return np.stack([actions, np.minimum(scores.probability[np.arange(len(seeds)), actions], 1)], axis=1)
+def _drawn(scores: Scores, seeds: np.ndarray) -> list[tuple[int, float]]:
+    """Returns an action from each row's probabilities, and its propensity."""
+    found = []
+    for chances, row in zip(scores.probability.tolist(), seeds, strict=True):
+        sums = list(itertools.accumulate(chances))
+        action = bisect.bisect(sums, (digest_of(row.tobytes().hex()) >> 12) / 2**52 * sums[-1])
+        found.append((action, min(chances[action], 1.0)))
+    return found
 
 
 def _decide(agent: Any, state: Any, packings: Packings, arms: Any, mask: Any, seeds: Any, record: Any) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), seeds[2])
-    decision = NewArmLimit(agent).select(key, state, packings.context(record, arms), mask)
+    decision = agent.select(key, state, packings.context(record, arms), mask)
     return jnp.stack([decision.action.astype(jnp.float32), decision.propensity.astype(jnp.float32)])
 
 
-_select = compiled(_decide, static_argnums=2)
+@functools.partial(compiled, static_argnums=2)
+def _select(agent: Any, *request: Any) -> Array:
+    return _decide(NewArmLimit(agent), *request)
 
 
 @functools.partial(compiled, static_argnums=2)
-def _select_all(agent: Any, state: Any, packings: Packings, arms: Any, records: Any, masks: Any, seeds: Any) -> Array:
-    return lax.map(lambda row: _decide(agent, state, packings, arms, *row), (masks, seeds, records))
+def _select_all(
+    agent: Any, state: Any, packings: Packings, arms: Any, records: Any, masks: Any, own: Any, seeds: Any
+) -> Array:
+    def one(row: Any) -> Array:
+        return _decide(agent, state, packings, arms if own is None else row[0], *row[1:])
+
+    return lax.map(one, (own, masks, seeds, records), batch_size=min(sizes.ROWS_SCORED, len(masks)))

@@ -4,6 +4,7 @@ Arms' costs may differ a thousandfold. So an `Auto` of its own learns each cost 
 each arm follows a changed price sooner than that could.
 """
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,6 +17,9 @@ from neuralucb_jax.policy.prices import Curve
 RECENT_ROWS, RECENT_VALUES = 2_048, 2**18  # the most rows on which prices are tried, and the most arms over all of them
 MEMORY = 500  # the requests over which a price is followed, and over which what was overspent is saved again
 FACTOR_STDERRS = 1.5  # a smaller departure of the recent costs from the model's is taken for chance
+RISE_STDERRS, FALL_STDERRS = 3.0, 4.5  # of an arm's newest costs, for its older ones to be left out
+TRUST_SPREAD = 0.5  # of the prior for the share of a predicted difference that is real, around 1
+UNIT_ROWS = 50  # from which an arm's average cost stays as it is, until its price changes
 LEAST_DEBT, MOST_DEBT = -0.2, 0.5  # as shares of the budget for `MEMORY` requests
 
 
@@ -37,6 +41,8 @@ class Costs(NamedTuple):
     factors: np.ndarray  # [arms]
     recent: Recent
     curve: Curve
+    # d is how far a request's prediction departs from what its arm and its record have on average, and e its error.
+    errors: np.ndarray  # Σ d·e, Σ d² and Σ (d·e)², on rows that had not been learned
     budget: float | None = None
     debt: float = 0.0  # what `update` has reported beyond the budget
     unpriced: int = 0  # the rounds since the curve was drawn
@@ -46,8 +52,8 @@ class Costs(NamedTuple):
         """Returns what is known before any cost, for contexts like this one and packed records of this width."""
         agent = Auto(None if has_features else num_arms)
         recent = Recent(np.zeros((0, width), np.float32), np.zeros((0, num_arms), bool), np.zeros(0, int), np.zeros(0))
-        totals, curve = np.zeros((2, agent.num_arms or 1)), Curve(np.zeros(1), np.zeros(1))
-        return cls(agent, agent.init(jax.random.key(0), context), totals, np.ones(num_arms), recent, curve)
+        totals, curve = np.zeros((2, agent.num_arms or 1)), Curve.empty(num_arms)
+        return cls(agent, agent.init(jax.random.key(0), context), totals, np.ones(num_arms), recent, curve, np.zeros(3))
 
     @property
     def units(self) -> np.ndarray:
@@ -60,10 +66,17 @@ class Costs(NamedTuple):
         """What a request may cost on average, now."""
         return np.inf if self.budget is None else self.budget - max(self.debt, 0) / MEMORY
 
+    @property
+    def trust(self) -> float:
+        """The share of a request's predicted differences between the arms that new rows have borne out."""
+        products, squares, noise = self.errors
+        return float(np.clip(1 + products * squares / (squares**2 + noise / TRUST_SPREAD**2 + 1e-300), 0, 1))
+
     def counting(self, actions: np.ndarray, costs: np.ndarray, weights: np.ndarray) -> Self:
-        """Adds costs to their arms' averages."""
+        """Adds costs to their arms' averages, until those have settled. The model would have to chase a unit that moved."""
         sums = [np.bincount(actions, terms, self.totals.shape[1]) for terms in (weights, weights * costs)]
-        return self._replace(totals=self.totals + np.array(sums))
+        is_open = (self.totals[0] < UNIT_ROWS) | (self.totals[1] == 0)
+        return self._replace(totals=self.totals + is_open * np.array(sums))
 
     def relative(self, actions: Any, costs: Any) -> Any:
         """Returns what the model is to learn."""
@@ -84,8 +97,17 @@ class Costs(NamedTuple):
 
     def with_factors(self, predicted: np.ndarray) -> Self:
         """Compares the recent costs with those that are `predicted` without factors: [rows, arms]."""
-        rows = np.flatnonzero((self.recent.arms >= 0) & ~np.isnan(self.recent.costs))
+        rows = np.flatnonzero(
+            (self.recent.arms >= 0)
+            & ~np.isnan(self.recent.costs)
+            & (predicted[np.arange(len(predicted)), self.recent.arms] > 0)
+        )
         arms, weights = self.recent.arms[rows], np.exp((rows - len(self.recent.arms)) / MEMORY)
+        ratios = np.log(0.05 + self.recent.costs[rows] / np.maximum(predicted[rows, arms], 1e-300))
+        costs = self.recent.costs.copy()
+        for own in (np.flatnonzero(arms == arm) for arm in np.unique(arms)):
+            weights[stale := own[: _last_change(ratios[own])]] = 0
+            costs[rows[stale]] = np.nan
         errors = weights * (self.recent.costs[rows] - predicted[rows, arms])
         expected, excess, variance = (
             np.bincount(arms, terms, len(self.factors))
@@ -93,7 +115,17 @@ class Costs(NamedTuple):
         )
         trust = np.maximum(1 - FACTOR_STDERRS**2 * variance / np.maximum(excess**2, 1e-300), 0)
         factors = 1 + trust * excess / np.where(expected > 0, expected, 1)
-        return self._replace(factors=np.where(expected > 0, factors, self.factors))
+        return self._replace(
+            factors=np.where(expected > 0, factors, self.factors), recent=self.recent._replace(costs=costs)
+        )
+
+    def in_new_units(self) -> Self:
+        """Moves each arm's factor into its unit, so that the model need not learn a new price record by record."""
+        if not self.agent.num_arms:
+            return self
+        return self._replace(
+            totals=self.totals * [np.ones_like(self.factors), self.factors], factors=np.ones_like(self.factors)
+        )
 
     def forgetting(self, places: list[int]) -> Self:
         """Lets go of the recent costs of arms whose features have changed."""
@@ -113,9 +145,23 @@ class Costs(NamedTuple):
             return np.concatenate([x[..., stays], np.full((*x.shape[:-1], added), fill, x.dtype)], axis=-1)
 
         recent = self.recent._replace(masks=resized(self.recent.masks, True), arms=moved[self.recent.arms])
-        new = self._replace(factors=resized(self.factors, 1), recent=recent)
+        curve = dataclasses.replace(
+            self.curve, extras=resized(self.curve.extras, 0), usual=resized(self.curve.usual, 0)
+        )
+        new = self._replace(factors=resized(self.factors, 1), recent=recent, curve=curve)
         if not self.agent.num_arms:
             return new
         gone = np.flatnonzero(~stays).tolist()
         agent, state = self.agent.add_arms(self.state, added) if added else self.agent.drop_arms(self.state, gone)
         return new._replace(agent=agent, state=state, totals=resized(self.totals, 0))
+
+
+def _last_change(values: np.ndarray) -> int:
+    """Returns how many of these come before the last sure step in their mean, by binary segmentation."""
+    if (count := len(values)) < 8 or not values.std():
+        return 0
+    before = np.arange(1, count)
+    steps = np.cumsum(values - values.mean())[:-1] / np.sqrt(before * (1 - before / count)) / values.std()
+    steps = np.maximum(-steps / RISE_STDERRS, steps / FALL_STDERRS)
+    cut = int(np.argmax(steps[:-2])) + 1
+    return cut + _last_change(values[cut:]) if steps[cut - 1] > 1 else 0

@@ -13,7 +13,8 @@ from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.offline.epochs import Progress
 from neuralucb_jax.offline.warm import learn_rows
 from neuralucb_jax.policy.agents import takes_weights, with_still_level
-from neuralucb_jax.policy.budget import with_budget, with_logged_costs
+from neuralucb_jax.policy.budget import with_budget, with_errors, with_logged_costs
+from neuralucb_jax.policy.costs import RECENT_ROWS
 from neuralucb_jax.policy.plan import Plan
 from neuralucb_jax.policy.preparing import prepared
 from neuralucb_jax.policy.snapshot import Snapshot
@@ -26,9 +27,21 @@ def fitted(plan: Plan, progress: Progress = lambda _: None) -> Snapshot:
     def fetch(rows: np.ndarray) -> tuple[Any, ...]:
         return *plan.contexts(rows), *plan.feedback(rows)[: 1 + is_weighted]
 
-    state, counts = _at_usual_level(snapshot, plan.levels), rounds.counts(order)
-    if len(rows := order if is_weighted else _repeated(order, plan.feedback(order)[1])):
-        state = learn_rows(with_still_level(snapshot.agent), state, fetch, rows, progress, counts.sum())
+    def taught(state: State, order: np.ndarray) -> State:
+        rows = order if is_weighted else _repeated(order, plan.feedback(order)[1])
+        agent, total = with_still_level(snapshot.agent), rounds.counts(order).sum()
+        return learn_rows(agent, state, fetch, rows, progress, total) if len(rows) else state
+
+    state, rest = _at_usual_level(snapshot, plan.levels), order
+    if snapshot.costs and rounds.pairs is None:  # a budget believes what rows bear out before they are learned
+        early = 0 if state.num_observations else len(order) - min(len(order) // 3, RECENT_ROWS)
+        state, rest = taught(state, order[:early]), order[early:]
+        rows = rest[-RECENT_ROWS:]
+        judged = with_errors(
+            snapshot._replace(state=state), rounds.records[rows], rounds.arms[rows], *plan.feedback(rows)
+        )
+        snapshot = snapshot._replace(costs=judged.costs)
+    state, counts = taught(state, rest), rounds.counts(order)
     if count := int(state.num_rejected - snapshot.state.num_rejected):
         warnings.warn(f"{count:,} rows hold numbers too large to learn from, and were left out.", stacklevel=2)
     if (plays := snapshot.state.monitor.plays) is not None and rounds.weights is not None:  # an agent counts rows

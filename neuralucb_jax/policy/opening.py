@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from neuralucb_jax._core.settings import check_choice
-from neuralucb_jax.logs.arms import Arms, Name, in_order, offers_in, played
+from neuralucb_jax.logs.arms import Arms, Name, in_order, played
 from neuralucb_jax.logs.encoder import Encoder
-from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.fields import Bag, Moment, Number, Vector, Vocabulary
 from neuralucb_jax.logs.leaks import refuse_leaks, refuse_varying
 from neuralucb_jax.logs.luck import Draws
+from neuralucb_jax.logs.offers import described_in, offers_in, pairs_in
 from neuralucb_jax.logs.rewards import REWARDED, with_rewards
 from neuralucb_jax.logs.roles import LogOptions, check_direction, find_roles, hints
 from neuralucb_jax.logs.schema import FieldOptions, expected_values, fields_of_columns
@@ -33,7 +35,7 @@ from neuralucb_jax.tables.words import LOG_COLUMNS, as_names, find_each, missing
 def first_log(logs: Any, options: LogOptions, design: Design) -> Iterator[Log]:
     """Opens a new policy's logs."""
     missing = missing_words(design.missing)
-    with _opened(logs, options, missing, ()) as (source, options):
+    with _opened(logs, options, missing) as (source, options):
         left_out = find_each(options.drop, source.names, "drop")
         roles = find_roles([name for name in source.names if name not in left_out], options)
         check_direction(roles, options.minimize)
@@ -50,18 +52,30 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
     options = options.or_else({"key": first.roles.get("key"), **first.options})
     if options.rewards is not None:
         options = options.or_else({"reward": first.roles.get("reward")})
-    names, reward = list(filter(None, first.roles.values())), options.reward or first.roles.get("reward") or "reward"
-    with _opened(logs, options, first.encoder.missing, names, first.roles.get("cost")) as (source, options):
+    reward = options.reward or first.roles.get("reward") or "reward"
+    with _opened(logs, options, first.encoder.missing, first.roles, [field.name for field in fields]) as (
+        source,
+        options,
+    ):
         lacks_rewards = not spelling([options.reward or reward, *LOG_COLUMNS["reward"]], source.names)
         if lacks_rewards and options.key and options.rewards is None:
             raise ValueError(
                 f"it has no column {reward!r}. If its rewards lie apart, name them under `rewards` (`--rewards`)."
             )
-        source = with_fields(source, fields, [reward] * (lacks_rewards and options.default_reward is not None))
+        shared = [field for snapshot in snapshots for field in snapshot.encoder.fields]
+        offers = spelling([options.available or first.roles.get("available") or ""], source.names)
+        is_described = (
+            offers and first.arms.encoder and not spelling([f.name for f in first.arms.encoder.fields], source.names)
+        )
+        source = with_fields(
+            source,
+            shared if is_described else fields,
+            [reward] * (lacks_rewards and options.default_reward is not None),
+        )
         if options.minimize not in (None, first.ceiling is not None):
             aim = "maximises its rewards" if options.minimize else "minimises its losses"
             raise ValueError(f"this policy {aim}, and cannot turn to the opposite. Fit a new one.")
-        taken = {spelling([field.name], source.names) for field in fields}
+        taken = {spelling([field.name], source.names) for field in fields if not isinstance(field, Moment)}
         taken.update(find_each(options.drop, source.names, "drop"))
         present = [name for name in source.names if name not in taken]
         before = {role: _as_before(role, name, present) for role, name in first.roles.items() if name}
@@ -75,18 +89,23 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
 
 @contextlib.contextmanager
 def _opened(
-    logs: Any, options: LogOptions, missing: frozenset[str], expected: Sequence[str], cost: str | None = None
+    logs: Any,
+    options: LogOptions,
+    missing: frozenset[str],
+    usual: Mapping[str, Any] = MappingProxyType({}),
+    fields: Sequence[str] = (),
 ) -> Iterator[tuple[Source, LogOptions]]:
     try:
         options = options._replace(default_reward=as_number(options.default_reward))
     except ValueError:
         raise ValueError(f"default_reward must be one finite number, but it is {options.default_reward!r}.") from None
     options = options._replace(wait=seconds_to_wait(options.wait))
-    names = [*expected, *(name for role in LOG_COLUMNS for name in options.names_for(role))]
-    with open_table(logs, Reading(names, encoding=options.encoding)) as source:
+    names = [*filter(None, usual.values()), *(name for role in LOG_COLUMNS for name in options.names_for(role))]
+    whole = as_names(options.available or usual.get("available"))
+    with open_table(logs, Reading(names, encoding=options.encoding, whole=whole, fields=fields)) as source:
         options = options.or_else(source.options)
         if options.rewards is not None:
-            source = with_rewards(source, options.or_else({"cost": cost}), missing)
+            source = with_rewards(source, options.or_else({"cost": usual.get("cost")}), missing)
         yield source, options
 
 
@@ -101,13 +120,13 @@ def untrained(log: Log, design: Design) -> tuple[Snapshot, list[str]]:
     """Returns a policy with the fields and the arms of its first log, and notes on the columns."""
     if design.loss is not None:
         check_choice("loss", design.loss, ("squared", "logistic"))
-    names, implied = log.source.names, log.source.options
+    offered = pairs_in(log.sample, log.roles.available or "", Arms({})).features if log.describes else None
+    names, implied = [*log.source.names, *(offered.names if offered else ())], log.source.options
     numeric = find_each(design.numeric, names, "numeric")
     categorical = [*find_each(design.categorical, names, "categorical"), *implied.get("categorical", ())]
-    options = field_options(
-        agent_for(design.agent, None, design.epsilon), design._replace(categorical=categorical, numeric=numeric)
-    )
-    encoder, arms, notes = _encoders(log, design, options)
+    asked = design._replace(categorical=categorical, numeric=numeric, keep=find_each(design.keep, names, "keep"))
+    options = field_options(agent_for(design.agent, None, design.epsilon), asked)
+    encoder, arms, notes = _encoders(log, design, options, offered)
     found, values, count = _survey(log, encoder, arms)
     if not 2 <= len(found) <= (limits.MAX_ARMS if arms is None else np.inf):
         raise ValueError(
@@ -123,10 +142,10 @@ def untrained(log: Log, design: Design) -> tuple[Snapshot, list[str]]:
     return snapshot._replace(ceiling=ceiling).choosing_its_discount(is_factory(design.agent)), notes
 
 
-def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder, Any, list[str]]:
-    """Returns the encoders of the records and of the arms, and notes on the columns."""
+def _encoders(log: Log, design: Design, options: FieldOptions, offered: Any) -> tuple[Encoder, Any, list[str]]:
+    """Returns the encoders of the records and of the arms, and notes on the columns. `offered` has a cell's features."""
     sample, feedback, names = log.sample, log.feedback(log.sample), log.source.names
-    kept, left_out = find_each(design.keep, names, "keep"), find_each(log.options.drop, names, "drop")
+    kept, left_out = options.kept, find_each(log.options.drop, names, "drop")
     present = [name for name in names if name not in left_out]
     described = find_each(design.arm_features, present, "arm_features") or [
         name for name in log.source.options.get("arm_features", ()) if name in present
@@ -136,7 +155,9 @@ def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder,
             f"column {taken[0]!r} holds the feedback, so it cannot also be under `arm_features`. Copy the column "
             "under another name."
         )
-    used = {*log.roles, log.time and log.time.name, log.key, REWARDED}
+    if described and offered:
+        raise ValueError(f"column {log.roles.available!r} describes the arms. Put their `arm_features` there too.")
+    used = {*log.roles, log.key, REWARDED} | {log.time and log.time.name} - {*kept}
     used |= {log.unit} - {*kept, *described}  # it would only tell the policy which arm each unit was given
     present = [name for name in present if name not in used]
     advice = hints(sample, [name for name in present if name not in kept], log.roles, feedback.rewards)
@@ -148,8 +169,11 @@ def _encoders(log: Log, design: Design, options: FieldOptions) -> tuple[Encoder,
     if own:
         order = np.argsort(read_times(sample, log.time), kind="stable") if log.time else np.arange(len(sample))
         refuse_varying(sample.take(order), own, actions[order], kept)
+    if offered:  # they are given for every arm on offer, and so before the choice
+        own, more = fields_of_columns(offered, offered.names, options)
+        notes += more
     return *options.encoders(
-        shared, own if described else None, expected_values(actions), sample.mark or "."
+        shared, own if described or offered else None, expected_values(actions), sample.mark or "."
     ), notes + advice
 
 
@@ -158,7 +182,11 @@ def _offered(log: Log) -> np.ndarray | None:
     names = played(log.sample, log.roles.action)[0]
     if not log.roles.available or len(names) > limits.MAX_ARMS:
         return None
-    offers, codes = offers_in(log.sample, log.roles.available, names)
+    if log.describes:
+        cells, codes = log.sample.lists(log.roles.available)
+        offers = [frozenset(map(key_of, described_in(cell) or ())) for cell in cells]
+    else:
+        offers, codes = offers_in(log.sample, log.roles.available, names)
     rows = len(offers) * (len(keys := sorted(set(map(key_of, names)))))
     masks = Arms({key: key for key in keys}).masks(offers)[codes] if rows <= limits.SAMPLED_CELLS else None
     return masks if masks is not None and masks.any(axis=1).all() else None
@@ -168,7 +196,7 @@ def _survey(log: Log, encoder: Encoder, arms: Encoder | None) -> tuple[dict[str,
     """Checks every row, before any time goes into learning. Returns the arms, the least few rewards and the count."""
     names: dict[str, Name] = {}
     values: set[float] = set()
-    count, fields = 0, [*encoder.fields, *(arms.fields if arms else ())]
+    count, fields = 0, [*encoder.fields, *(arms.fields if arms and not log.describes else ())]
     for columns in log.rounds(
         quantities := tuple(field for field in fields if isinstance(field, Number | Vector)), False
     ):

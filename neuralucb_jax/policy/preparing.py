@@ -17,14 +17,24 @@ from neuralucb_jax.policy.budget import with_budget
 from neuralucb_jax.policy.history import with_history
 from neuralucb_jax.policy.plan import Plan
 from neuralucb_jax.policy.reading import encoded
-from neuralucb_jax.policy.snapshot import Snapshot, without_arms
+from neuralucb_jax.policy.snapshot import Snapshot, with_arms, without_arms
 from neuralucb_jax.tables.words import listed
 
 
-def prepared(before: Snapshot, log: Log, again: bool = False, dropped: Sequence[str] = (), budget: Any = None) -> Plan:
+def prepared(
+    before: Snapshot,
+    log: Log,
+    again: bool = False,
+    dropped: Sequence[str] = (),
+    budget: Any = None,
+    added: Sequence[Any] = (),
+) -> Plan:
     """Reads a log. Its rows are to be learned from the oldest if the policy forgets, and otherwise at random."""
     before = _with_options(before.with_costs() if log.roles.cost else before, log)
     before = before if budget is None else with_budget(before, budget, is_checked=False)
+    if both := [name for name in added if key_of(name) in map(key_of, dropped)]:
+        raise ValueError(f"the arm {both[0]!r} cannot be both added and dropped.")
+    before = with_arms(before, list(added)) if added else before
     present = [name for name in dropped if key_of(name) in before.arms.names]
     before = without_arms(before, present) if present else before
     arms = dataclasses.replace(before.arms, dropped=before.arms.dropped | set(map(key_of, dropped)))

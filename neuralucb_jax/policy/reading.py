@@ -9,17 +9,20 @@ import numpy as np
 from neuralucb_jax.logs.arms import Name, in_order, played
 from neuralucb_jax.logs.encoder import IDENTITY, column_for
 from neuralucb_jax.logs.fields import Field, Number, Vector
+from neuralucb_jax.logs.offers import pairs_in
 from neuralucb_jax.logs.rounds import Rounds, numbered_offers, on_disk
 from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.logs.times import in_seconds, read_times
 from neuralucb_jax.logs.units import digests_of
-from neuralucb_jax.logs.values import digest_of, key_of
+from neuralucb_jax.logs.values import as_scalar, digest_of, key_of
 from neuralucb_jax.policy.agents import needs_unit_rewards
 from neuralucb_jax.policy.snapshot import Snapshot, with_arms
 from neuralucb_jax.policy.updating import UNIT_REWARDS
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.source import ROWS_IN_FILE
+
+MOST_LABELS = 20  # of a category's values, that a report may name
 
 
 def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot, Rounds]:
@@ -28,31 +31,66 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
     offered: dict[frozenset[str], int] = {}
     counts = np.zeros(len(log.source.files) or 1, int)
 
+    is_described, num_pairs = bool(log.describes and snapshot.arms.encoder), 0
+    if is_described and snapshot.has_budget and learns:
+        raise ValueError(
+            "a budget needs arms whose features are the same in every request. Put the others in the record."
+        )
+
     def parts() -> Iterator[tuple[Any, ...]]:
-        nonlocal snapshot
-        for columns in log.rounds(snapshot.all_fields):
+        nonlocal snapshot, num_pairs
+        for columns in log.rounds(snapshot.encoder.fields if is_described else snapshot.all_fields):
             feedback, times = log.feedback(columns), log.time and read_times(columns, log.time)
             names, codes = played(columns, log.roles.action)
             counts[:] += np.bincount(columns.table.rows // ROWS_IN_FILE, minlength=len(counts))
             log.seen.update(map(key_of, names))
-            offers = log.roles.available and numbered_offers(columns, log.roles, names, codes, offered)
             if learns:
                 _check_range(snapshot, columns, log.roles.reward, feedback.rewards)
-                snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest)
-            snapshot, *part = _encoded_part(snapshot, columns, names, codes, learns)
+            if is_described:
+                snapshot, features, offers, pairs = _described_arms(snapshot, columns, log, learns)
+                offers[:, 0], num_pairs = offers[:, 0] + num_pairs, num_pairs + len(pairs[0])
+            else:
+                offers, pairs = (
+                    log.roles.available and numbered_offers(columns, log.roles, names, codes, offered),
+                    (None, None),
+                )
+                snapshot = _with_logged_arms(snapshot, columns, log.roles.action, times, newest) if learns else snapshot
+            arms = snapshot.arms
+            places = np.array([arms.actions.get(key_of(name), -1) for name in names], np.int32)[codes]
+            encoder, records = snapshot.encoder.encode_all(columns, learns & (places >= 0))
+            snapshot = snapshot._replace(encoder=encoder)
+            if not is_described:
+                snapshot, features = _encoded_arms(snapshot, columns, names, codes, learns & (places >= 0))
             yield (
-                *part,
-                np.array([digest_of(key_of(name)) for name in names], np.uint64).astype(np.uint32)[codes],
-                times,
-                offers,
-                *feedback,
+                *(records, features, places, _digests(names).astype(np.uint32)[codes], times, offers, *feedback),
                 *(name and digests_of(columns, name) for name in (log.key, log.id, log.unit)),
                 log.rewarded and in_seconds(read_times(columns, log.rewarded), log.rewarded),
+                *pairs,
             )
 
-    rounds = Rounds(*on_disk(parts()))
+    *arrays, keys, features = on_disk(parts())
     files = dict(zip(log.source.files, counts.tolist(), strict=False))
-    return snapshot, rounds._replace(offered=list(offered), files=files)
+    pairs = (keys, features) if is_described else None
+    return snapshot, Rounds(*arrays)._replace(
+        offered=list(offered), files=files, pairs=pairs, labels=_labels(snapshot, log)
+    )
+
+
+def _digests(names: list[Name]) -> np.ndarray:
+    return np.array([digest_of(key_of(name)) for name in names], np.uint64)
+
+
+def _labels(snapshot: Snapshot, log: Log) -> dict[str, dict[int, str]]:
+    """Names each category's commonest values, of which the policy keeps only hashes."""
+    sample, labels = log.sample.take(np.arange(0, len(log.sample), len(log.sample) // limits.JUDGED_ROWS + 1)), {}
+    for field in snapshot.encoder.vocabularies:
+        cells, codes = sample.distinct(column_for(field.name, sample.names))
+        common = [as_scalar(cells[code]) for code in np.argsort(-np.bincount(codes))[:MOST_LABELS]]
+        rows = {field.row_of(field.key(cell, snapshot.encoder.missing)): cell for cell in reversed(common)}
+        labels[field.name] = {
+            row: "missing" if cell is None else repr(cell) for row, cell in rows.items() if row <= field.size
+        }
+    return labels
 
 
 def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.ndarray) -> None:
@@ -62,16 +100,32 @@ def _check_range(snapshot: Snapshot, columns: Columns, name: str, rewards: np.nd
         columns.refuse(name, (rewards < low) | (rewards > high), problem, UNIT_REWARDS)
 
 
-def _encoded_part(
-    snapshot: Snapshot, columns: Columns, names: list[Name], codes: np.ndarray, learns: bool
-) -> tuple[Snapshot, Any, Any, Any]:
-    arms, features = snapshot.arms, None
-    places = np.array([arms.actions.get(key_of(name), -1) for name in names], np.int32)[codes]
-    encoder, records = snapshot.encoder.encode_all(columns, learns & (places >= 0))
-    if arms.encoder:
-        arm_encoder, features = arms.encoder.encode_all(columns, learns & (places >= 0), {IDENTITY: (names, codes)})
-        arms = dataclasses.replace(arms, encoder=arm_encoder)
-    return snapshot._replace(encoder=encoder, arms=arms), records, features, places
+def _encoded_arms(
+    snapshot: Snapshot, columns: Columns, names: list[Name], codes: np.ndarray, learns: Any
+) -> tuple[Snapshot, Any]:
+    if not snapshot.arms.encoder:
+        return snapshot, None
+    encoder, features = snapshot.arms.encoder.encode_all(columns, learns, {IDENTITY: (names, codes)})
+    return snapshot._replace(arms=dataclasses.replace(snapshot.arms, encoder=encoder)), features
+
+
+def _described_arms(snapshot: Snapshot, columns: Columns, log: Log, learns: bool) -> tuple[Snapshot, Any, Any, Any]:
+    """Reads each row's own offer. Returns the played arms' features, and `Rounds.offers` and `Rounds.pairs`."""
+    (names, codes), arms, column = played(columns, log.roles.action), snapshot.arms, log.roles.available or ""
+    pairs = pairs_in(columns, column, arms)
+    keys, starts = _digests(pairs.names)[pairs.codes], np.cumsum(pairs.counts) - pairs.counts
+    is_played = keys == np.repeat(_digests(names)[codes], pairs.counts)
+    columns.refuse(
+        column, np.add.reduceat(is_played, starts) == 0, "lacks the arm that was played", "Write both names alike."
+    )
+    if learns and arms.encoder:  # a request's features are its user's, so the policy keeps none for a new arm
+        new = in_order(
+            {key: name for name in names if (key := key_of(name)) not in arms.names and key not in arms.dropped}
+        )
+        snapshot = with_arms(snapshot, dict.fromkeys(new.values(), dict.fromkeys(f.name for f in arms.encoder.fields)))
+    snapshot, features = _encoded_arms(snapshot, pairs.features, pairs.names, pairs.codes, learns & is_played)
+    offers = np.c_[starts, pairs.counts, np.flatnonzero(is_played) - starts]
+    return snapshot, features[is_played], offers, (keys, features)
 
 
 def _with_logged_arms(

@@ -1,5 +1,6 @@
 """Lets a saved policy go on under another agent. Each of that agent's settings takes effect at once, or is refused."""
 
+import numbers
 import re
 from typing import Any
 
@@ -12,11 +13,17 @@ from neuralucb_jax.learners.state import State
 from neuralucb_jax.policy.snapshot import Snapshot
 from neuralucb_jax.training.tuning import Tuning
 
+# These are read at each use, or are compared with the state's own.
+_ELSEWHERE = re.compile(
+    r"\.(exploration|rule|discount|learning_rate|bonus|trainer|agent|regularization|length_scale)\b"
+)
+
 
 def settings_in_state(agent: Any) -> dict[str, float]:
-    """Returns the settings from which a state's γ, its refits and its anchor follow, by their paths."""
+    """Returns the numeric settings from which a state's γ, its refits and its anchor follow, by their paths."""
     leaves = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(agent)}
-    return {path: float(leaf) for path, leaf in leaves.items() if re.search(r"\.(radius|tuning)\.", path)}
+    is_kept = (path for path in leaves if ".tuning." in path or not _ELSEWHERE.search(path))
+    return {path: float(leaves[path]) for path in is_kept if isinstance(leaves[path], numbers.Real)}
 
 
 def with_saved_state(blank: Snapshot, state: State, saved: dict[str, float] | None, has_rows: bool) -> State:

@@ -1,7 +1,7 @@
-"""Gives each arm's mean, bonus, cost and probability for many records."""
+"""Gives each arm's mean, bonus, cost and probability for many requests."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax._core.tracing import compiled
+from neuralucb_jax._core.trees import take
 from neuralucb_jax.logs.arms import Arms, Name, as_list, keyed
 from neuralucb_jax.logs.encoder import Packings
+from neuralucb_jax.logs.offers import Requests, num_slots
 from neuralucb_jax.offline.chunks import chunks
 from neuralucb_jax.policy import prices
 from neuralucb_jax.policy.agents import epsilon_of
@@ -24,17 +26,20 @@ LEAST_RELATIVE_COST = 0.05  # of its arm's average, below which a regression's g
 
 
 class Offer(NamedTuple):
-    """The arms on offer in one request. `keys[action]` is the key of the arm that an action stands for."""
+    """The arms on offer in one request. `keys[slot]` is the key of the arm in a slot."""
 
-    keys: Sequence[str]
+    keys: list[str]
     names: Mapping[str, Name]
     features: Mapping[str, dict[str, Any]]
     packed: np.ndarray | None
     mask: np.ndarray
 
-    def padded(self, masks: np.ndarray) -> np.ndarray:
-        """Turns masks over the `keys` into masks over the actions."""
-        return np.pad(masks, ((0, 0), (0, len(self.mask) - len(self.keys))))
+    def request(self, arms: Arms, record: np.ndarray) -> Requests:
+        """Joins it with a packed record."""
+        if self.packed is None:
+            return Requests(record[None], self.mask[None])
+        places = np.array([[arms.actions.get(key, -1) for key in self.keys]])
+        return Requests(record[None], self.mask[None], self.packed[None], places)
 
 
 def offer_of(arms: Arms, offered: Any = None) -> Offer:
@@ -57,58 +62,81 @@ def offer_of(arms: Arms, offered: Any = None) -> Offer:
         packed = np.stack([arms.encode(names[key], features[key]) for key in keys])
     else:
         packed = arms.packed if offered is None else arms.packed[[arms.actions[key] for key in keys]]
-    # Padded to a power of two, so that offers of any size need only a few programs.
-    places = np.arange(max(1 << (len(keys) - 1).bit_length(), sizes.FEWEST_OFFERED))
-    return Offer(keys, names, features, packed[places % len(keys)], places < len(keys))
+    return Offer(keys, names, features, packed, np.ones(len(keys), bool))
 
 
-def scores_of(snapshot: Snapshot, records: np.ndarray, masks: np.ndarray, offer: Offer | None = None) -> Scores:
-    """Scores packed records. `masks` [rows, arms] says which of the `offer`'s arms each may get, by default of all."""
-    scores, costs = unpriced(snapshot, records, masks, offer := offer or offer_of(snapshot.arms)), snapshot.costs
+def padded(packed: Any, masks: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Pads the slots of arms with features, given those [..., slots, ·] and their masks [..., slots]."""
+    if packed is None:
+        return None, masks
+    slots = np.arange(num_slots(count := masks.shape[-1]))
+    return packed[..., slots % count, :], masks[..., slots % count] & (slots < count)
+
+
+def over_requests(function: Callable[..., Any], snapshot: Snapshot, requests: Requests, *others: Any) -> np.ndarray:
+    """Calls `function(packings, shared features, records, masks, own features, *others)` on pieces of one shape."""
+    records, masks, own = requests[:3]
+    shared = snapshot.arms.packed if snapshot.arms.encoder and own is None else None
+    (shared, wide), (own, slots) = padded(shared, masks), padded(own, masks)
+    masks = wide if own is None else slots
+    common = snapshot.packings, shared
+    if len(records) == 1:
+        return np.asarray(function(*common, records, masks, own, *others))
+    pieces = chunks(
+        records, masks, own, *others, size=max(min(sizes.ROWS_IN_CHUNK, sizes.ARMS_SCORED // masks.shape[1]), 1)
+    )
+    return np.concatenate([function(*common, *piece[:-1]) for piece in pieces])[: len(records)]
+
+
+def scores_of(snapshot: Snapshot, requests: Requests) -> Scores:
+    """Scores each slot."""
+    scores, costs = unpriced(snapshot, requests), snapshot.costs
     if costs is None:
         return scores
-    factors = np.append(costs.factors, 1)[[snapshot.arms.actions.get(key, -1) for key in offer.keys]]
-    scores = scores._replace(cost=scores.cost * factors)
+    scores = scores._replace(cost=scores.cost * np.where(scores.arms < 0, 1, costs.factors[scores.arms]))
     return scores if costs.budget is None else under(snapshot, scores, costs.allowed)
 
 
 def under(snapshot: Snapshot, scores: Scores, allowed: float) -> Scores:
     """Returns the scores with the probabilities of another budget."""
     assert snapshot.costs is not None
-    return scores._replace(
-        probability=prices.within(scores, snapshot.costs.curve, allowed, epsilon_of(snapshot.agent) or 0)
-    )
+    chances = prices.within(scores, snapshot.costs.curve, allowed, epsilon_of(snapshot.agent) or 0)
+    return scores._replace(probability=chances)
 
 
-def unpriced(snapshot: Snapshot, records: np.ndarray, masks: np.ndarray, offer: Offer) -> Scores:
+def unpriced(snapshot: Snapshot, requests: Requests) -> Scores:
     """Does as `scores_of` does, without a budget, and with costs that lack their arms' factors."""
-    size = 1 if len(records) == 1 else max(min(sizes.ROWS_IN_CHUNK, sizes.ARMS_SCORED // len(offer.mask)), 1)
-
-    def over_rows(function: Any, agent: Any, state: Any) -> np.ndarray:
-        pieces = chunks(records, offer.padded(masks), size=size)
-        parts = [np.asarray(function(agent, state, snapshot.packings, offer.packed, *piece[:2])) for piece in pieces]
-        return np.nan_to_num(np.concatenate(parts)[: len(records), ..., : len(offer.keys)])
-
-    mean, bonus, probability, on_trial = np.moveaxis(over_rows(_scored, snapshot.agent, snapshot.state), 1, 0)
-    careful = mean if snapshot.arms.encoder else np.where(on_trial > 0, -np.inf, mean + bonus)
-    scores = Scores(snapshot.turned(mean), bonus, probability * masks, mean + bonus, careful, masks, on_trial > 0)
+    models = snapshot.agent, snapshot.state, *(snapshot.costs[:2] if snapshot.costs else (None, None))
+    found = over_requests(functools.partial(_scored, models), snapshot, requests)[
+        ..., : requests.masks.shape[1]
+    ].swapaxes(0, 1)
+    mean, bonus, probability, on_trial = found[:4]
+    careful, masks = mean if snapshot.arms.encoder else np.where(on_trial > 0, -np.inf, mean + bonus), requests.masks
+    scores = Scores(
+        snapshot.turned(mean), bonus, probability * masks, mean + bonus, careful, masks, on_trial > 0, requests.arms
+    )
     if (costs := snapshot.costs) is None:
         return scores
-    relative = np.where(costs.totals[0] > 0, over_rows(_means, costs.agent, costs.state), 1)
+    relative = np.where(costs.totals[0] > 0, found[4], 1)
     return scores._replace(cost=np.maximum(relative, LEAST_RELATIVE_COST) * costs.units)
 
 
-@functools.partial(compiled, static_argnums=2)
-def _scored(agent: Any, state: Any, packings: Packings, arms: Any, records: Array, masks: Array) -> Array:
-    def one(row: tuple[Array, Array]) -> Array:
-        context, mask, limit = packings.context(row[0], arms), row[1], NewArmLimit(agent)
+@functools.partial(compiled, static_argnums=1)
+def _scored(models: Any, packings: Packings, arms: Any, records: Array, masks: Array, own: Any) -> Array:
+    agent, state, cost_agent, cost_state = models
+
+    def one(row: tuple[Array, Array, Any]) -> Array:
+        context, mask, limit = packings.context(row[0], arms if own is None else row[2]), row[1], NewArmLimit(agent)
         decision = agent.select(jax.random.key(0), state, context, jnp.ones_like(mask))
-        parts = decision.mean, decision.bonus, limit.probabilities(state, context, mask)
-        return jnp.stack([*parts, limit.on_trial(state, context, mask)], dtype=jnp.float32)
+        parts = [
+            decision.mean,
+            decision.bonus,
+            limit.probabilities(state, context, mask),
+            limit.on_trial(state, context, mask),
+        ]
+        parts += [cost_agent.select(jax.random.key(0), cost_state, context).mean] if cost_agent else []
+        return jnp.nan_to_num(jnp.stack(parts, dtype=jnp.float32))
 
-    return lax.map(one, (records, masks), batch_size=min(sizes.ROWS_SCORED, len(masks)))
-
-
-@functools.partial(compiled, static_argnums=2)
-def _means(agent: Any, state: Any, packings: Packings, arms: Any, records: Array, masks: Array) -> Array:
-    return jax.vmap(lambda record: agent.select(jax.random.key(0), state, packings.context(record, arms)).mean)(records)
+    if len(masks) == 1:  # in a batch, both sides of a branch would run
+        return one(take((records, masks, own), 0))[None]
+    return lax.map(one, (records, masks, own), batch_size=min(sizes.ROWS_SCORED, len(masks)))

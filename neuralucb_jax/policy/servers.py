@@ -10,7 +10,6 @@ from neuralucb_jax._core import tuning
 from neuralucb_jax.contexts.structure import numbers_by_part
 from neuralucb_jax.covariances.base import chooses_by_rows
 from neuralucb_jax.learners.neural import NeuralState
-from neuralucb_jax.logs.encoder import Encoder
 from neuralucb_jax.logs.fields import Number, Vector
 from neuralucb_jax.logs.learned import Learned
 from neuralucb_jax.policy.costs import Recent
@@ -29,35 +28,42 @@ def check_can_serve(snapshot: Snapshot) -> None:
 def for_servers(snapshot: Snapshot) -> Snapshot:
     """Returns a policy without extreme values, which ignores a number if its scales rest on only a few rows."""
     check_can_serve(snapshot)
-    encoder, costs, absent = snapshot.encoder, snapshot.costs, set[str]()
+    encoders, costs, absent = [snapshot.encoder, snapshot.arms.encoder], snapshot.costs, set[tuple[int, str]]()
 
     def public(own: Any) -> Any:
         if not isinstance(own, NeuralState):
             return own
-        scales = own.scales.without_extremes()
-        if scales.columns is None or not (
-            count := int(min(own.replay.horizon(snapshot.agent.discount), own.replay.recent))
-        ):
+        scales, count = (
+            own.scales.without_extremes(),
+            min(own.replay.horizon(snapshot.agent.discount), own.replay.recent),
+        )
+        if scales.columns is None or not count:
             return own.replace(scales=scales)
-        numbers = np.asarray(numbers_by_part(own.replay.take(np.arange(count, dtype=np.int32)).contexts)[0][0])
+        parts = numbers_by_part(own.replay.take(np.arange(count, dtype=np.int32)).contexts)
         is_rare = np.zeros(scales.columns.shape[1], bool)
-        for name, places, marks, is_absent in _rare(encoder, numbers):
-            is_rare[places] = marks
-            absent.update([name] * is_absent)
+        for index, ((numbers, columns), encoder) in enumerate(zip(parts, encoders, strict=False)):
+            for name, places, marks, is_absent in _rare(encoder, np.asarray(numbers)):
+                # An arm's own features are in the file anyway. Those that came with the requests are not.
+                if not index or all(features[name] is None for features in snapshot.arms.features.values()):
+                    is_rare[columns][places] = marks
+                    absent.update([(index, name)] * is_absent)
         return own.replace(scales=scales.replace(columns=np.where(is_rare, 0, scales.columns)))
+
+    def without_fills(index: int, encoder: Any) -> Any:
+        fields = (dataclasses.replace(f, fill=f.centre) if (index, f.name) in absent else f for f in encoder.fields)
+        return dataclasses.replace(encoder, fields=tuple(fields))
 
     def mapped(state: Any) -> Any:
         return jax.tree.map(public, state, is_leaf=lambda node: isinstance(node, NeuralState))
 
     state = mapped(snapshot.state)
-    fields = tuple(_without_fill(field) if field.name in absent else field for field in encoder.fields)
+    encoder, own = (encoder and without_fills(index, encoder) for index, encoder in enumerate(encoders))
     costs = costs and costs._replace(state=mapped(costs.state), recent=Recent(*(x[:0] for x in costs.recent)))
-    return snapshot._replace(
-        state=state, encoder=dataclasses.replace(encoder, fields=fields), learned=Learned(), costs=costs
-    )
+    arms = dataclasses.replace(snapshot.arms, encoder=own)
+    return snapshot._replace(state=state, encoder=encoder, arms=arms, learned=Learned(), costs=costs)
 
 
-def _rare(encoder: Encoder, numbers: np.ndarray) -> list[tuple[str, slice, np.ndarray, bool]]:
+def _rare(encoder: Any, numbers: np.ndarray) -> list[tuple[str, slice, np.ndarray, bool]]:
     """Lists each quantity with its places, which of them few rows decide, and whether few rows have it at all."""
     found = []
     for field in (field for field in encoder.fields if isinstance(field, Number | Vector)):
@@ -69,7 +75,3 @@ def _rare(encoder: Encoder, numbers: np.ndarray) -> list[tuple[str, slice, np.nd
             (field.name, places, is_absent | (departures > 0) & (departures < tuning.FEWEST_BEHIND), is_absent)
         )
     return found
-
-
-def _without_fill(field: Any) -> Any:
-    return dataclasses.replace(field, fill=field.centre)

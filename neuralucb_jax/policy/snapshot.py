@@ -82,6 +82,11 @@ class Snapshot(NamedTuple):
         """The fields of the records and of the arms."""
         return [*self.encoder.fields, *(self.arms.encoder.fields if self.arms.encoder else ())]
 
+    @property
+    def field_names(self) -> list[str]:
+        """Their names."""
+        return [field.name for field in self.all_fields]
+
     def choosing_its_discount(self, may: bool) -> Self:
         """Leaves the discount to the logs, if it `may` and the agent has none."""
         return self._replace(
@@ -121,7 +126,13 @@ def field_options(agent: Any, design: Design) -> FieldOptions:
     is_fresh = design.variables is None  # a pretrained network needs its numbers as they are, with no columns added
     asked = as_names(design.categorical), as_names(design.numeric), missing_words(design.missing), design.capacity
     return FieldOptions(
-        *asked, is_fresh and not takes_raw_inputs(agent), is_fresh, embeds(agent), is_linear(agent), True
+        *asked,
+        is_fresh and not takes_raw_inputs(agent),
+        is_fresh,
+        embeds(agent),
+        is_linear(agent),
+        True,
+        as_names(design.keep),
     )
 
 

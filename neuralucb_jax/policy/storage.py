@@ -11,9 +11,10 @@ import numpy as np
 
 from neuralucb_jax._core.discount import may_discount
 from neuralucb_jax.checkpoints import archive
+from neuralucb_jax.checkpoints.contents import Entry
 from neuralucb_jax.logs.arms import Arms, keyed
 from neuralucb_jax.logs.encoder import Encoder
-from neuralucb_jax.logs.fields import Bag, Number, Vector, Vocabulary
+from neuralucb_jax.logs.fields import Bag, Moment, Number, Vector, Vocabulary
 from neuralucb_jax.logs.learned import Learned, Sketch
 from neuralucb_jax.logs.values import digest_of, key_of, salted
 from neuralucb_jax.policy import agents
@@ -29,7 +30,7 @@ VERSION = 3
 _NOT_IN_VERSION_1 = {"discount": 1.0, "sets_discount": True, "fingerprints": ()} | dict.fromkeys(
     ("ceiling", "default_reward", "costs")
 )
-_KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "bag": Bag, "category": Vocabulary}
+_KINDS: dict[str, Any] = {"number": Number, "vector": Vector, "time": Moment, "bag": Bag, "category": Vocabulary}
 
 
 def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = False) -> None:
@@ -154,8 +155,8 @@ def _arrays(snapshot: Snapshot) -> dict[str, Any]:
         tree[part] = {str(i): np.fromiter(f.digests, np.uint64) for i, f in fields if isinstance(f, Vocabulary)}
     if costs := snapshot.costs:
         tree["cost_state"] = costs.state
-        tree["costs"] = {"totals": costs.totals, "factors": costs.factors}
-        tree["costs"] |= {"recent": costs.recent._asdict(), "curve": costs.curve._asdict()}
+        tree["costs"] = {"totals": costs.totals, "factors": costs.factors, "errors": costs.errors}
+        tree["costs"] |= {"recent": costs.recent._asdict(), "curve": vars(costs.curve)}
     return tree
 
 
@@ -163,8 +164,12 @@ def _costs_in(arrays: dict[str, Any], fresh: Any) -> Costs:
     def read(prefix: str, names: Sequence[str]) -> dict[str, np.ndarray]:
         return {name: arrays[f"costs/{prefix}{name}"].array for name in names}
 
-    parts = {"recent": Recent(**read("recent/", Recent._fields)), "curve": Curve(**read("curve/", Curve._fields))}
-    return fresh._replace(**read("", ("totals", "factors")), **parts)
+    # Up to version 2, a curve knew nothing of the single arms, and no errors were kept.
+    curve = Curve.empty(len(fresh.factors), *read("curve/", ("prices", "costs")).values())
+    for name, array in {"errors": fresh.errors, **{f"curve/{k}": x for k, x in vars(curve).items()}}.items():
+        arrays.setdefault(f"costs/{name}", Entry.of(array))
+    parts = {"recent": Recent(**read("recent/", Recent._fields)), "curve": Curve(**read("curve/", list(vars(curve))))}
+    return fresh._replace(**read("", ("totals", "factors", "errors")), **parts)
 
 
 def _spelled(encoder: Encoder) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Played(NamedTuple):
 def updated(snapshot: Snapshot, name: Any, record: Any, features: Any, reward: Any) -> tuple[Snapshot, Played | None]:
     """Learns from one reward, unless its arm has been dropped."""
     snapshot.check_learns()
-    arms, name, reward = snapshot.arms, as_name(name), _checked_reward(snapshot, reward)
+    arms, name, reward = snapshot.arms, as_name(name), checked_reward(snapshot, reward)
     key = key_of(name) if arms.encoder and features is not None else arms.find(name)
     offered = as_mapping(record, "The choice's record").get(OFFERED)
     record = snapshot.encoder.clean(record, "The choice's record")
@@ -48,7 +48,8 @@ def updated(snapshot: Snapshot, name: Any, record: Any, features: Any, reward: A
     return snapshot._replace(state=state, encoder=encoder, arms=arms), played
 
 
-def _checked_reward(snapshot: Snapshot, reward: Any) -> float:
+def checked_reward(snapshot: Snapshot, reward: Any) -> float:
+    """Returns the reward for its agent, or refuses one that it cannot learn."""
     try:
         number = as_number(reward)
     except ValueError:

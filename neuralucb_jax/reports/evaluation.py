@@ -2,13 +2,15 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from neuralucb_jax._core import sizes, tuning
 from neuralucb_jax._core.text import warnings_of
+from neuralucb_jax.logs.encoder import IDENTITY
+from neuralucb_jax.logs.offers import Requests
 from neuralucb_jax.logs.rounds import Rounds
 from neuralucb_jax.offline.estimators import Estimate, Sampling, difference_of, mean_of
 from neuralucb_jax.offline.evaluation import Evaluation, Scored
@@ -20,6 +22,14 @@ METHOD = "shrunk_doubly_robust"
 NUM_BUDGETS = 7  # on the curve of reward against budget
 
 
+class Judged(NamedTuple):
+    """A way to choose among the arms, and what it is worth."""
+
+    chances: np.ndarray  # [rows, slots]
+    evaluation: Evaluation
+    figures: dict[str, Any]
+
+
 class PolicyEvaluation:
     """A policy and some rows of a log. Its figures are in the log's units, and as JSON can hold them.
 
@@ -29,8 +39,9 @@ class PolicyEvaluation:
     def __init__(
         self, snapshot: Snapshot, rounds: Rounds, rows: np.ndarray, subject: str = "the policy", by_rows: bool = False
     ) -> None:
-        self._snapshot, self._rounds, self._rows, self._subject = snapshot, rounds, rows, subject
-        self.scores = scores_of(snapshot, rounds.records[rows], rounds.masks(snapshot.arms, rows))
+        self.snapshot, self.rounds, self.rows, self._subject = snapshot, rounds, rows, subject
+        self.scores = scores_of(snapshot, rounds.requests(snapshot.arms, rows))
+        self.sign = 1 if snapshot.ceiling is None else -1  # of a difference that is a gain
         self._rewards = rounds.rewards[rows]
         self._sampling = Sampling(units=rounds.numbered_units(rows))
         if rounds.weights is not None:
@@ -58,28 +69,45 @@ class PolicyEvaluation:
             if outcomes is None
             else mean_of(outcomes, self._sampling)
         )
-        return figures(Estimate(*mean, len(self._rows)))
+        return figures(Estimate(*mean, len(self.rows)))
 
-    def best_arm(self, ranks: np.ndarray) -> dict[str, Any]:
-        """Returns the value of always playing the highest of `ranks` [arms] that is on offer."""
-        best = np.argmax(np.where(self.scores.offered, ranks, -np.inf), axis=1)
-        chances = self.scores.offered & (np.arange(len(ranks)) == best[:, None])
-        logged = None if self._rounds.propensities is None else self.evaluation.propensities
+    @functools.cached_property
+    def own(self) -> Judged:
+        """The policy's own choices."""
+        return Judged(self.scores.probability, self.evaluation, self.value())
+
+    def playing(self, chances: np.ndarray, subject: str) -> Judged:
+        """Judges other choices. What is wrong with that estimate stands among its own figures."""
+        logged, count = None if self.rounds.propensities is None else self.evaluation.propensities, len(self.warnings)
         evaluation = self._evaluation(chances, self.scores.mean, self._rewards, logged)
-        return self._figures("the best single arm", evaluation, self._method_for("the best single arm", evaluation))
+        found = self._figures(subject, evaluation, self._method_for(subject, evaluation))
+        self.warnings[:], caught = self.warnings[:count], self.warnings[count:]
+        return Judged(chances, evaluation, found | {"warnings": caught})
 
-    def difference(self, other: "PolicyEvaluation | None") -> dict[str, Any]:
-        """Returns its paired difference from another policy on the same rows, or from the logging policy."""
-        is_weighted = "direct" not in (self.method, other and other.method)
-        if is_weighted:
-            found = difference_of(self.evaluation.rounds(METHOD), other.evaluation.rounds(METHOD) if other else None)
+    def cost_of(self, judged: Judged) -> dict[str, Any]:
+        """Returns what some choices cost, if the policy keeps costs, and whether that surely exceeds its budget."""
+        if self.snapshot.costs is None:
+            return {}
+        cost, budget = self.cost(self.scores._replace(probability=judged.chances)), self.snapshot.costs.budget
+        return {"cost": cost, "over_budget": budget is not None and ((cost or {})["interval"][0] or 0) > budget}
+
+    def difference(self, first: Judged, second: Judged | None, marks: Any = None) -> dict[str, Any]:
+        """Returns the paired difference from other choices or the logging policy's, on all the rows or the marked."""
+        is_weighted = "direct" not in (first.figures["method"], second and second.figures["method"])
+        if is_weighted or marks is not None:
+            each = (x and x.evaluation.rounds(METHOD if is_weighted else "direct") for x in (first, second))
+            ours, theirs = (x and (x if marks is None else x.only(marks)) for x in each)
+            found = difference_of(ours, theirs)  # type: ignore[arg-type]
+            if not is_weighted:
+                gaps = ours.expected - (theirs.expected if theirs else ours.rewards)  # type: ignore[union-attr]
+                found = mean_of(gaps, ours.sampling)[0], found[1]  # type: ignore[union-attr]
         else:
-            first, second = self.value(), other.value() if other else self.logged()
-            found = first["value"] - second["value"], np.hypot(first["stderr"] or np.inf, second["stderr"] or np.inf)
-        gain = found[0] if self._snapshot.ceiling is None else -found[0]
+            a, b = first.figures, second.figures if second else self.logged()
+            found = a["value"] - b["value"], np.hypot(a["stderr"] or np.inf, b["stderr"] or np.inf)
+        gain = self.sign * found[0]
         is_known = is_weighted and abs(gain) > tuning.INTERVAL_STDERRS * found[1]
         verdict = "unknown" if not is_known else "better" if gain > 0 else "worse"
-        shown = figures(Estimate(*found, len(self._rows)))
+        shown = figures(Estimate(*found, len(self.rows)))
         return {
             "difference": shown["value"],
             "difference_interval": shown["interval"],
@@ -89,19 +117,18 @@ class PolicyEvaluation:
 
     def costs(self) -> dict[str, Any]:
         """Returns the policy's mean cost beside the logging policy's, and the reward under several budgets."""
-        if (costs := self._snapshot.costs) is None:
+        if (costs := self.snapshot.costs) is None:
             return {}
 
         def point(budget: float) -> dict[str, Any]:
-            scores = under(self._snapshot, self.scores, budget)
+            scores = under(self.snapshot, self.scores, budget)
             evaluation = self._evaluation(scores.probability, scores.mean, self._rewards, self.evaluation.propensities)
             return {"budget": budget, "reward": self._quietly(evaluation), "cost": self.cost(scores)}
 
-        least, most = costs.curve.costs[[-1, 0]]
+        least, most = costs.curve.least, max(costs.curve.costs[0], costs.curve.least)
         budgets = np.unique((np.geomspace if least > 0 else np.linspace)(least, most, NUM_BUDGETS)).tolist()
-        cost, logged = self.cost(), None if self._rounds.costs is None else self.logged(self._spent())
-        is_over = costs.budget is not None and ((cost or {})["interval"][0] or 0) > costs.budget
-        return {"cost": cost, "logged_cost": logged, "over_budget": is_over, "curve": list(map(point, budgets))}
+        logged = None if self.rounds.costs is None else self.logged(self._spent())
+        return self.cost_of(self.own) | {"logged_cost": logged, "curve": list(map(point, budgets))}
 
     def cost(self, scores: Scores | None = None) -> dict[str, Any] | None:
         """Returns the mean cost, if the policy keeps costs."""
@@ -113,20 +140,20 @@ class PolicyEvaluation:
 
     def _spent(self) -> np.ndarray:
         """Returns each row's cost. Where none was logged, the policy's own prediction stands in."""
-        predicted = self.scores.cost[np.arange(len(self._rows)), self._rounds.arms[self._rows]]
-        logged = predicted if self._rounds.costs is None else self._rounds.costs[self._rows]
+        predicted = self.scores.cost[np.arange(len(self.rows)), self.rounds.slots(self.rows)]
+        logged = predicted if self.rounds.costs is None else self.rounds.costs[self.rows]
         return np.where(np.isnan(logged), predicted, logged)
 
     def _evaluation(
         self, chances: np.ndarray, means: np.ndarray, outcomes: np.ndarray, propensities: Any
     ) -> Evaluation:
         """The logged arms that the policy lacks count as one more arm, which it never plays."""
-        arms, more = self._rounds.arms[self._rows], ((0, 0), (0, int((self._rounds.arms[self._rows] < 0).any())))
-        contexts = self._snapshot.packings.record.context(self._rounds.records[self._rows])
+        arms, more = self.rounds.slots(self.rows), ((0, 0), (0, int((self.rounds.slots(self.rows) < 0).any())))
+        contexts = self.snapshot.packings.record.context(self.rounds.records[self.rows])
         scored = Scored(np.pad(chances.astype(np.float32), more), np.pad(means, more, "mean"))
         masks = np.pad(self.scores.offered, more, constant_values=True)
         columns = contexts, np.where(arms < 0, chances.shape[1], arms), outcomes, propensities, masks
-        return Evaluation(scored, None, *columns, jax.random.key(self._snapshot.seed), self._sampling)
+        return Evaluation(scored, None, *columns, jax.random.key(self.snapshot.seed), self._sampling)
 
     def _method_for(self, subject: str, evaluation: Evaluation) -> str:
         if (missed := evaluation.missed) <= tuning.MOST_MISSED:
@@ -160,19 +187,28 @@ def number(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
+def by_arm(snapshot: Snapshot, scores: Scores, values: np.ndarray) -> np.ndarray:
+    """Sums `values` [rows, slots] for each of the policy's arms."""
+    return np.bincount(scores.arms.ravel() + 1, values.ravel(), len(snapshot.arms.names) + 1)[1:]
+
+
 def shares_of(snapshot: Snapshot, scores: Scores) -> list[list[Any]]:
     """Lists each arm with its share of the choices, from the largest."""
-    shares = zip(snapshot.arms.names.values(), scores.probability.mean(axis=0, dtype=float).tolist(), strict=True)
+    shares = by_arm(snapshot, scores, scores.probability) / len(scores.arms)
+    shares = zip(snapshot.arms.names.values(), shares.tolist(), strict=True)
     return sorted(map(list, shares), key=lambda pair: -pair[1])
 
 
-def influences(snapshot: Snapshot, records: np.ndarray, scores: Scores) -> list[list[Any]]:
+def influences(snapshot: Snapshot, requests: Requests, scores: Scores) -> list[list[Any]]:
     """Lists each field with the share of the choices that change if its values are shuffled, from the largest."""
     rng, found = np.random.default_rng(0), []
-    rows = rng.permutation(len(records))[: max(sizes.FIELDS_SHUFFLED // max(len(snapshot.encoder.fields), 1), 128)]
-    for name, places in snapshot.encoder.places.items():
-        mixed = records[rows]
-        mixed[:, places] = np.roll(mixed[:, places], 1, axis=0)
-        changes = scores_of(snapshot, mixed, scores.offered[rows]).probability - scores.probability[rows]
+    places = [(name, "records", at) for name, at in snapshot.encoder.places.items()]
+    if snapshot.arms.encoder and requests.features is not None:
+        places += [(name, "features", at) for name, at in snapshot.arms.encoder.places.items() if name != IDENTITY]
+    rows = rng.permutation(len(requests.records))[: max(sizes.FIELDS_SHUFFLED // max(len(places), 1), 128)]
+    for name, part, at in places:
+        values = getattr(mixed := requests.take(rows), part)
+        values[..., at] = np.roll(values[..., at], 1, axis=0)
+        changes = scores_of(snapshot, mixed).probability - scores.probability[rows]
         found.append([name, float(np.abs(changes).sum(axis=1).mean() / 2)])
     return sorted(found, key=lambda pair: -pair[1])

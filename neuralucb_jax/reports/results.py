@@ -27,7 +27,7 @@ def fit_results(plan: Plan, before: Snapshot, snapshot: Snapshot) -> dict[str, A
     """Describes a policy that has learned a log, and judges a trial one."""
     rounds, trial = plan.rounds, tried(plan)
     newest = plan.by_age[-sizes.ROWS_SHOWN :]
-    scores = scores_of(snapshot, rounds.records[newest], rounds.masks(snapshot.arms, newest))
+    scores = scores_of(snapshot, requests := rounds.requests(snapshot.arms, newest))
     arms = list(snapshot.arms.names.values())
     are_rare = [False] * len(arms) if snapshot.arms.encoder else on_trial(snapshot.state.monitor.plays).tolist()
     return {
@@ -38,7 +38,7 @@ def fit_results(plan: Plan, before: Snapshot, snapshot: Snapshot) -> dict[str, A
         "on_trial": list(itertools.compress(arms, are_rare)),
         "fields": [field.name for field in snapshot.encoder.fields],
         "shares": shares_of(snapshot, scores),
-        "influences": influences(snapshot, rounds.records[newest], scores),
+        "influences": influences(snapshot, requests, scores),
         "minimize": snapshot.ceiling is not None,
         "loss": "logistic" if needs_unit_rewards(snapshot.agent) else "squared",
         "discount": snapshot.agent.discount,

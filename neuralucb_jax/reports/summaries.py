@@ -16,7 +16,7 @@ class Table(NamedTuple):
 
     header: list[str]
     rows: list[list[str]]
-    kind: str  # "intervals", "bars" or "curve"
+    kind: str  # "intervals", "differences", "bars" or "curve"
     points: list[Any]  # for each row, an estimate, a share, or the estimates of a cost and a reward
 
 
@@ -49,20 +49,24 @@ def of_fit(results: dict[str, Any]) -> Summary:
     if (found := results["held_out"]) is None:
         return ["The logs have too few rows to say what the policy is worth.", *ending]
     estimates = [("this policy", found[name], found.get("cost")) for name in ("policy", "direct") if name in found]
-    estimates += [(f"best single arm, {found['best_arm_name']!r}", found["best_arm"], None)]
-    estimates += [("logging policy", found["logging"], found.get("logged_cost"))]
+    estimates += [*_simpler(found), ("logging policy", found["logging"], found.get("logged_cost"))]
     shown = _values(f"on {found['rows']:,} held-out rows", estimates, results)
-    verdict = _verdict(found, "the logging policy", results)
-    return [shown, verdict, *found["warnings"], *_caveat(results), *_curve(found, results), *ending]
+    lead = _lead(found, "the logging policy", results)
+    return [*lead, shown, *found["warnings"], *_caveat(results), *_curve(found, results), *ending]
 
 
 def of_policy(results: dict[str, Any], rival: str) -> Summary:
     """Shows the results of `evaluate` for a saved policy."""
     their_cost = results["against"].get("cost", results.get("logged_cost"))
-    estimates = [("this policy", results, results.get("cost")), (rival, results["against"], their_cost)]
+    estimates = [
+        ("this policy", results, results.get("cost")),
+        *_simpler(results),
+        (rival, results["against"], their_cost),
+    ]
     shown = _values(f"on {results['rows']:,} rows", estimates, results)
     ending = *_caveat(results), *_curve(results, results), *_shares("arm", "share of the choices", results["shares"])
-    return [_verdict(results, rival, results), shown, *results["warnings"], *ending]
+    lead = _lead(results, rival, results)
+    return [*lead[:2], _tolerance(results, rival), *lead[2:], shown, *results["warnings"], *ending]
 
 
 def of_agents(results: dict[str, Any]) -> Summary:
@@ -96,14 +100,57 @@ def _values(title: str, estimates: list[tuple[str, Any, Any]], results: dict[str
     return Table(header, rows, "intervals", [estimate for _, estimate, _ in estimates])
 
 
-def _verdict(found: dict[str, Any], rival: str, results: dict[str, Any]) -> str:
+def _simpler(found: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Lists the choices that ignore the context."""
+    within = " within the budget" * ("best_mix" in found)
+    rows = [(f"best single arm{within}, {found['best_arm_name']!r}", found["best_arm"], found["best_arm"].get("cost"))]
+    if mix := found.get("best_mix"):
+        shares = " and ".join(f"{share:.1%} {name!r}" for name, share in mix["shares"])
+        rows.append((f"best fixed mix, {shares}", mix, mix["cost"]))
+    return rows
+
+
+def _lead(found: dict[str, Any], rival: str, results: dict[str, Any]) -> Summary:
+    """Gives the decision with its reasons, and then says where the policy plays which arm."""
+    arm, gain = f"the best single arm, {found['best_arm_name']!r}", found["from_best_arm"]
+    advice = {"policy": "Ship this policy.", "arm": f"Ship {arm}.", "neither": f"Ship neither this policy nor {arm}."}
+    first = f"{advice[found['decision']]} {_verdict('This policy', found, rival, results)}"
+    first += " It exceeds its budget." * found.get("over_budget", False)
+    second = _verdict("It", gain, arm, results)
+    if gain["verdict"] != "better" and gain["difference_method"] != "direct":
+        second += " The context shows no gain, so as far as these rows tell, one arm does as well."
+    second += f" {_verdict('That arm', found['best_arm'], rival, results)}" * (found["decision"] != "policy")
+    rows = [
+        [
+            f"{s['where']}: arm {s['arm']}, {shown(s['difference'], '+.2g')}",
+            _interval(s["difference_interval"], "+.2g"),
+            f"{s['share']:.0%}",
+        ]
+        for s in found["segments"]
+    ]
+    points = [{"value": s["difference"], "interval": s["difference_interval"]} for s in found["segments"]]
+    header = [f"where it mostly plays which arm, and its difference from {rival}", "95% interval", "of the rows"]
+    return [first, second, *[Table(header, rows, "differences", points)] * bool(rows)]
+
+
+def _verdict(subject: str, found: dict[str, Any], rival: str, results: dict[str, Any]) -> str:
     said = {"better": "is better than", "worse": "is worse than", "unknown": "is not yet known to differ from"}
     size, ends = shown(found["difference"], "+.3g"), _interval(found["difference_interval"], "+.3g")
     guessed = ", but only by the direct method" * (found["difference_method"] == "direct")
     return (
-        f"This policy {said[found['verdict']]} {rival}: its mean {_outcome(results)} differs by {size}, with a 95% "
+        f"{subject} {said[found['verdict']]} {rival}: its mean {_outcome(results)} differs by {size}, with a 95% "
         f"interval from {ends}{guessed}."
     )
+
+
+def _tolerance(results: dict[str, Any], rival: str) -> str:
+    loss = f"that this policy is more than {100 * results['margin']:g}% worse than {rival}"
+    if results["not_worse"]:
+        return f"These rows rule out {loss}."
+    more = f" If it is not, about {results['rows_needed'] or 0:,} more rows would show that." * bool(
+        results["rows_needed"]
+    )
+    return f"These rows do not rule out {loss}.{more}"
 
 
 def _curve(found: dict[str, Any], results: dict[str, Any]) -> Summary:

@@ -11,11 +11,10 @@ from neuralucb_jax.logs.rounds import Rounds
 from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.logs.waiting import settled
 from neuralucb_jax.policy.fit import fitted
-from neuralucb_jax.policy.new_arms import on_trial
 from neuralucb_jax.policy.plan import Plan, memory_of
 from neuralucb_jax.policy.reading import encoded
-from neuralucb_jax.policy.scoring import scores_of
 from neuralucb_jax.policy.snapshot import Snapshot
+from neuralucb_jax.reports.decision import Tolerance, decided, not_worse
 from neuralucb_jax.reports.evaluation import PolicyEvaluation, shares_of
 
 SAME_UNITS = (
@@ -90,24 +89,15 @@ def _split_rounds(plan: Plan, rows: np.ndarray, rng: np.random.Generator) -> Tri
 
 def held_out(tested: Trial) -> dict[str, Any]:
     """Returns what a trial policy is worth, beside the logging policy and the best single arm."""
-    (trial, rounds, rows, held, _), judged = tested, tested.judged()
-    arms, some = trial.arms, rows[-sizes.ROWS_IN_CHUNK :]
-    means = trial.turned(scores_of(trial, rounds.records[some], np.ones((len(some), len(arms.names)), bool)).mean)
-    lacks_evidence = False if arms.encoder else on_trial(np.asarray(trial.state.monitor.plays))
-    ranks = np.argsort(np.argsort(np.where(lacks_evidence, -np.inf, means.mean(axis=0))))
-    found = {"policy": judged.value(), "best_arm": judged.best_arm(ranks), "logging": judged.logged()}
-    if rounds.propensities is None and judged.method != "direct":
+    judged = tested.judged()
+    found = {"rows": len(tested.held), "policy": judged.value(), "logging": judged.logged()}
+    if tested.rounds.propensities is None and judged.method != "direct":
         found["direct"] = judged.value("direct")
-    found |= judged.difference(None) | judged.costs()
-    return {
-        "rows": len(held),
-        "best_arm_name": arms.names[arms.keys[np.argmax(ranks)]],
-        **found,
-        "warnings": judged.warnings,
-    }
+    found |= decided(judged, None, tested.taught)
+    return found | {"warnings": judged.warnings + found["best_arm"]["warnings"]}  # type: ignore[index]
 
 
-def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None) -> dict[str, Any]:
+def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None, tolerance: Tolerance) -> dict[str, Any]:
     """Judges a policy on a log, against another or against the logging policy. Neither learns anything."""
     if other and (other.ceiling is None) != (snapshot.ceiling is None):
         raise ValueError(
@@ -121,22 +111,27 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None) -> dict[str,
             raise ValueError(f"{whose} has already learned {which}, which would inflate its value. Pass only new rows.")
     rounds, rng = each[0][1], np.random.default_rng(0)
     rows = rng.permutation(len(rounds.arms)) if (by_age := chronology(rounds, rng)) is None else by_age
-    if max(len(rows), rounds.counts(rows).sum()) < tuning.FEWEST_HELD_OUT or not (rounds.arms >= 0).any():
+    if max(len(rows), rounds.counts(rows).sum()) < tuning.FEWEST_HELD_OUT or not (rounds.slots(rows) >= 0).any():
         raise ValueError(
             f"it has too few rows that played the policy's arms. At least {tuning.FEWEST_HELD_OUT} are needed."
         )
-    rows = np.sort(rows[-(sizes.ARMS_JUDGED // max(len(policy.arms.names) for policy, _ in each)) :])
+    width = max(len(policy.arms.names) if own.pairs is None else own.offers[:, 1].max() for policy, own in each)
+    rows = np.sort(rows[-(sizes.ARMS_JUDGED // width) :])
     judged, rival = PolicyEvaluation(*each[0], rows), other and PolicyEvaluation(*each[1], rows, "the other policy")
     knows_units = any(shares_units(policy.learned, rounds) for policy, rounds in each)
+    against = rival.value() | {"cost": None} | rival.cost_of(rival.own) if rival else judged.logged()
+    found = decided(judged, rival, rng.permutation(rows))  # a segment follows from the choices, and from no reward
+    found |= not_worse(found, against["value"], judged.sign, len(rows), tolerance)
+    found |= (
+        {"verdict": "unknown", "decision": "neither", "not_worse": False, "rows_needed": None} if knows_units else {}
+    )
     return {
         "rows": len(rows),
         "minimize": snapshot.ceiling is not None,
         **judged.value(),
-        "against": rival.value() | {"cost": rival.cost()} if rival else judged.logged(),
-        **judged.difference(rival),
-        **({"verdict": "unknown"} if knows_units else {}),
+        "against": against,
+        **found,
         **({"propensities": "estimated"} if rounds.propensities is None else {}),
-        **judged.costs(),
         "budget": snapshot.costs and snapshot.costs.budget,
         "shares": shares_of(snapshot, judged.scores),
         "warnings": judged.warnings + (rival.warnings if rival else []) + [SAME_UNITS] * knows_units + waited[2],

@@ -1,7 +1,7 @@
 """Decides what a table's cells mean: numbers, categories, lists or missing values, which the code calls gaps."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.cells import Table, Texts, as_vectors, renumbered
-from neuralucb_jax.tables.source import Source, as_arrow, as_numpy, is_list
+from neuralucb_jax.tables.cells import Table, Texts, as_vectors, renumbered, table_of
+from neuralucb_jax.tables.source import Batch, Source, as_arrow, as_numpy, is_list
+from neuralucb_jax.tables.typed import table_from
 from neuralucb_jax.tables.words import DATE, count_words, is_named_like_an_id
 
 Kind = Literal["number", "category", "vector", "tags", "records"]
@@ -190,6 +191,11 @@ class Columns:
     def take(self, wanted: np.ndarray) -> "Columns":
         """Keeps the rows at these indices."""
         return Columns(self.table.take(wanted), self._source, self._missing, self._given_mark, self._spared)
+
+    def beside(self, records: Sequence[Mapping[str, Any]], counts: np.ndarray, as_text: Collection[str]) -> "Columns":
+        """Makes a table of flat records, of which so many come from each row."""
+        table = table_of(Batch(table_from(records), np.repeat(self.table.rows, counts)), as_text, self._missing)
+        return Columns(table, self._source, self._missing, ".")
 
     @functools.cached_property
     def mark(self) -> str | None:

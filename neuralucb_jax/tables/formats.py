@@ -52,12 +52,16 @@ class Reading(NamedTuple):
         keeps_gaps: whether to keep the rows of a text file or a sheet whose cells are all empty. Otherwise they are
             skipped. A sheet ends with its last filled row.
         encoding: of a text file. None detects it.
+        whole: the columns whose objects become JSON, and no columns of their own.
+        fields: those that a saved policy reads, for a format that could give a feature one of several names.
     """
 
     expected: Sequence[str] = ()
     is_limited: bool = False
     keeps_gaps: bool = False
     encoding: str | None = None
+    whole: Sequence[str] = ()
+    fields: Sequence[str] = ()
 
 
 def name_of(table: Any) -> str:
@@ -83,7 +87,7 @@ def open_table(table: Any, reading: Reading) -> Iterator[Source]:
     """
     with _blamed(name_of(table)), contextlib.ExitStack() as stack:
         if not isinstance(table, str | os.PathLike):
-            yield open_frame(table)
+            yield open_frame(table, reading.whole)
         elif (paths := files_in(table)) == [Path(table)]:
             yield _from_file(paths[0], reading, stack)
         elif not paths:
@@ -124,7 +128,11 @@ def _from_file(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Sou
         opened = _copied(opened)[0]
     try:
         file = stack.enter_context(opened())
-        return open_parquet(file, reading.is_limited) if start.startswith(b"PAR1") else _from_zip(file, reading)
+        return (
+            open_parquet(file, reading.is_limited, reading.whole)
+            if start.startswith(b"PAR1")
+            else _from_zip(file, reading)
+        )
     except (KeyError, SyntaxError) as error:  # from the XML in a workbook
         raise EOFError(error) from error
 
@@ -133,7 +141,7 @@ def _from_text(text: Text, reading: Reading) -> Source:
     _refuse(_UNREAD_TEXTS, text.head)
     lines = list(itertools.islice(filter(str.strip, text.head.splitlines()), limits.SAMPLE_ROWS))
     if re.match(r'\s*\{\s*["}]', text.head) or any(line.startswith('{"') for line in lines[1:2]):
-        return vowpal.open_json(text) if vowpal.is_json(lines) else json_lines.open_json_lines(text)
+        return vowpal.open_json(text) if vowpal.is_json(lines) else json_lines.open_json_lines(text, reading.whole)
     if vowpal.is_text(lines):
         return vowpal.open_text(text)
     return open_delimited(text, reading.expected, reading.keeps_gaps)

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ from neuralucb_jax.tables.words import flattened
 Numbered = tuple[int, dict[str, Any]]  # a flat record, after the number of its line
 
 
-def open_json_lines(text: Text) -> Source:
+def open_json_lines(text: Text, whole: Sequence[str]) -> Source:
     """Opens a file with an object on each line. A nested object's fields get dotted names."""
-    return spooled(((row, flattened(record)) for row, record in objects_in(text)), text.is_limited)
+    return spooled(((row, flattened(record, whole=whole)) for row, record in objects_in(text)), text.is_limited)
 
 
 def objects_in(text: Text) -> Iterator[Numbered]:

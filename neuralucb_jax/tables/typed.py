@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.header import column_names
 from neuralucb_jax.tables.source import Batch, Source, check_size, compacted, is_list
-from neuralucb_jax.tables.words import THOUSANDS, flattened
+from neuralucb_jax.tables.words import THOUSANDS, flattened, spelling
 
 
-def open_parquet(file: Any, is_limited: bool) -> Source:
+def open_parquet(file: Any, is_limited: bool, whole: Sequence[str]) -> Source:
     """Opens a Parquet file. A struct's fields become columns with dotted names."""
     from pyarrow import parquet
 
@@ -30,24 +30,27 @@ def open_parquet(file: Any, is_limited: bool) -> Source:
     deltas = {chunk.path_in_schema for chunk in strings if any("DELTA" in name for name in chunk.encodings)}
     shared = list({chunk.path_in_schema for chunk in strings} - deltas)
     reader = parquet.ParquetFile(file, read_dictionary=shared, pre_buffer=False, buffer_size=limits.BLOCK_BYTES)
-    names = column_names(_flat(reader.schema_arrow.empty_table()).column_names)
+    names = column_names(_flat(reader.schema_arrow.empty_table(), whole).column_names)
 
     def read() -> Iterator[Batch]:
         size, row = limits.ROWS_UNPACKED if deltas else limits.CELLS_IN_PIECE // max(width, 1) + 1, 1
         for group in range(len(groups)):  # Arrow cannot join the dictionaries in nested columns of several groups
             for batch in reader.iter_batches(size, [group], use_threads=False):
-                columns = list(map(_plain, _flat(pa.table(batch)).columns))
+                columns = list(map(_plain, _flat(pa.table(batch), whole).columns))
                 yield Batch(pa.table(columns, names), np.arange(row, row := row + len(batch)))
 
     return Source(names, read, metadata.num_rows, width)
 
 
-def open_frame(frame: Any) -> Source:
+def open_frame(frame: Any, whole: Sequence[str]) -> Source:
     """Opens a data frame, a dict of columns or a list of records."""
     if isinstance(frame, list) and frame and all(isinstance(record, dict) for record in frame):
-        table = table_from(list(map(flattened, frame)))
+        table = table_from([flattened(record, whole=whole) for record in frame])
     elif hasattr(frame, "items"):  # a dict, or pandas, whose columns may hold objects of any types
-        names, columns = [str(name) for name, _ in frame.items()], [from_objects(part) for _, part in frame.items()]
+        names, columns = (
+            [str(name) for name, _ in frame.items()],
+            [from_objects(part, spelling(whole, [str(name)]) is not None) for name, part in frame.items()],
+        )
         if len(lengths := {len(column) for column in columns}) != 1:
             raise ValueError(f"its columns must all have one length, but they have {sorted(lengths)}.")
         table = pa.table(columns, names)
@@ -55,7 +58,7 @@ def open_frame(frame: Any) -> Source:
         table = pa.table(frame)
     else:
         raise ValueError(f"it is a {type(frame).__name__}. Pass a path, a data frame or a list of records.")
-    table = _flat(table)
+    table = _flat(table, whole)
     return in_memory(table.column_names, list(map(_plain, table.columns)), np.arange(1, len(table) + 1))
 
 
@@ -92,11 +95,13 @@ def num_values(columns: list[Any]) -> int:
 def table_from(records: Sequence[Mapping[str, Any]]) -> pa.Table:
     """Turns flat records into columns. An absent key is a missing value."""
     names = list({name: None for record in records for name in record})
-    return pa.table([_plain(from_objects([record.get(name) for record in records])) for name in names], names)
+    return pa.table([_plain(from_objects([record.get(name) for record in records], True)) for name in names], names)
 
 
-def from_objects(values: Any) -> Any:
-    """Turns Python's values into a column, which is text if their types differ."""
+def from_objects(values: Any, is_whole: bool) -> Any:
+    """Turns Python's values into a column, which is text if their types differ, or are objects that stay whole."""
+    if is_whole and dict in set(map(type, values)):
+        return as_text(values)
     try:
         return pa.array(list(values) if getattr(values, "ndim", 1) > 1 else values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):
@@ -110,16 +115,18 @@ def as_text(cells: Any) -> Any:
 
 def text_of(cell: object) -> str:
     """Writes a value. A number such as 1.125 gains a 0, so that its point cannot be taken to separate thousands."""
-    if isinstance(cell, list):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     text = "" if cell is None else str(cell)
     return text + "0" if not isinstance(cell, str) and re.match(THOUSANDS, text) and "e" not in text else text
 
 
-def _flat(table: pa.Table) -> pa.Table:
-    while any(pa.types.is_struct(kind) and kind.num_fields for kind in table.schema.types):
-        table = table.flatten()
-    return table
+def _flat(table: pa.Table, whole: Sequence[str]) -> pa.Table:
+    for index, field in enumerate(table.schema):
+        if spelling(whole, [field.name]) and (pa.types.is_struct(field.type) or pa.types.is_map(field.type)):
+            table = table.set_column(index, field.name, as_text(table[index].to_pylist(maps_as_pydicts="strict")))
+    is_nested = any(pa.types.is_struct(kind) and kind.num_fields for kind in table.schema.types)
+    return _flat(table.flatten(), whole) if is_nested else table
 
 
 def _plain(column: Any) -> Any:

@@ -32,6 +32,11 @@ TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark,
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese
 _WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\x1a"))
+_NUMBERS = re.compile("00+")
+_ASCII_WORDS = [
+    "0" if c.isdigit() else c.lower() if c.isalpha() or c == "_" else None if c == "\x1a" else " "
+    for c in map(chr, range(128))
+]
 _ID_NAME = re.compile(
     r"(.*[ _.-])?(id|uuid|index)|id[ _.-].*|idx|row|no\.?|#|unnamed: \d+|__index_level_\d+__"
     r"|(user|item|customer|client|account|session|product|movie)(id|[ _.-]no)"
@@ -42,11 +47,14 @@ _FORMULA = re.compile(r"'*(?!-[\d.]+\Z)(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 
 def fold(text: str) -> str:
     """Normalises text for comparison, so that case, spacing and the encoding of an accent do not matter."""
-    return " ".join(unicodedata.normalize("NFKC", text).translate(_INVISIBLE).casefold().split())
+    text = text.replace("\x1a", "") if text.isascii() else unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
+    return " ".join(text.casefold().split())
 
 
 def split_words(text: str) -> list[str]:
     """Returns the folded words of a text, with "0" for any number. Without spaces, each character is one."""
+    if text.isascii():  # the same, several times as fast
+        return _NUMBERS.sub("0", text.translate(_ASCII_WORDS)).split()
     return re.findall(_WORD, re.sub(r"\d+", "0", fold(text)))
 
 
@@ -91,12 +99,16 @@ def words_in(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name)))
 
 
-def flattened(record: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Gives the fields of nested dicts dotted names."""
+def flattened(record: Mapping[Any, Any], prefix: str = "", whole: Sequence[str] = ()) -> dict[str, Any]:
+    """Gives the fields of nested dicts dotted names, but leaves those `whole` that are named."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
-        if isinstance(value, dict) and prefix.count(".") < limits.MAX_DEPTH:
-            flat |= flattened(value, f"{prefix}{key}.")
+        if (
+            isinstance(value, dict)
+            and prefix.count(".") < limits.MAX_DEPTH
+            and not (whole and spelling(whole, [f"{prefix}{key}"]))
+        ):
+            flat |= flattened(value, f"{prefix}{key}.", whole)
         else:
             flat[f"{prefix}{key}"] = value
     return flat
