@@ -176,7 +176,7 @@ def test_any_damage_gives_rows_or_a_value_error(tmp_path_factory, text, position
         ('{"a": ' + "[" * 20 + "]" * 20 + "}", "limit of 16 levels"),
         ('{"a": ' * 100_000, "limit of 16 levels"),
         ("".join(f'{{"k{i}": 1}}\n' for i in range(2001)), "limit of 2,000 fields"),
-        ("".join(f"1:0:0.5 | f{i}:1\n" for i in range(2001)), "limit of 2,000 fields"),
+        ("".join(f"1:0:0.5 | f{i}:2\n" for i in range(2001)), "limit of 2,000 fields"),
         ("1:0:0.5 2:1:0.5 | a\n", "2 actions with a cost"),
         ("1:0:0.5 | a\n1:0 | a\n", "row 2 is not of the form"),
     ],

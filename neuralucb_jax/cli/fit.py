@@ -30,7 +30,7 @@ from neuralucb_jax.policy.servers import check_can_serve
 from neuralucb_jax.policy.snapshot import Design, Snapshot
 from neuralucb_jax.reports import summaries
 from neuralucb_jax.reports.results import fit_results
-from neuralucb_jax.tables.formats import files_in
+from neuralucb_jax.tables.several import files_in
 from neuralucb_jax.tables.words import missing_words, spelling
 
 

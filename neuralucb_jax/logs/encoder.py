@@ -138,7 +138,7 @@ class Encoder:
 
 def _value_for(name: str, record: Mapping[Any, Any], what: str) -> Any:
     """Finds a value under another spelling of its name, or within nested dicts, any of which may be None."""
-    flat = flattened(record)
+    flat = flattened(record, whole=[name], parses=True)
     if (found := name if name in flat else spelling([name], flat)) is not None:
         return flat[found]
     if not any(value is None and name.startswith(f"{key}.") for key, value in flat.items()):

@@ -16,7 +16,7 @@ import numpy as np
 from neuralucb_jax._core import tuning
 from neuralucb_jax.logs.times import Time, in_seconds, read_times, seconds_of
 from neuralucb_jax.logs.values import as_entries, as_number, as_scalar, as_vector, digest_of, key_of, salted
-from neuralucb_jax.tables.words import TRUTHS, fold, split_words
+from neuralucb_jax.tables.words import LETTERS, TRUTHS, fold, split_words
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
@@ -198,6 +198,7 @@ class Vocabulary:
     capacity: int
     has_day_first: bool | None = None  # None unless its values are dates
     has_overflowed: bool = False
+    holds_truths: bool = False  # then "t" and "f" are true and false too
     salt: str = dataclasses.field(default_factory=functools.partial(secrets.token_hex, 16))
     rows: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)  # by the value's salted digest
     size: int = dataclasses.field(default=0, repr=False)
@@ -216,7 +217,8 @@ class Vocabulary:
         if (key := key_of(value, missing)) and self.has_day_first is not None:
             seconds = seconds_of(value, self.has_day_first)
             return key if np.isnan(seconds) else f"{seconds:.3f} s"
-        return key_of(TRUTHS[key]) if key in TRUTHS else key
+        digit = TRUTHS.get(key) or (self.holds_truths and LETTERS.get(key))
+        return key_of(digit) if digit else key
 
     def row_of(self, key: str) -> int:
         """Returns the row for a value's key."""

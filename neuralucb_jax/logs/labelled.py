@@ -13,7 +13,7 @@ from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.cells import read_whole
 from neuralucb_jax.tables.columns import Columns, hardly_repeats
 from neuralucb_jax.tables.formats import Reading, open_table
-from neuralucb_jax.tables.words import counted, find, find_each, fold, listed, missing_words
+from neuralucb_jax.tables.words import as_names, counted, find, find_each, fold, listed, missing_words
 
 
 class Labelled(NamedTuple):
@@ -35,7 +35,8 @@ def read_labelled(
     encoding: str | None,
 ) -> Labelled:
     """Reads features and classes. Rows without a label are dropped and counted."""
-    with open_table(path, Reading([label or "label"], is_limited=True, encoding=encoding)) as source:
+    reading = Reading([label or "label"], True, encoding=encoding, plain=[*as_names(drop), *as_names(categorical)])
+    with open_table(path, reading) as source:
         if label is None:
             names = [name for name in source.names if not name.startswith("__index_level_")]  # pandas puts these last
             label = next((name for name in names if fold(name) == "label"), (names or source.names)[-1])

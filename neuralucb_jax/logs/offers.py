@@ -1,7 +1,6 @@
 """Reads the arms on offer: a list of names, or an object with each offered arm's features for this request."""
 
 import functools
-import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 from neuralucb_jax._core import sizes
 from neuralucb_jax.logs.arms import Arms, Name, keyed
 from neuralucb_jax.logs.values import as_entries, is_absent, key_of
-from neuralucb_jax.tables.words import flattened, unescaped
+from neuralucb_jax.tables.words import flattened, object_in, unescaped
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
@@ -60,12 +59,7 @@ def slots_of(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def described_in(value: Any) -> dict[Any, Any] | None:
     """Returns each arm's features, if this is an object or the JSON of one. An arm with None is not on offer."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):  # such as Postgres's {a,b}
-            return None
-    return {name: x for name, x in value.items() if not is_absent(x)} or None if isinstance(value, Mapping) else None
+    return {name: x for name, x in (object_in(value) or {}).items() if not is_absent(x)} or None
 
 
 def entries_of(value: Any, known: Collection[str]) -> list[Name]:

@@ -34,6 +34,7 @@ class Rounds(NamedTuple):
     offered: Any = None  # the distinct sets of the keys on offer. An empty one stands for all
     files: Any = None  # the number of rows in each file, by its name, if there are several
     pairs: Any = None  # if each row describes its arms: the digest of each one's key, and its features
+    is_sampled: bool = False  # its weights undo a sampling, and so count no rounds
     labels: Any = None  # the commonest values of each category, by their rows in its vocabulary
 
     @property

@@ -16,7 +16,16 @@ from neuralucb_jax.logs.scales import centre_and_scale, fill_of, rounded
 from neuralucb_jax.logs.times import are_dates, has_day_first, holds_times, time_in
 from neuralucb_jax.logs.values import as_entries, as_number, as_vector, is_absent
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.words import TRUTHS, count_words, fold, is_named_like_an_id, listed, spelling, split_words
+from neuralucb_jax.tables.words import (
+    LETTERS,
+    TRUTHS,
+    count_words,
+    fold,
+    is_named_like_an_id,
+    listed,
+    spelling,
+    split_words,
+)
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
@@ -108,7 +117,7 @@ def field_of_example(name: str, values: Sequence[Any], options: FieldOptions) ->
     if dates:
         return "dates"
     if fold(str(known[0])) in TRUTHS and not is_quantity:
-        return options.vocabulary(name, expected)
+        return _with_truths(options.vocabulary(name, expected), known)
     try:
         read = as_vector if is_list or str(known[0]).startswith("[") else as_number
         numbers = np.array(list(map(read, known)), float)
@@ -195,7 +204,13 @@ def expected_values(codes: np.ndarray) -> float:
 
 def _vocabulary(columns: "Columns", name: str, options: FieldOptions) -> Vocabulary:
     cells, codes = columns.distinct(name)
-    return options.vocabulary(name, expected_values(codes), cells if holds_times(columns, name) else ())
+    field = options.vocabulary(name, expected_values(codes), cells if holds_times(columns, name) else ())
+    return _with_truths(field, cells)
+
+
+def _with_truths(field: Vocabulary, values: Sequence[Any]) -> Vocabulary:
+    are_truths = all(fold(str(value)) in TRUTHS | LETTERS for value in values if value is not None)
+    return dataclasses.replace(field, holds_truths=are_truths and any(value is not None for value in values))
 
 
 def _bag(columns: "Columns", name: str, is_text: bool) -> Bag:

@@ -64,7 +64,13 @@ def _from_linen(module: nn.Module) -> Functions:
 
 def _from_nnx(factory: Callable[..., Any]) -> Functions:
     """Its variables leave out the random streams, from which a module in inference mode draws nothing that matters."""
-    from flax import nnx  # slow to import, and most programs do not need it
+    try:
+        from flax import nnx  # slow to import, and most programs do not need it
+    except (ImportError, AttributeError, TypeError) as error:
+        raise ImportError(
+            f"Flax {flax.__version__} cannot import NNX beside jax {jax.__version__}. Install a newer Flax, or a pair "
+            'that works: pip install "jax==0.12.1" "flax>=0.12".'
+        ) from error
 
     def build(key: Array) -> Any:
         by_keyword = "rngs" in inspect.signature(factory).parameters

@@ -40,9 +40,7 @@ def batches_in(
     """Opens a table of requests, each of which must offer the `least` arms. What is odd goes into the source's notes."""
     encoder, usual = snapshot.encoder, available or snapshot.roles.get("available")
     names = [field.name for field in encoder.fields]
-    reading = Reading(
-        names, keeps_gaps=True, encoding=encoding, whole=[usual] if usual else [], fields=snapshot.field_names
-    )
+    reading = Reading(names, keeps_gaps=True, encoding=encoding, whole=[usual] if usual else [], **snapshot.reading)
     with open_table(table, reading) as source:
         source, usual = with_fields(source, encoder.fields), available or source.options.get("available") or usual
         offers = (

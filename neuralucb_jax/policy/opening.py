@@ -35,7 +35,7 @@ from neuralucb_jax.tables.words import LOG_COLUMNS, as_names, find_each, missing
 def first_log(logs: Any, options: LogOptions, design: Design) -> Iterator[Log]:
     """Opens a new policy's logs."""
     missing = missing_words(design.missing)
-    with _opened(logs, options, missing) as (source, options):
+    with _opened(logs, options, missing, plain=as_names(design.categorical)) as (source, options):
         left_out = find_each(options.drop, source.names, "drop")
         roles = find_roles([name for name in source.names if name not in left_out], options)
         check_direction(roles, options.minimize)
@@ -53,10 +53,8 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
     if options.rewards is not None:
         options = options.or_else({"reward": first.roles.get("reward")})
     reward = options.reward or first.roles.get("reward") or "reward"
-    with _opened(logs, options, first.encoder.missing, first.roles, [field.name for field in fields]) as (
-        source,
-        options,
-    ):
+    known = first.reading | {"fields": {x: y for each in snapshots for x, y in each.reading["fields"].items()}}
+    with _opened(logs, options, first.encoder.missing, first.roles, **known) as (source, options):
         lacks_rewards = not spelling([options.reward or reward, *LOG_COLUMNS["reward"]], source.names)
         if lacks_rewards and options.key and options.rewards is None:
             raise ValueError(
@@ -93,7 +91,8 @@ def _opened(
     options: LogOptions,
     missing: frozenset[str],
     usual: Mapping[str, Any] = MappingProxyType({}),
-    fields: Sequence[str] = (),
+    plain: Sequence[str] = (),
+    **known: Any,
 ) -> Iterator[tuple[Source, LogOptions]]:
     try:
         options = options._replace(default_reward=as_number(options.default_reward))
@@ -102,7 +101,8 @@ def _opened(
     options = options._replace(wait=seconds_to_wait(options.wait))
     names = [*filter(None, usual.values()), *(name for role in LOG_COLUMNS for name in options.names_for(role))]
     whole = as_names(options.available or usual.get("available"))
-    with open_table(logs, Reading(names, encoding=options.encoding, whole=whole, fields=fields)) as source:
+    plain = [*plain, *as_names(options.drop), *as_names(options.key), *as_names(options.unit)]
+    with open_table(logs, Reading(names, encoding=options.encoding, whole=whole, plain=plain, **known)) as source:
         options = options.or_else(source.options)
         if options.rewards is not None:
             source = with_rewards(source, options.or_else({"cost": usual.get("cost")}), missing)
@@ -157,7 +157,7 @@ def _encoders(log: Log, design: Design, options: FieldOptions, offered: Any) -> 
         )
     if described and offered:
         raise ValueError(f"column {log.roles.available!r} describes the arms. Put their `arm_features` there too.")
-    used = {*log.roles, log.key, REWARDED} | {log.time and log.time.name} - {*kept}
+    used = {*log.roles, log.key, REWARDED} | {log.time and log.time.name, *log.source.index} - {*kept, *described}
     used |= {log.unit} - {*kept, *described}  # it would only tell the policy which arm each unit was given
     present = [name for name in present if name not in used]
     advice = hints(sample, [name for name in present if name not in kept], log.roles, feedback.rewards)

@@ -44,7 +44,7 @@ def prepared(
     rounds, learned, notes = settled(log, rounds, snapshot.learned._replace(until=None) if again else snapshot.learned)
     discarded = snapshot.num_discarded + int(np.sum(rounds.arms < 0))
     snapshot = snapshot._replace(learned=with_log(learned, rounds, again), num_discarded=discarded)
-    if rounds.weights is not None and 0 < rounds.weights.mean() < 1:  # such weights are shares, and no counts
+    if rounds.weights is not None and (rounds.is_sampled or 0 < rounds.weights.mean() < 1):  # they count no rounds
         rounds = rounds._replace(weights=rounds.weights / rounds.weights.mean())
     rng = np.random.default_rng(snapshot.seed)
     known = chronology(rounds, rng)

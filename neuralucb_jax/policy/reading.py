@@ -21,6 +21,7 @@ from neuralucb_jax.policy.updating import UNIT_REWARDS
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.columns import Columns
 from neuralucb_jax.tables.source import ROWS_IN_FILE
+from neuralucb_jax.tables.words import SAMPLING_WEIGHT
 
 MOST_LABELS = 20  # of a category's values, that a report may name
 
@@ -72,7 +73,11 @@ def encoded(snapshot: Snapshot, log: Log, learns: bool = True) -> tuple[Snapshot
     files = dict(zip(log.source.files, counts.tolist(), strict=False))
     pairs = (keys, features) if is_described else None
     return snapshot, Rounds(*arrays)._replace(
-        offered=list(offered), files=files, pairs=pairs, labels=_labels(snapshot, log)
+        offered=list(offered),
+        files=files,
+        pairs=pairs,
+        labels=_labels(snapshot, log),
+        is_sampled=log.roles.weight == SAMPLING_WEIGHT,
     )
 
 

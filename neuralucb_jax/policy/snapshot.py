@@ -19,7 +19,7 @@ from neuralucb_jax.logs.learned import Learned
 from neuralucb_jax.logs.schema import FieldOptions, field_of_example, useful
 from neuralucb_jax.policy.agents import embeds, is_linear, takes_raw_inputs
 from neuralucb_jax.policy.costs import Costs
-from neuralucb_jax.tables.words import as_names, flattened, listed, missing_words, spelling
+from neuralucb_jax.tables.words import as_names, flattened, fold, listed, missing_words, spelling
 
 
 class Design(NamedTuple):
@@ -83,9 +83,10 @@ class Snapshot(NamedTuple):
         return [*self.encoder.fields, *(self.arms.encoder.fields if self.arms.encoder else ())]
 
     @property
-    def field_names(self) -> list[str]:
-        """Their names."""
-        return [field.name for field in self.all_fields]
+    def reading(self) -> dict[str, Any]:
+        """What a reader must know of it, where a file could be read in several ways."""
+        kinds = {field.name: type(field).__name__ for field in self.all_fields}
+        return {"fields": kinds, "arms": {fold(str(name)) for name in self.arms.names.values()}}
 
     def choosing_its_discount(self, may: bool) -> Self:
         """Leaves the discount to the logs, if it `may` and the agent has none."""
@@ -138,7 +139,8 @@ def field_options(agent: Any, design: Design) -> FieldOptions:
 
 def from_example(agent: Any, arms: Any, example: Any, design: Design) -> Snapshot:
     """Starts a policy from its arms and one record."""
-    options, record = field_options(agent, design), flattened(as_mapping(example, "example"))
+    options = field_options(agent, design)
+    record = flattened(as_mapping(example, "example"), whole=options.categorical, parses=True)
     fields, notes = useful({name: field_of_example(name, [value], options) for name, value in record.items()})
     described, names = None, []
     if isinstance(arms, Mapping):

@@ -46,7 +46,7 @@ class PolicyEvaluation:
         self._sampling = Sampling(units=rounds.numbered_units(rows))
         if rounds.weights is not None:
             weights = rounds.weights[rows]
-            counts = 1.0 if by_rows else np.maximum(weights, 1)
+            counts = 1.0 if by_rows or rounds.is_sampled else np.maximum(weights, 1)
             self._sampling = self._sampling._replace(sizes=weights / (weights.mean() or 1), counts=counts)
         logged = None if rounds.propensities is None else rounds.propensities[rows]
         self.evaluation = self._evaluation(self.scores.probability, self.scores.mean, self._rewards, logged)

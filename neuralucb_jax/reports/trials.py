@@ -68,7 +68,7 @@ def tried(plan: Plan) -> Trial | None:
 
 def _has_successes(rounds: Rounds) -> bool:
     """Says whether each row is a whole number of successes among a whole number of independent rounds."""
-    if rounds.weights is None or rounds.units is not None or not 1 < rounds.weights.max() < 1e9:
+    if rounds.weights is None or rounds.is_sampled or rounds.units is not None or not 1 < rounds.weights.max() < 1e9:
         return False
     successes = rounds.weights * rounds.rewards
     are_whole = not (rounds.weights % 1).any() and np.allclose(successes, successes.round(), 1e-3, 0.05)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import Batch, Source, as_arrow, as_numpy, check_size
-from neuralucb_jax.tables.words import NO_ENTRY, THOUSANDS, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+from neuralucb_jax.tables.words import LETTERS, NO_ENTRY, THOUSANDS, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
 
 
 class Table(NamedTuple):
@@ -24,9 +24,8 @@ class Table(NamedTuple):
 
     def take(self, wanted: np.ndarray) -> "Table":
         """Keeps the rows at these indices."""
-        columns = {
-            n: c[wanted] if isinstance(c, np.ndarray) else c.take(as_arrow(wanted)) for n, c in self.columns.items()
-        }
+        rows = as_arrow(wanted)
+        columns = {name: x[wanted] if isinstance(x, np.ndarray) else x.take(rows) for name, x in self.columns.items()}
         return Table(columns, self.rows[wanted], self.pointed)
 
 
@@ -50,8 +49,7 @@ def read_whole(source: Source, as_text: Collection[str], missing: Collection[str
     """Does as `table_of` does for all the rows. It works a piece at a time, so that numbers are never held as text."""
     check_size(cells=source.num_rows * source.width)
     pieces, size, pointed = [], 0, set()
-    source.hints.nulls = [spelled for word in missing for spelled in (word, word.upper(), word.title())]
-    source.hints.nulls += ["NaN"]
+    source.hints.nulls = [spelled for word in missing for spelled in (word, word.upper(), word.title())] + ["NaN"]
     for batch in source.pieces():
         pieces.append(table_of(batch, as_text, missing))
         pointed |= pieces[-1].pointed
@@ -120,10 +118,8 @@ class Texts:
             dictionary = column.chunk(0).dictionary
         indices = pa.chunked_array([chunk.indices for chunk in column.chunks])
         if indices.null_count:
-            dictionary, indices = (
-                pa.concat_arrays([dictionary, pa.array([""], dictionary.type)]),
-                indices.fill_null(len(dictionary)),
-            )
+            indices = indices.fill_null(len(dictionary))
+            dictionary = pa.concat_arrays([dictionary, pa.array([""], dictionary.type)])
         self.codes, used = renumbered(as_numpy(indices))
         self.written = dictionary.take(as_arrow(used))
 
@@ -154,10 +150,15 @@ class Texts:
             readings[mark][is_number] = as_numpy(texts.cast(pa.float64()))
         return readings
 
+    @property
+    def are_truths(self) -> bool:
+        """Whether it holds nothing but truth values."""
+        return bool((self.match("|".join(TRUTHS | LETTERS)) | self.gaps).all())
+
     def as_numbers(self, mark: str) -> np.ndarray:
         """Reads the distinct values of a column that must be numeric, where true and false are 1 and 0."""
         numbers = self.numbers[mark].copy()
-        for word, digit in TRUTHS.items():
+        for word, digit in (TRUTHS | (LETTERS if self.are_truths else {})).items():
             numbers[self.match(word)] = float(digit)
         return numbers
 

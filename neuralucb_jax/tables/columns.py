@@ -20,6 +20,7 @@ _AMOUNT = r"[+-]?\d[\d., ']*"
 _CURRENCIES = "usd|eur|gbp|jpy|cny|inr|chf|cad|aud|nzd|brl|mxn|krw|sek|nok|dkk|pln|zar|sgd|hkd|us\\$|r\\$|rs\\.?|₹"
 _WITH_SIGN = r"[+-]?(?:[$€£¥] ?[+-]?[\d., ']+|[\d., ']+ ?[%$€£¥])"
 _WITH_UNIT = rf"\([$€£¥]?{_AMOUNT}\)|{_AMOUNT}[\pL°/]{{1,8}}\d?|(?:{_CURRENCIES}) ?{_AMOUNT}"
+_LONG_LIST = r"\[(.*\S ?,.*|[-\d\s.e+]* [-\d\s.e+]*)\]"
 _MOMENTS = {"dates": DATE, "times of day": r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)?"}
 _FEATURE_REMEDY = "Write plain numbers in that column, or leave it out with `drop`. If it is text, use `categorical`."
 _TOO_LARGE = "is too large to compute with", "Rescale the column, or empty the cell."
@@ -64,9 +65,7 @@ class Columns:
                 return "tags"
             return "tags" if is_whole and _is_ragged(as_numpy(pc.list_value_length(column).fill_null(0))) else "vector"
         sample = self._sample(name)
-        if (sample.match(r"\[.*\]") | sample.gaps).all() and sample.match(
-            r"\[(.*\S ?,.*|[-\d\s.e+]* [-\d\s.e+]*)\]"
-        ).any():
+        if (sample.match(r"\[.*\]") | sample.gaps).all() and sample.match(_LONG_LIST).any():
             if (read := as_vectors(column, self._missing)) is None or not _is_ragged(read[1]):
                 return "vector" if read else "tags"
             has_fractions = sample.match(r".*\d\.\d.*").any()  # then a wrong length is a mistake, unless they are few
@@ -113,9 +112,7 @@ class Columns:
             values, codes = np.unique(self._plain(name), return_inverse=True)
             return [None if value != value else value for value in values], codes
         texts = self.texts(name)
-        return [
-            None if gap else cell for cell, gap in zip(texts.written.to_pylist(), texts.gaps, strict=True)
-        ], texts.codes
+        return [None if gap else x for x, gap in zip(texts.written.to_pylist(), texts.gaps, strict=True)], texts.codes
 
     def gaps(self, name: str) -> np.ndarray:
         """Marks the rows where a column's value is missing."""
@@ -154,11 +151,8 @@ class Columns:
     def refuse(self, name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
         """Raises for the first `bad` row, if there is one."""
         if bad.any():
-            first = int(np.argmax(bad))
-            cell = self.cell(name, first)[:60]
-            raise ValueError(
-                f"column {name!r}, {self._source.place(self.table.rows[first])}: {cell!r} {problem}. {remedy}"
-            )
+            place = self._source.place(self.table.rows[first := int(np.argmax(bad))])
+            raise ValueError(f"column {name!r}, {place}: {self.cell(name, first)[:60]!r} {problem}. {remedy}")
 
     def holds_free_text(self, name: str) -> bool:
         """Says whether a column of text has several words in a cell, and many cells that come only once."""

@@ -2,28 +2,30 @@
 
 import contextlib
 import functools
-import glob
-import gzip
 import itertools
+import mmap
 import os
 import re
 import shutil
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from neuralucb_jax.tables import json_lines, limits, vowpal
+from neuralucb_jax.tables import limits, vowpal
 from neuralucb_jax.tables.delimited import open_delimited
-from neuralucb_jax.tables.several import end_to_end
+from neuralucb_jax.tables.json_lines import open_json_lines, spooled, with_objects
+from neuralucb_jax.tables.several import end_to_end, files_in, partitions_of, root_of
 from neuralucb_jax.tables.sheets import open_workbook
-from neuralucb_jax.tables.source import Source, check_size, mapped
+from neuralucb_jax.tables.source import Source, blamed, check_size
 from neuralucb_jax.tables.text import ADVICE, Text
 from neuralucb_jax.tables.typed import open_frame, open_npz, open_parquet
+from neuralucb_jax.tables.vowpal_grammar import parser_for
+from neuralucb_jax.tables.words import spelling
 
 _UNREAD_FILES = {
     "an Arrow or Feather file": rb"ARROW1|FEA1",
@@ -53,7 +55,9 @@ class Reading(NamedTuple):
             skipped. A sheet ends with its last filled row.
         encoding: of a text file. None detects it.
         whole: the columns whose objects become JSON, and no columns of their own.
-        fields: those that a saved policy reads, for a format that could give a feature one of several names.
+        plain: the columns whose JSON objects stay text.
+        fields: those that a saved policy reads, each with the name of its class. A format may have several readings.
+        arms: the folded names of that policy's arms.
     """
 
     expected: Sequence[str] = ()
@@ -61,22 +65,14 @@ class Reading(NamedTuple):
     keeps_gaps: bool = False
     encoding: str | None = None
     whole: Sequence[str] = ()
-    fields: Sequence[str] = ()
+    plain: Sequence[str] = ()
+    fields: Mapping[str, str] = MappingProxyType({})
+    arms: Collection[str] = ()
 
 
 def name_of(table: Any) -> str:
     """Names a path or a data frame in a message."""
     return os.fspath(table) if isinstance(table, str | os.PathLike) else "the data frame"
-
-
-def files_in(pattern: str | os.PathLike[str]) -> list[Path]:
-    """Lists the file, the files below the folder, or those that match the glob, with day2 before day10."""
-    if (path := Path(pattern)).exists() and not path.is_dir():
-        return [path]
-    found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(os.fspath(pattern), recursive=True))
-    base = len(path.parts) if path.is_dir() else -1  # what Spark, Excel and the system keep beside the data is hidden
-    files = [p for p in found if p.is_file() and not any(n.startswith((".", "_", "~$")) for n in p.parts[base:])]
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
 @contextlib.contextmanager
@@ -85,66 +81,70 @@ def open_table(table: Any, reading: Reading) -> Iterator[Source]:
 
     A file's content decides its format, and its suffix does not. Any `ValueError` inside the block gains its name.
     """
-    with _blamed(name_of(table)), contextlib.ExitStack() as stack:
-        if not isinstance(table, str | os.PathLike):
-            yield open_frame(table, reading.whole)
-        elif (paths := files_in(table)) == [Path(table)]:
-            yield _from_file(paths[0], reading, stack)
-        elif not paths:
-            raise ValueError("the folder has no files." if Path(table).is_dir() else "there is no such file.")
-        else:
-            names = [os.path.relpath(path, os.path.commonpath([path.parent for path in paths])) for path in paths]
-            check_size(sum(path.stat().st_size for path in paths) * reading.is_limited)
-            blames = (functools.partial(_blamed, name) for name in names)
-            opens = (functools.partial(_from_file, path, reading, stack) for path in paths)
-            yield end_to_end(names, list(zip(blames, opens, strict=True)))
+    with blamed(name_of(table)), tempfile.SpooledTemporaryFile(limits.BLOCK_BYTES) as spool:
+        is_path = isinstance(table, str | os.PathLike)
+        source = _from_paths(table, reading, spool) if is_path else open_frame(table, reading.whole)
+        plain = [*reading.expected, *reading.whole, *reading.plain, *reading.fields]
+        yield source if source.options else with_objects(source, plain, reading.is_limited, spool)
 
 
-@contextlib.contextmanager
-def _blamed(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid, OSError) as error:
-        if getattr(error, "errno", None):  # the system's own errors say what is wrong
-            raise
-        raise ValueError(f"Cannot read {name}: it is truncated or damaged ({error}).") from error
-    except ValueError as error:
-        raise ValueError(f"Cannot read {name}: {str(error).removeprefix('Cannot read ')}") from error
+def _from_paths(pattern: Any, reading: Reading, spool: Any) -> Source:
+    if not (paths := files_in(pattern)):
+        raise ValueError("the folder has no files." if Path(pattern).is_dir() else "there is no such file.")
+    files = {path: _unpacked(path) for path in paths}
+    check_size(sum(path.stat().st_size for path in paths) * reading.is_limited)
+    reader, root = vowpal.Reader(reading.fields, reading.arms, reading.keeps_gaps), root_of(pattern)
+
+    def part(path: Path) -> Source:
+        source = _from_file(files[path], reading, reader, spool)
+        below = partitions_of(path.relative_to(root))  # a folder that the user named has one value, which says nothing
+        is_wanted = {x: x in below or spelling([*reading.expected, *reading.fields], [x]) for x in partitions_of(path)}
+        found = {x: y for x, y in partitions_of(path).items() if is_wanted[x] and not spelling([x], source.names)}
+        return source.with_constants({name: pa.scalar(value, pa.string()) for name, value in found.items()})
+
+    def whole() -> Source:
+        reader.is_stale, reader.skipped, sources = False, 0, {}
+        if paths == [Path(pattern)]:
+            return part(paths[0])
+        for path in paths:
+            with blamed(name := str(path.relative_to(root))):
+                sources |= {name: part(path)} if _start(files[path]).strip() else {}
+        return end_to_end(sources)
+
+    source = whole()
+    source = whole() if reader.is_stale else source
+    return reader.finished(source) if reader.is_used else source
 
 
-def _from_file(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Source:
-    opened, size = functools.partial(open, path, "rb"), path.stat().st_size
-    if not path.is_file():  # a pipe can be read only once
-        opened, size = _copied(opened)
-    check_size(size * reading.is_limited)
-    if is_packed := _start(opened).startswith(b"\x1f\x8b"):
-        opened = functools.partial(_unpacking, opened, stack)
+def _unpacked(path: Path) -> Callable[[], Any]:
+    """Returns what opens a file's content, as often as it is called. Nothing stays open in between."""
+    opened: Any = functools.partial(open, path, "rb")
+    opened = opened if path.is_file() else _copied(opened)  # a pipe can be read only once
+    return (lambda: pa.input_stream(opened(), "gzip")) if _start(opened).startswith(b"\x1f\x8b") else opened
+
+
+def _from_file(opened: Callable[[], Any], reading: Reading, reader: vowpal.Reader, spool: Any) -> Source:
     _refuse(_UNREAD_FILES, start := _start(opened))
     if not start.startswith((b"PAR1", b"PK\x03\x04")):
-        return _from_text(Text.of(opened, reading.encoding, reading.is_limited), reading)
-    if is_packed:  # these formats are read from their end
-        with opened() as stream:
+        text = Text.of(opened, reading.encoding, reading.is_limited)
+        _refuse(_UNREAD_TEXTS, text.head)
+        lines = list(itertools.islice(filter(str.strip, text.head.splitlines()), limits.SAMPLE_ROWS))
+        if parser := parser_for(lines):
+            return spooled(reader.records(parser(text)), text.is_limited, spool)
+        if re.match(r'\s*\{\s*["}]', text.head) or any(line.startswith('{"') for line in lines[1:2]):
+            return open_json_lines(text, reading.whole, spool)
+        return open_delimited(text, reading.expected, reading.keeps_gaps)
+    with opened() as stream:
+        if not stream.seekable():  # it is gzipped, but these formats are read from their end
             check_size(len(stream.read(limits.MAX_ARCHIVE_BYTES + 1)), limits.MAX_ARCHIVE_BYTES)
-        opened = _copied(opened)[0]
+            opened = _copied(opened)
+    if start.startswith(b"PAR1"):
+        return open_parquet(opened, reading.is_limited, reading.whole)
     try:
-        file = stack.enter_context(opened())
-        return (
-            open_parquet(file, reading.is_limited, reading.whole)
-            if start.startswith(b"PAR1")
-            else _from_zip(file, reading)
-        )
+        with opened() as file:
+            return _from_zip(file, reading)
     except (KeyError, SyntaxError) as error:  # from the XML in a workbook
         raise EOFError(error) from error
-
-
-def _from_text(text: Text, reading: Reading) -> Source:
-    _refuse(_UNREAD_TEXTS, text.head)
-    lines = list(itertools.islice(filter(str.strip, text.head.splitlines()), limits.SAMPLE_ROWS))
-    if re.match(r'\s*\{\s*["}]', text.head) or any(line.startswith('{"') for line in lines[1:2]):
-        return vowpal.open_json(text) if vowpal.is_json(lines) else json_lines.open_json_lines(text, reading.whole)
-    if vowpal.is_text(lines):
-        return vowpal.open_text(text)
-    return open_delimited(text, reading.expected, reading.keeps_gaps)
 
 
 def _from_zip(file: Any, reading: Reading) -> Source:
@@ -164,16 +164,13 @@ def _refuse(formats: dict[str, Any], start: Any) -> None:
             raise ValueError(f"it is {name}, which is not read. {ADVICE}")
 
 
-def _copied(opened: Callable[[], Any]) -> tuple[Any, int]:
-    """Returns what opens a copy, and its size. The copy has no name, so not even a killed process leaves it behind."""
+def _copied(opened: Callable[[], Any]) -> Callable[[], Any]:
+    """Returns what opens a copy. It has no name, so not even a killed process leaves it behind."""
     with opened() as stream, tempfile.TemporaryFile() as file:
         shutil.copyfileobj(stream, file)
-        content = mapped(file)
-    return functools.partial(pa.BufferReader, content), content.size
-
-
-def _unpacking(opened: Callable[[], Any], stack: contextlib.ExitStack) -> Any:
-    return gzip.open(stack.enter_context(opened()))
+        file.flush()
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""
+    return functools.partial(pa.BufferReader, content)
 
 
 def _start(opened: Callable[[], Any]) -> bytes:

@@ -21,12 +21,12 @@ class Header(NamedTuple):
     cells: list[str]  # without the trailing empty ones, unless their columns hold data
     has_title: bool
 
-    def wrong_length(self, row: int, count: int) -> ValueError:
-        """Builds the error for a row that does not fit."""
-        return ValueError(
-            f"row {row} has {count} cells, but the header in row {self.row} has {len(self.cells)}. "
-            "Mend or delete that row."
-        )
+    def fitted(self, row: int, cells: list[str]) -> list[str]:
+        """Pads a blank row, and trims trailing empty cells. Any other row of the wrong length is refused."""
+        if (len(cells) < (size := len(self.cells)) and is_filled(cells)) or is_filled(cells[size:]):
+            problem = f"row {row} has {len(cells)} cells, but the header in row {self.row} has {size}."
+            raise ValueError(f"{problem} Mend or delete that row.")
+        return cells[:size] + [""] * (size - len(cells))
 
 
 def is_filled(cells: Sequence[str]) -> bool:

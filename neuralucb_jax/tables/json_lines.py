@@ -1,10 +1,10 @@
-"""Opens JSON Lines, and any other text that yields a record at a time."""
+"""Opens JSON Lines, JSON objects in cells, and any other text that yields a record at a time."""
 
 import collections
-import itertools
+import dataclasses
+import io
 import json
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,17 +14,47 @@ import pyarrow as pa
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.header import column_names
 from neuralucb_jax.tables.several import common_schema, conformed
-from neuralucb_jax.tables.source import Batch, Source, check_size, mapped
+from neuralucb_jax.tables.source import Batch, Hints, Source, check_size, is_list
 from neuralucb_jax.tables.text import Text
 from neuralucb_jax.tables.typed import num_values, table_from
-from neuralucb_jax.tables.words import flattened
+from neuralucb_jax.tables.words import MISSING, flattened, fold, object_in, spelling
 
 Numbered = tuple[int, dict[str, Any]]  # a flat record, after the number of its line
 
 
-def open_json_lines(text: Text, whole: Sequence[str]) -> Source:
+def open_json_lines(text: Text, whole: Sequence[str], spool: Any) -> Source:
     """Opens a file with an object on each line. A nested object's fields get dotted names."""
-    return spooled(((row, flattened(record, whole=whole)) for row, record in objects_in(text)), text.is_limited)
+    return spooled(((row, flattened(x, whole=whole)) for row, x in objects_in(text)), text.is_limited, spool)
+
+
+def with_objects(source: Source, plain: Sequence[str], is_limited: bool, spool: Any) -> Source:
+    """Gives the fields of JSON objects in cells dotted names, but for the `plain` columns."""
+    first = next((batch.data[: limits.SAMPLE_ROWS] for batch in source.read() if len(batch.rows)), None)
+    texts = [x.name for x in (first.schema if first else ()) if "string" in str(x.type) and not is_list(x.type)]
+    cells = {x: [c for c in first[x].to_pylist() if not _is_gap(c)] for x in texts if not spelling(plain, [x])}
+    wanted = {name.partition(".")[0] for name in plain if name not in source.names}
+    if not (names := [x for x in cells if x in wanted or (cells[x] and None not in map(object_in, cells[x]))]):
+        return source
+
+    def records() -> Iterator[Numbered]:
+        for data, rows in source.pieces(names=names):
+            for row, record in zip(rows.tolist(), data.to_pylist(), strict=True):
+                objects = {name: object_in(cell) for name, cell in record.items() if not _is_gap(cell)}
+                for name in (name for name, found in objects.items() if found is None):
+                    problem = f"column {name!r}, {source.place(row)}: {str(record[name])[:60]!r} is no JSON object"
+                    raise ValueError(f"{problem}. Mend it, or name the column under `categorical` or `drop`.")
+                yield row, flattened(objects) or {names[0]: None}
+
+    width = source.width + (inner := spooled(records(), is_limited, spool)).width
+    within = {name: [each for each in inner.names if each.startswith(f"{name}.")] for name in names}
+    order = [each for name in source.names for each in within.get(name, [name])]
+
+    def read() -> Iterator[Batch]:
+        size = limits.CELLS_IN_PIECE // width + 1
+        for (data, rows), (more, _) in zip(source.pieces(size), inner.pieces(size), strict=True):
+            yield Batch(pa.table([(more if name in inner.names else data)[name] for name in order], order), rows)
+
+    return dataclasses.replace(source, names=column_names(order), read=read, width=width, hints=Hints(), objects=names)
 
 
 def objects_in(text: Text) -> Iterator[Numbered]:
@@ -45,35 +75,34 @@ def objects_in(text: Text) -> Iterator[Numbered]:
             yield row, record
 
 
-def spooled(records: Iterable[Numbered], is_limited: bool) -> Source:
-    """Parses the records once, into a file that has no name, from which they can be read again and again."""
-    rows, ends, names, count = [], [0], set[str](), 0
-    with tempfile.TemporaryFile() as file:
-        for numbers, part in _parts(records, names):
-            table = table_from(part)
-            column_names(table.column_names)
-            with pa.ipc.new_stream(file, table.schema) as writer:
-                writer.write_table(table)
-            rows.append(np.array(numbers))
-            ends.append(file.tell())
-            count += num_values(table.columns)
-            check_size(cells=max(count, sum(map(len, rows)) * len(names)) * is_limited)
-        content = mapped(file)
-    tables = [pa.ipc.open_stream(content[start:end]).read_all() for start, end in itertools.pairwise(ends)]
-    schema, num_rows = common_schema(table.schema for table in tables), sum(map(len, rows))
-    if not schema.names:
+def spooled(records: Iterable[Numbered], is_limited: bool, spool: Any) -> Source:
+    """Parses the records once, onto the end of a temporary file, from which they can be read again and again."""
+    pieces, names, count, num_rows = [], set[str](), 0, 0
+    for numbers, part in _parts(records, names):
+        table, start = table_from(part), spool.seek(0, io.SEEK_END)
+        column_names(table.column_names)
+        with pa.ipc.new_stream(spool, table.schema) as writer:
+            writer.write_table(table)
+        pieces.append((start, np.array(numbers), table.schema))
+        count, num_rows = count + num_values(table.columns), num_rows + len(numbers)
+        check_size(cells=max(count, num_rows * len(names)) * is_limited)
+    if not (schema := common_schema(piece[2] for piece in pieces)).names:
         raise ValueError("it has no record with a field.")
+    columns = column_names(schema.names)
 
     def read() -> Iterator[Batch]:
-        for table, numbers in zip(tables, rows, strict=True):
-            table = table if table.num_columns else pa.table({schema.names[0]: pa.nulls(len(numbers))})
-            for start in range(0, len(numbers), size := limits.CELLS_IN_PIECE // len(schema) + 1):
-                data = conformed(table.slice(start, size), schema).rename_columns(column_names(schema.names))
-                yield Batch(data, numbers[start : start + size])
+        for start, numbers, own in pieces:
+            spool.seek(start)
+            table = pa.ipc.open_stream(spool).read_all() if own else pa.table({columns[0]: pa.nulls(len(numbers))})
+            for row in range(0, len(numbers), size := limits.CELLS_IN_PIECE // len(schema) + 1):
+                data = conformed(table.slice(row, size), schema).rename_columns(columns)
+                yield Batch(data, numbers[row : row + size])
 
-    return Source(
-        column_names(schema.names), read, num_rows, max(math.ceil(count / num_rows), len(schema)), is_sparse=True
-    )
+    return Source(columns, read, num_rows, max(math.ceil(count / num_rows), len(schema)), is_sparse=True)
+
+
+def _is_gap(cell: Any) -> bool:
+    return cell is None or (len(str(cell)) < 9 and fold(str(cell)) in MISSING)
 
 
 def _parts(records: Iterable[Numbered], names: set[str]) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:

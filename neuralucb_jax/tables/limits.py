@@ -37,3 +37,4 @@ EXAMPLE_WORDS = 4  # an example's value is free text from so many words on
 LEAST_BAG, USUAL_BAG, MOST_BAG = 64, 128, 256  # the columns into which words or tags are hashed
 ROWS_PER_COLUMN = 32  # of a log, for each of those
 FEW_UNITS = 3  # numbers with up to this many different words beside them are amounts with units, and not codes
+VARYING_SHARE = 0.1  # of the actions in Vowpal Wabbit's log. If more have new features, those belong to the request

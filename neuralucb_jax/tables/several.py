@@ -1,44 +1,77 @@
-"""Makes one table of parts whose columns may differ in their order and their types, such as daily files."""
+"""Makes one table of the files in a folder or a glob, whose columns may differ in their order and their types."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import glob
+import itertools
+import os
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from neuralucb_jax.tables.source import ROWS_IN_FILE, Batch, Hints, Source, is_list
+from neuralucb_jax.tables.source import ROWS_IN_FILE, Batch, Hints, Source, blamed, is_list
 from neuralucb_jax.tables.typed import as_text
 from neuralucb_jax.tables.words import counted, fold, listed
 
-Part = tuple[Callable[[], AbstractContextManager[None]], Callable[[], Source]]  # what names it in errors, and opens it
+# What Spark, Hadoop, Excel and the system keep beside the data, or have not finished writing.
+_HIDDEN = re.compile(r"(\.|~\$|_[^=]*$).*|.*(\.(tmp|crc|inprogress|partial|_COPYING_)|_\$folder\$)")
+_LOGGED_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+_LOGGED_FORMATS |= {"_spark_metadata": "a streaming Spark"}
 
 
-def end_to_end(names: list[str], parts: Sequence[Part]) -> Source:
+def root_of(pattern: str | os.PathLike[str]) -> Path:
+    """Returns the folder itself, or what comes before a glob's first wildcard."""
+    parts = (path := Path(pattern)).parts
+    return path if path.exists() else Path(*itertools.takewhile(lambda part: glob.escape(part) == part, parts))
+
+
+def files_in(pattern: str | os.PathLike[str]) -> list[Path]:
+    """Lists the file, the files below the folder, or those that match the glob, with day2 before day10."""
+    if (path := Path(pattern)).exists() and not path.is_dir():
+        return [path]
+    found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(os.fspath(pattern), recursive=True))
+    depth = len(root_of(pattern).parts)
+    files = [file for file in found if file.is_file() and not any(map(_HIDDEN.fullmatch, file.parts[depth:]))]
+    above = {(file.resolve(), len(file.parts) - depth) for file in files}  # a log lies above the partitions
+    folders = {folder for file, count in above for folder in file.parents[: count + len(partitions_of(file))]}
+    for folder, (marker, name) in itertools.product(folders, _LOGGED_FORMATS.items()):
+        if any(folder.glob(marker)):
+            raise ValueError(f"it is {name} table, whose log says which files are stale. Pass it as a data frame.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def partitions_of(path: Path) -> dict[str, str | None]:
+    """Reads the folders of a path that are named like country=DE."""
+    pairs = (list(map(urllib.parse.unquote, part.split("=", 1))) for part in path.parent.parts if "=" in part[1:])
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
+
+
+def end_to_end(sources: Mapping[str, Source]) -> Source:
     """Joins files by their columns' names. A column that some lack has missing values there, and gets a note."""
-    sources, schemas = [], []
-    for blamed, opened in parts:
-        with blamed():
-            sources.append(opened())
-            first = next((batch for batch in sources[-1].read() if len(batch.rows)), None)
-        schemas += [first.data.schema] if first else []
+    schemas = []
+    for name, source in sources.items():
+        with blamed(name):
+            schemas += itertools.islice((batch.data.schema for batch in source.read() if len(batch.rows)), 1)
     if not schemas:
         raise ValueError("its files have no rows.")
     schema, counts = common_schema(schemas), collections.Counter(fold(name) for s in schemas for name in s.names)
 
     def read() -> Iterator[Batch]:
-        for index, (source, (blamed, _)) in enumerate(zip(sources, parts, strict=True)):
-            with blamed():
+        for index, (name, source) in enumerate(sources.items()):
+            with blamed(name):
                 yield from (Batch(conformed(data, schema), rows + index * ROWS_IN_FILE) for data, rows in source.read())
 
-    notes = [f"read {counted(len(names), 'file')}", *dict.fromkeys(note for s in sources for note in s.notes)]
+    each = list(sources.values())
+    notes = [f"read {counted(len(each), 'file')}", *dict.fromkeys(note for part in each for note in part.notes)]
     if lacking := [name for name in schema.names if counts[fold(name)] < len(schemas)]:
         notes.append(f"some files lack {listed(lacking, 5)}")
-    sizes: Any = {"num_rows": sum(s.num_rows for s in sources), "width": max(s.width for s in sources)}
-    return dataclasses.replace(
-        sources[0], names=schema.names, read=read, **sizes, notes=notes, hints=Hints(), files=names
-    )
+    num_rows, width = sum(source.num_rows for source in each), max(source.width for source in each)
+    first = dataclasses.replace(each[0], names=schema.names, read=read, num_rows=num_rows, width=width)
+    return dataclasses.replace(first, notes=notes, hints=Hints(), files=list(sources))
 
 
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:

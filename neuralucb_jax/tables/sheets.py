@@ -1,68 +1,51 @@
-"""Opens a sheet of an xlsx workbook, which openpyxl reads."""
+"""Opens a sheet of an xlsx workbook. openpyxl reads its cells, which then go the way of any delimited text."""
 
+import csv
+import functools
+import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from neuralucb_jax._core.machine import require
 from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.delimited import open_delimited
 from neuralucb_jax.tables.header import Record, find_header, is_filled, row_naming
 from neuralucb_jax.tables.source import Source, check_size
-from neuralucb_jax.tables.typed import as_text, from_objects, in_memory, text_of
-from neuralucb_jax.tables.words import counted
-
-Row = tuple[int, list[Any]]  # its number, and its cells with their types
+from neuralucb_jax.tables.text import Text
+from neuralucb_jax.tables.typed import text_of
 
 
 def open_workbook(file: Any, expected: Sequence[str], keeps_gaps: bool) -> Source:
     """Opens the first visible sheet that names an `expected` column, or else the first."""
-    book = require("openpyxl", "files").load_workbook(file, read_only=True, data_only=True)
-    sheets = {sheet.title: rows for sheet in book.worksheets if (rows := _filled_rows(sheet))}
-    titles = [title for title in sheets if book[title].sheet_state == "visible"] or list(sheets)
-    if not titles:
-        raise ValueError("it is empty.")
-    title = next((title for title in titles if row_naming(_first(sheets[title]), expected) is not None), titles[0])
-    return _from_sheet(sheets[title], expected, keeps_gaps, [f"read the sheet {title!r} only"] * (len(sheets) > 1))
+    reader = require("openpyxl.reader.excel", "files").ExcelReader(file, read_only=True, data_only=True)
+    reader.read()
+    sheets = {sheet.title: rows for sheet in reader.wb.worksheets if (rows := _filled_rows(sheet))}
+    titles = [title for title in sheets if reader.wb[title].sheet_state == "visible"] or list(sheets)
+    named = (title for title in titles if row_naming(sheets[title][: limits.SAMPLE_ROWS], expected) is not None)
+    rows = sheets.get(title := next(named, "".join(titles[:1])), [])
+    header, width = find_header(rows[: limits.SAMPLE_ROWS], expected), max(len(cells) for _, cells in rows)
+    check_size(cells=width * (rows[-1][0] if keeps_gaps else len(rows)))
+    filled = {row: cells + [""] * (width - len(cells)) for row, cells in rows}
+    content = reader.archive.read(next(x.target for sheet, x in reader.parser.find_sheets() if sheet.name == title))
+    for merged in re.findall(rb"mergeCell\s+ref=.(\w+:\w+)", content):  # openpyxl's streaming mode leaves these out
+        left, top, right, bottom = require("openpyxl.utils", "files").range_boundaries(merged.decode())
+        for row in range(top, min(bottom, rows[-1][0]) + 1) if top > header.row and top in filled else ():
+            if row in filled:
+                filled[row][left - 1 : right] = filled[top][left - 1 : left] * (min(right, width) - left + 1)
+    written = io.StringIO()
+    csv.writer(written).writerows(filled.get(row, [""] * width * keeps_gaps) for row in range(1, rows[-1][0] + 1))
+    text = Text.of(functools.partial(io.BytesIO, written.getvalue().encode()), "utf-8", is_limited=False)
+    source = open_delimited(text, expected, keeps_gaps, ",")
+    source.notes.extend([f"read the sheet {title!r} only"] * (len(sheets) > 1))
+    return source
 
 
-def _filled_rows(sheet: Any) -> list[Row]:
+def _filled_rows(sheet: Any) -> list[Record]:
     sheet.reset_dimensions()  # some writers record a wrong size
     rows, size = [], 0
     for row, cells in enumerate(sheet.iter_rows(values_only=True), start=1):
         check_size(cells=(size := size + len(cells)))
-        if _is_filled(cells):
-            rows.append((row, list(cells)))
+        if any(cell is not None for cell in cells) and is_filled(texts := list(map(text_of, cells))):
+            rows.append((row, texts))
     return rows
-
-
-def _is_filled(cells: Sequence[Any]) -> bool:
-    return is_filled([str(cell) for cell in cells if cell is not None])
-
-
-def _first(rows: list[Row]) -> list[Record]:
-    return [(row, list(map(text_of, cells))) for row, cells in rows[: limits.SAMPLE_ROWS]]
-
-
-def _from_sheet(rows: list[Row], expected: Sequence[str], keeps_gaps: bool, notes: list[str]) -> Source:
-    width = max(len(cells) for _, cells in rows)
-    check_size(cells=width * (rows[-1][0] if keeps_gaps else len(rows)))
-    rows = [(row, cells + [None] * (width - len(cells))) for row, cells in rows]
-    header = find_header(_first(rows), expected)
-    below = [(row, cells) for row, cells in rows if row > header.row]
-    if keeps_gaps:
-        filled = dict(below)
-        below = [(row, filled.get(row, [None] * width)) for row in range(header.row + 1, rows[-1][0] + 1)]
-    names = dict(rows)[header.row]
-    body = [(row, cells) for row, cells in below if cells != names]
-    columns = [[cells[index] for _, cells in body] for index in range(width)]
-    used = max([len(header.cells), *(index + 1 for index in range(width) if _is_filled(columns[index]))])
-    notes = [f"skipped the lines above the header in row {header.row}"] * header.has_title + notes
-    notes += [f"skipped {counted(len(below) - len(body), 'repeat')} of the header"] * (len(below) > len(body))
-    names, numbers = list(map(text_of, names[:used])), np.array([row for row, _ in body], int)
-    return in_memory(names, list(map(_column, columns[:used])), numbers, notes)
-
-
-def _column(cells: list[Any]) -> pa.Array:
-    return from_objects(cells) if {int, float} >= set(map(type, cells)) - {type(None)} else as_text(cells)

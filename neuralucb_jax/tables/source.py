@@ -1,8 +1,10 @@
 """An open file of any format: its columns' names, and its rows in batches that can be read again and again."""
 
+import contextlib
 import dataclasses
-import mmap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,20 +50,27 @@ class Source:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of a log that its format implies
     files: list[str] = dataclasses.field(default_factory=list)  # their names, if there are several
     is_sparse: bool = False  # each record has only the keys that it needs
+    objects: Sequence[str] = ()  # the columns whose cells were JSON objects, which are sparse too
+    index: Sequence[str] = ()  # the columns that came from a data frame's index
 
     def with_columns(self, wanted: Mapping[str, Any]) -> "Source":
         """Adds the columns that no record of a sparse table has, each with the given value in every row, and a note."""
-        absent = {name: value for name, value in wanted.items() if self.is_sparse and not spelling([name], self.names)}
+        starts = ("",) if self.is_sparse else tuple(f"{name}." for name in self.objects)
+        absent = {x: value for x, value in wanted.items() if x.startswith(starts) and not spelling([x], self.names)}
         if not absent or len(absent) == len(wanted) > 1:  # then it is more likely the wrong file
             return self
+        self.notes.append(f"no record has {listed(absent, 5)}")
+        return self.with_constants({name: pa.scalar(value, pa.float64()) for name, value in absent.items()})
+
+    def with_constants(self, values: Mapping[str, Any]) -> "Source":
+        """Adds columns that have one value in every row."""
 
         def read() -> Iterator[Batch]:
             for data, rows in self.read():
-                added = (pa.repeat(pa.scalar(value, pa.float64()), len(rows)) for value in absent.values())
-                yield Batch(pa.table([*data.columns, *added], [*self.names, *absent]), rows)
+                added = (pa.repeat(value, len(rows)) for value in values.values())
+                yield Batch(pa.table([*data.columns, *added], [*self.names, *values]), rows)
 
-        self.notes.append(f"no record has {listed(absent, 5)}")
-        return dataclasses.replace(self, names=[*self.names, *absent], read=read)
+        return dataclasses.replace(self, names=[*self.names, *values], read=read) if values else self
 
     def place(self, row: int) -> str:
         """Says where a row is."""
@@ -112,12 +121,6 @@ def as_arrow(numbers: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
-def mapped(file: Any) -> pa.Buffer:
-    """Returns what has been written to a file, without reading it into memory. It outlives the file's closing."""
-    file.flush()
-    return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"")
-
-
 def is_list(kind: pa.DataType) -> bool:
     """Recognises Arrow's types of lists."""
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
@@ -135,6 +138,19 @@ def compacted(column: Any) -> Any:
 def joined(batches: list[Batch]) -> Batch:
     """Puts batches end to end."""
     return Batch(pa.concat_tables([batch.data for batch in batches]), np.concatenate([batch.rows for batch in batches]))
+
+
+@contextlib.contextmanager
+def blamed(name: str) -> Iterator[None]:
+    """Adds a file's name to what goes wrong in reading it."""
+    try:
+        yield
+    except (EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):  # the system's own errors say what is wrong
+            raise
+        raise ValueError(f"Cannot read {name}: it is truncated or damaged ({error}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot read {name}: {str(error).removeprefix('Cannot read ')}") from error
 
 
 def check_size(size: int = 0, limit: int = limits.MAX_BYTES, cells: int = 0) -> None:

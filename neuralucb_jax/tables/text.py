@@ -30,9 +30,8 @@ class Text(NamedTuple):
         if encoding is None:
             with opened() as stream:
                 start = stream.read(limits.DETECTED_BYTES)
-            encoding = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(start) + 1)[
-                "encoding"
-            ]
+            found = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(start) + 1)
+            encoding = found["encoding"]
         if encoding is None:
             raise ValueError(NOT_TEXT)
         try:
@@ -50,10 +49,8 @@ class Text(NamedTuple):
             with io.TextIOWrapper(self.opened(), self.encoding, newline="") as file:
                 yield file
         except UnicodeDecodeError as error:
-            raise ValueError(
-                f"not all of it is text in {self.encoding.removesuffix('-sig')}. Name its `encoding` (`--encoding`), "
-                "or save it as UTF-8."
-            ) from error
+            problem = f"not all of it is text in {self.encoding.removesuffix('-sig')}"
+            raise ValueError(f"{problem}. Name its `encoding` (`--encoding`), or save it as UTF-8.") from error
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yields each line without the spaces around it, after its number."""

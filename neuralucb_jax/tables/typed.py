@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from neuralucb_jax.tables.source import Batch, Source, check_size, compacted, is
 from neuralucb_jax.tables.words import THOUSANDS, flattened, spelling
 
 
-def open_parquet(file: Any, is_limited: bool, whole: Sequence[str]) -> Source:
+def open_parquet(opened: Callable[[], Any], is_limited: bool, whole: Sequence[str]) -> Source:
     """Opens a Parquet file. A struct's fields become columns with dotted names."""
     from pyarrow import parquet
 
-    metadata = parquet.read_metadata(file)
+    with opened() as file:
+        metadata = parquet.read_metadata(file)
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
     check_size(sum(chunk.total_uncompressed_size for chunk in chunks) * is_limited)
@@ -29,28 +30,29 @@ def open_parquet(file: Any, is_limited: bool, whole: Sequence[str]) -> Source:
     strings = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
     deltas = {chunk.path_in_schema for chunk in strings if any("DELTA" in name for name in chunk.encodings)}
     shared = list({chunk.path_in_schema for chunk in strings} - deltas)
-    reader = parquet.ParquetFile(file, read_dictionary=shared, pre_buffer=False, buffer_size=limits.BLOCK_BYTES)
-    names = column_names(_flat(reader.schema_arrow.empty_table(), whole).column_names)
+    names = column_names(_flat(metadata.schema.to_arrow_schema().empty_table(), whole).column_names)
 
     def read() -> Iterator[Batch]:
         size, row = limits.ROWS_UNPACKED if deltas else limits.CELLS_IN_PIECE // max(width, 1) + 1, 1
-        for group in range(len(groups)):  # Arrow cannot join the dictionaries in nested columns of several groups
-            for batch in reader.iter_batches(size, [group], use_threads=False):
-                columns = list(map(_plain, _flat(pa.table(batch), whole).columns))
-                yield Batch(pa.table(columns, names), np.arange(row, row := row + len(batch)))
+        with opened() as file:
+            reader = parquet.ParquetFile(file, read_dictionary=shared, pre_buffer=False, buffer_size=limits.BLOCK_BYTES)
+            for group in range(len(groups)):  # Arrow cannot join the dictionaries in nested columns of several groups
+                for batch in reader.iter_batches(size, [group], use_threads=False):
+                    columns = list(map(_plain, _flat(pa.table(batch), whole).columns))
+                    yield Batch(pa.table(columns, names), np.arange(row, row := row + len(batch)))
 
     return Source(names, read, metadata.num_rows, width)
 
 
 def open_frame(frame: Any, whole: Sequence[str]) -> Source:
     """Opens a data frame, a dict of columns or a list of records."""
+    index = [x for x in getattr(getattr(frame, "index", None), "names", ()) if x is not None and x not in frame]
     if isinstance(frame, list) and frame and all(isinstance(record, dict) for record in frame):
         table = table_from([flattened(record, whole=whole) for record in frame])
     elif hasattr(frame, "items"):  # a dict, or pandas, whose columns may hold objects of any types
-        names, columns = (
-            [str(name) for name, _ in frame.items()],
-            [from_objects(part, spelling(whole, [str(name)]) is not None) for name, part in frame.items()],
-        )
+        parts = [*frame.items(), *((name, frame.index.get_level_values(name).to_series()) for name in index)]
+        names = [str(name) for name, _ in parts]
+        columns = [from_objects(part, spelling(whole, [str(name)]) is not None) for name, part in parts]
         if len(lengths := {len(column) for column in columns}) != 1:
             raise ValueError(f"its columns must all have one length, but they have {sorted(lengths)}.")
         table = pa.table(columns, names)
@@ -59,7 +61,7 @@ def open_frame(frame: Any, whole: Sequence[str]) -> Source:
     else:
         raise ValueError(f"it is a {type(frame).__name__}. Pass a path, a data frame or a list of records.")
     table = _flat(table, whole)
-    return in_memory(table.column_names, list(map(_plain, table.columns)), np.arange(1, len(table) + 1))
+    return _in_memory(table.column_names, list(map(_plain, table.columns)), list(map(str, index)))
 
 
 def open_npz(file: Any) -> Source:
@@ -77,14 +79,13 @@ def open_npz(file: Any) -> Source:
         names += [name] if len(flat) == 1 else [f"{name}[{index}]" for index in range(len(flat))]
         flat = flat.astype(float) if flat.dtype == np.longdouble else flat
         columns += map(pa.array, flat.astype(flat.dtype.newbyteorder("=") if flat.dtype.kind in "iuf" else str))
-    return in_memory(names, columns, np.arange(1, len(columns[0]) + 1))
+    return _in_memory(names, columns, [])
 
 
-def in_memory(names: Sequence[str], columns: list[Any], rows: np.ndarray, notes: Sequence[str] = ()) -> Source:
-    """Wraps whole columns."""
-    names = column_names(names)
-    width = math.ceil(num_values(columns) / max(len(rows), 1))
-    return Source(names, lambda: iter([Batch(pa.table(columns, names), rows)]), len(rows), width, notes=list(notes))
+def _in_memory(names: Sequence[str], columns: list[Any], index: list[str]) -> Source:
+    batch = Batch(table := pa.table(columns, column_names(names)), np.arange(1, len(table) + 1))
+    width = math.ceil(num_values(columns) / max(len(table), 1))
+    return Source(table.column_names, lambda: iter([batch]), len(table), width, index=column_names(index))
 
 
 def num_values(columns: list[Any]) -> int:
@@ -149,6 +150,8 @@ def _plain(column: Any) -> Any:
         return pc.divide(ticks, np.timedelta64(1, "s") / np.timedelta64(1, kind.unit))
     if types.is_decimal(kind):  # Arrow's own cast is off by a rounding, and a whole one may be an id
         return column.cast(pa.string()).cast(pa.float64()) if kind.scale > 0 else column.cast(pa.string())
+    if is_list(kind) and types.is_decimal(kind.value_type):
+        return column.cast(pa.list_(pa.string())).cast(pa.list_(pa.float64()))
     if is_list(kind) and ("string" in str(kind.value_type)) and not types.is_nested(kind.value_type):
         return column if kind.value_type == pa.string() else pa.array(column.to_pylist(), pa.list_(pa.string()))
     if types.is_floating(kind) or types.is_nested(kind) or types.is_integer(kind) or types.is_null(kind):

@@ -1,196 +1,163 @@
-"""Opens the logs of Vowpal Wabbit: the text of `--cb` and `--cb_adf`, and DSJSON.
+"""Makes a table of Vowpal Wabbit's rounds.
 
-A feature's column is called "namespace.name", and an action's own "action.namespace.name". `name=value` is a category.
-`name:2.5` is a number, which is 0 where it is absent. Bare words are tags, in a column "tags" of their namespace.
+A feature's column is called "namespace.name", and an action's own "action.namespace.name". `name=value` is a category,
+and `name:2.5` a number, which is 0 where it is absent. A name that never has another value than 1 is one of the "tags".
 """
 
 import dataclasses
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from neuralucb_jax.tables.json_lines import Numbered, objects_in, spooled
+from neuralucb_jax.tables import limits
+from neuralucb_jax.tables.json_lines import Numbered
 from neuralucb_jax.tables.source import Batch, Source
-from neuralucb_jax.tables.text import Text
-from neuralucb_jax.tables.words import counted
+from neuralucb_jax.tables.vowpal_grammar import Example, Round
+from neuralucb_jax.tables.words import SAMPLING_WEIGHT, counted, fold
 
 ACTION, COST, PROBABILITY, OFFERED = "_label_action", "_label_cost", "_label_probability", "_available"
 _OWN = "action."
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_LABEL = re.compile(rf"([^\s:|]+):({_NUMBER}):({_NUMBER})")
-_START = re.compile(rf"\s*(shared\s*|(\d+\s+)*{_LABEL.pattern}(\s[^|]*)?|(\d+\s+)+)?\|")
 
 
-def is_text(lines: Sequence[str]) -> bool:
-    """Recognises the text format by a file's first lines. A table that is separated by bars starts with names."""
-    if not lines or not _START.match(lines[0]):
-        return False
-    return bool(re.search("[=:]|^shared ", lines[0])) or any(_LABEL.match(line) for line in lines)
+class Reader:
+    """Reads the files of one table. If it learns what a name is only after it has used it, it `is_stale`.
 
+    A saved policy's `fields`, with their kinds, and its folded `arms` decide in place of the files.
+    """
 
-def is_json(lines: Sequence[str]) -> bool:
-    """Tells DSJSON from other JSON Lines."""
-    return any('"_multi"' in line and (f'"{COST}"' in line or '"c"' in line) for line in lines)
+    def __init__(self, fields: Mapping[str, str], arms: Collection[str], keeps_requests: bool) -> None:
+        self._fields, self._arms, self._keeps_requests = fields, arms, keeps_requests
+        self._kinds, self._used = dict(fields), bytearray(2**22)  # by its hash, whether a name has been no number
+        self._names: dict[frozenset[Any], str] = {}
+        self._namers: list[Callable[[Example], str]] = []
+        self.is_stale, self.is_used, self._describes, self.skipped = False, False, False, 0
 
-
-def open_text(text: Text) -> Source:
-    """Opens the text format. In that of `--cb_adf`, a round has a line for each action, and ends with a blank one."""
-    head = text.head.strip().splitlines()
-    unlabelled = [line for line in head if line.strip() and not _LABEL.search(line.partition("|")[0])]
-    has_blocks = any(line.startswith("shared") for line in head) or (unlabelled and not all(map(str.strip, head)))
-    blocks = (
-        list(lines) for is_filled, lines in itertools.groupby(text.lines(), lambda pair: bool(pair[1])) if is_filled
-    )
-    if has_blocks:
-        return _source(((lines[0][0], _from_block(lines)) for lines in blocks), text)
-    return _source(((row, _from_line(row, line)) for row, line in text.lines() if line), text)
-
-
-def open_json(text: Text) -> Source:
-    """Opens DSJSON. Events that were never shown, and rewards that lack their decision, are skipped with a note."""
-    skipped = [0]
-
-    def records() -> Iterator[Numbered]:
-        for row, event in objects_in(text):
-            if "_outcomes" in event:
-                raise ValueError(f"row {row} is of Vowpal Wabbit's format for slates or slots, which is not read.")
-            if event.get("_skipLearn") or ("RewardValue" in event and "c" not in event):
-                skipped[0] += 1
+    def records(self, rounds: Iterator[Round]) -> Iterator[Numbered]:
+        """Yields a record for each round that has a label, and for requests if they are kept."""
+        self.is_used, first = True, list(itertools.islice(rounds, limits.SAMPLE_ROWS))
+        if not self._namers and (offers := [_untagged(actions) for _, _, actions, _ in first if actions]):
+            self._choose_names(offers)
+        for row, shared, actions, others in itertools.chain(first, rounds):
+            labels = [(i, x) for i, line in enumerate([*actions, shared]) if line for x in line.labels]
+            if len(labels) > 1:
+                raise ValueError(f"row {row} has {len(labels)} actions with a cost, but a round has one.")
+            if shared is None or not (labels or self._keeps_requests):
+                self.skipped += 1
                 continue
-            try:
-                yield row, _from_event(event)
-            except (KeyError, IndexError, TypeError, AttributeError) as error:
-                raise ValueError(f"row {row} is no decision in DSJSON ({error!r}). Mend or delete it.") from None
+            record = self._columns(shared) | others
+            record.update(zip((ACTION, COST, PROBABILITY), labels[0][1] if labels else (), strict=False))
+            names = _named(_untagged(actions), self._namers) or shared.words
+            record |= {OFFERED: list(names)} if len(names) > len(labels) or actions else {}
+            if self._describes:
+                own = [self._columns(line, _OWN) for line in actions]
+                zeros = {name: 0 for name, kind in self._kinds.items() if kind == "Number" and name.startswith(_OWN)}
+                names = [f"{x} {i}" if x in names[:i] else x for i, x in enumerate(names)]
+                record[OFFERED] = {name: zeros | each for name, each in zip(names, own, strict=True)}
+            for played in (index for index, _ in labels if actions):
+                is_plain = self._describes or _is_name(actions[played])
+                record |= {ACTION: names[played]} | ({} if is_plain else self._columns(actions[played], _OWN))
+            yield row, record
 
-    source = _source(records(), text)
-    source.notes.extend([f"skipped {counted(skipped[0], 'event')} without a decision to learn from"] * bool(skipped[0]))
-    return source
+    def finished(self, source: Source) -> Source:
+        """Gives the table of the records what absent values stand for, and the options of a log."""
+        schema = next(source.read()).data.schema
+        fills = {x.name: 0 for x in schema if self._kinds.get(x.name) == "Number" and x.type != pa.string()}
+        fills[SAMPLING_WEIGHT] = 1
 
+        def read() -> Iterator[Batch]:
+            for data, rows in source.read():
+                columns = [data[name].fill_null(fills[name]) if name in fills else data[name] for name in source.names]
+                yield Batch(pa.table(columns, source.names), rows)
 
-def _source(records: Iterable[Numbered], text: Text) -> Source:
-    source = spooled(records, text.is_limited)
-    schema = next(source.read()).data.schema
-    features = [
-        field for field in schema if field.name not in (ACTION, COST, PROBABILITY, OFFERED, "Timestamp", "EventId")
-    ]
-    numbers = {field.name for field in features if pa.types.is_floating(field.type) or pa.types.is_integer(field.type)}
+        roles = {"action": ACTION, "reward": COST, "propensity": PROBABILITY, "available": OFFERED}
+        options: dict[str, Any] = {x: y for x, y in (roles | {"weight": SAMPLING_WEIGHT}).items() if y in source.names}
+        options["arm_features"] = [name for name in source.names if name.startswith(_OWN)]
+        options["categorical"] = [name for name, kind in self._kinds.items() if kind == "Vocabulary"]
+        source.notes.extend([f"skipped {counted(self.skipped, 'event')} without a decision"] * bool(self.skipped))
+        return dataclasses.replace(source, read=read, options=options | {"minimize": True, "absent_number": 0})
 
-    def read() -> Iterator[Batch]:
-        for data, rows in source.read():
-            columns = [data[name].fill_null(0) if name in numbers else data[name] for name in source.names]
-            yield Batch(pa.table(columns, source.names), rows)
+    def _choose_names(self, offers: list[list[Example]]) -> None:
+        """Names the actions by their tags, unless those never recur, and else by their features that do not vary."""
+        lines = [line for offer in offers for line in offer]
+        tags = [line.tag for line in lines if line.tag]
+        do_recur = len(tags) < limits.MANY_VALUES or len(set(tags)) < len(tags)
+        by_tag: Any = [lambda line: line.tag] if tags and do_recur else []
+        count = max(len({name for x in offers for name in _named(x, [*by_tag, _text_name])}), *map(len, offers))
+        varies = len({_key(line) for line in lines}) - count > limits.VARYING_SHARE * len(lines)
+        ways = [[*by_tag, _text_name]] * varies + [[*by_tag, self._full_name], [self._full_name], [_text_name]]
+        self._namers = max(ways, key=lambda way: any(fold(x) in self._arms for y in offers for x in _named(y, way)))
+        has_fields = any(name.startswith(_OWN) for name in self._fields)
+        self._describes = _text_name in self._namers or (self._keeps_requests and has_fields)
+        self._describes &= has_fields or not self._fields
 
-    roles = {"action": ACTION, "reward": COST, "propensity": PROBABILITY, "available": OFFERED}
-    options: dict[str, Any] = {role: name for role, name in roles.items() if name in source.names}
-    options |= {
-        "minimize": True,
-        "absent_number": 0,
-        "arm_features": [name for name in source.names if name.startswith(_OWN)],
-    }
-    options["categorical"] = [field.name for field in features if field.type == pa.string()]
-    return dataclasses.replace(source, read=read, options=options)
+    def _full_name(self, line: Example) -> str:
+        return self._names.get(key := _key(line)) or self._names.setdefault(key, _name_of(line.features))
 
-
-def _from_line(row: int, line: str) -> dict[str, Any]:
-    words, features = _parsed(row, line)
-    offered = [
-        label[1] if (label := _LABEL.fullmatch(word)) else word for word in words if word.isdigit() or ":" in word
-    ]
-    labels = [label for word in words if (label := _LABEL.fullmatch(word))]
-    record = features | ({OFFERED: offered} if len(offered) > len(labels) else {})
-    return record | _feedback(row, [(label[1], label) for label in labels])
-
-
-def _from_block(lines: list[tuple[int, str]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    names: list[str] = []
-    played = []
-    for row, line in lines:
-        words, features = _parsed(row, line)
-        if words[:1] == ["shared"]:
-            record |= features
-            continue
-        tag = next((word.lstrip("'") for word in words if ":" not in word and not word.isdigit()), None)
-        names.append(tag or _name_of(features) or str(len(names)))
-        if labels := [(names[-1], label) for word in words if (label := _LABEL.fullmatch(word))]:
-            played += labels
-            record |= _described(features)
-    return record | {OFFERED: names} | _feedback(lines[0][0], played)
-
-
-def _from_event(event: dict[str, Any]) -> dict[str, Any]:
-    context = event.get("c", event)
-    actions = list(map(_json_features, context["_multi"]))
-    each = enumerate(zip(context["_multi"], actions, strict=True))
-    names = [str(action.get("_tag") or _name_of(features) or index) for index, (action, features) in each]
-    record = _json_features(context) | {name: event[name] for name in ("Timestamp", "EventId") if name in event}
-    record[OFFERED] = [names[place - 1] for place in sorted(event["a"])] if "a" in event else names
-    if COST not in event:
-        return record
-    played = event["_labelIndex"] if "_labelIndex" in event else event["_label_Action"] - 1
-    label = {ACTION: names[played], COST: event[COST], PROBABILITY: event[PROBABILITY]}
-    return record | _described(actions[played]) | label
-
-
-def _parsed(row: int, line: str) -> tuple[list[str], dict[str, Any]]:
-    """Returns the words before the first bar, and the features."""
-    start, *spaces = line.split("|")
-    if not spaces or any(":" in word and not _LABEL.fullmatch(word) for word in start.split()):
-        raise ValueError(f"row {row} is not of the form action:cost:probability | features.")
-    features: dict[str, Any] = {}
-    for space in spaces:
-        prefix, *words = space.split() if space[:1].strip() else ["", *space.split()]
-        prefix = prefix and prefix.partition(":")[0] + "."
-        for word in words:
-            name, mark, value = re.split("([:=])", word, maxsplit=1) if re.search(".[:=]", word) else (word, "", "")
-            if (weighted := re.fullmatch(rf"(.+):({_NUMBER})", word)) is not None:
-                features[prefix + weighted[1]] = features.get(prefix + weighted[1], 0) + float(weighted[2])
-            elif mark and name != "tags" and prefix + name not in features:
-                features[prefix + name] = value
+    def _columns(self, line: Example, own: str = "") -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for prefix, word, value in line.features:
+            column, tags = own + prefix + word.removeprefix(":"), own + prefix + "tags"
+            is_number = value != 1 or line.is_typed or word[0] == ":" or self._kinds.get(column) == "Number"
+            if isinstance(value, int | float) and is_number:
+                self._learn(column := column + ".value" * (column == tags), "Number")
+                found[column] = found.get(column, 0) + value
+                continue
+            self._used[hash(column) % len(self._used)] = 1
+            if not line.is_typed and "=" in word[1:]:
+                name, value = word.split("=", 1)
+                column = own + prefix + name
+            if word == "_text" and column not in self._fields:
+                found.setdefault(tags, []).extend(str(value).split())
+            elif isinstance(value, list) or word == "_text":
+                found[column] = value
+            elif isinstance(value, str) and column != tags and (column not in found or self._learn(column, "Bag")):
+                is_list, known = self._kinds.setdefault(column, "Vocabulary") == "Bag", found.get(column, [])
+                found[column] = sorted([*known, value]) if is_list and isinstance(known, list) else value
             else:
-                features.setdefault(prefix + "tags", []).append(word)
-    return start.split(), features
+                found.setdefault(tags, []).append(f"{word}={value}" if line.is_typed else word)
+        return found
+
+    def _learn(self, column: str, kind: str) -> bool:
+        """Notes a column's kind, and says whether it has that kind. A saved field keeps its own."""
+        if column not in self._fields and self._kinds.get(column) not in (kind, "Bag"):
+            self.is_stale |= self._describes or column in self._kinds or self._used[hash(column) % len(self._used)] > 0
+            self._kinds[column] = kind
+        return self._kinds[column] == kind
 
 
-def _json_features(node: Any, prefix: str = "") -> dict[str, Any]:
-    """Flattens namespaces, which may be lists of objects. Keys that start with "_" are no features, but for "_text"."""
-    features: dict[str, Any] = {}
-    for key, value in node.items():
-        parts = [value] if isinstance(value, dict) else value if isinstance(value, list) else []
-        if key.startswith("_") and key != "_text":
-            continue
-        if parts and all(isinstance(part, dict) for part in parts):
-            features |= {name: x for part in parts for name, x in _json_features(part, f"{prefix}{key}.").items()}
-        else:
-            features[prefix + key] = value
-    return features
+def _untagged(actions: list[Example]) -> list[Example]:
+    """Drops the tags, unless each action has its own."""
+    is_named = len({line.tag for line in actions} - {""}) == len(actions)
+    return actions if is_named else [line._replace(tag="") if line.tag else line for line in actions]
 
 
-def _name_of(features: dict[str, Any]) -> str:
+def _named(actions: list[Example], namers: list[Callable[[Example], str]]) -> list[str]:
+    return [next(filter(None, (namer(line) for namer in namers)), str(index)) for index, line in enumerate(actions)]
+
+
+def _key(line: Example) -> frozenset[Any]:
+    return frozenset((prefix, name, str(x) if isinstance(x, list) else x) for prefix, name, x in line.features)
+
+
+def _text_name(line: Example) -> str:
+    return _name_of(sorted(x for x in line.features if x[2] is True or isinstance(x[2], str)))
+
+
+def _is_name(line: Example) -> bool:
+    return len(line.features) == 1 and (line.features[0][2] is True or isinstance(line.features[0][2], str))
+
+
+def _name_of(features: list[tuple[str, str, Any]]) -> str:
     """Names an action by its one feature, by its id, or by all its features."""
-    texts = {name: " ".join(map(str, x)) if isinstance(x, list) else x for name, x in features.items()}
-    for name, value in texts.items():
-        if isinstance(value, str) and (len(texts) == 1 or name.rpartition(".")[2].lower() == "id"):
+    texts: dict[tuple[str, str], Any] = {}
+    for prefix, name, value in features:
+        if value is True:
+            name, value = name.split("=", 1) if "=" in name[1:] else ("tags", name)
+        value = " ".join(map(str, value)) if isinstance(value, list) else value
+        texts[prefix, name] = f"{texts[prefix, name]} {value}" if (prefix, name) in texts else value
+    for (_, name), value in texts.items():
+        if isinstance(value, str) and (len(texts) == 1 or name.lower() == "id"):
             return value
-    return " ".join(f"{name.rpartition('.')[2]}={value}" for name, value in texts.items())
-
-
-def _described(features: dict[str, Any]) -> dict[str, Any]:
-    """Returns the played action's columns. One feature that is no number is only its name."""
-    is_name = len(features) == 1 and all(
-        isinstance(x, str) or (isinstance(x, list) and len(x) == 1) for x in features.values()
-    )
-    return {} if is_name else {_OWN + name: value for name, value in features.items()}
-
-
-def _feedback(row: int, played: list[tuple[str, re.Match[str]]]) -> dict[str, Any]:
-    if len(played) > 1:
-        raise ValueError(f"row {row} has {len(played)} actions with a cost, but a round has one.")
-    return {
-        k: x
-        for name, label in played
-        for k, x in ((ACTION, name), (COST, float(label[2])), (PROBABILITY, float(label[3])))
-    }
+    return " ".join(f"{name}={value}" for (_, name), value in texts.items())

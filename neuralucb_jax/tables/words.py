@@ -1,6 +1,8 @@
 """How names and single cells are spelled."""
 
+import contextlib
 import difflib
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,8 +16,10 @@ LOG_COLUMNS = {
     "reward": ("reward", "click", "label"),
     "propensity": ("propensity", "propensity_score", "pscore"),
 }
+SAMPLING_WEIGHT = "_sampling_weight"  # a column of weights that change means, and add no evidence
 NO_ENTRY = "None|null"  # within a list, as Python and JSON write it
 TRUTHS = {"false": "0", "true": "1", "no": "0", "yes": "1"}
+LETTERS = {"f": "0", "t": "1"}  # Postgres's truth values, in a column that holds nothing else
 THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}(e[+-]?\d+)?$"  # where a point may also separate thousands
 
 # These patterns match folded text, and mean the same to Python and to Arrow.
@@ -99,19 +103,24 @@ def words_in(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name)))
 
 
-def flattened(record: Mapping[Any, Any], prefix: str = "", whole: Sequence[str] = ()) -> dict[str, Any]:
-    """Gives the fields of nested dicts dotted names, but leaves those `whole` that are named."""
+def flattened(record: Mapping[Any, Any], prefix: str = "", whole: Sequence[str] = (), parses: bool = False) -> Any:
+    """Gives the fields of nested dicts dotted names, unless named as `whole`. If it `parses`, JSON in text counts."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
-        if (
-            isinstance(value, dict)
-            and prefix.count(".") < limits.MAX_DEPTH
-            and not (whole and spelling(whole, [f"{prefix}{key}"]))
-        ):
-            flat |= flattened(value, f"{prefix}{key}.", whole)
+        name, inner = f"{prefix}{key}", object_in(value) if parses else value
+        if isinstance(inner, dict) and prefix.count(".") < limits.MAX_DEPTH and not (whole and spelling(whole, [name])):
+            flat |= flattened(inner, f"{name}.", whole, parses)
         else:
-            flat[f"{prefix}{key}"] = value
+            flat[name] = value
     return flat
+
+
+def object_in(value: Any) -> dict[Any, Any] | None:
+    """Returns a dict, or the one whose JSON this is. Other text in braces, such as Postgres's {a,b}, gives None."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def spelling(names: Sequence[str], present: Iterable[str]) -> str | None:
