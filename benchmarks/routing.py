@@ -69,7 +69,7 @@ def unseen_prompts(options, records, names, rewards, costs):
 
 
 def daily(options, records, names, rewards, costs):
-    """The policy learns once a day, and a price has doubled on the first. Each cell is the most of any seed and budget."""
+    """The policy learns once a day, and a price has doubled on the first. A cell is the most of any seed and budget."""
     lines, some = [], np.arange(0, len(records), 3)
     for doubled, name in enumerate(names):
         prices, spent = costs * (1 + (np.arange(len(names)) == doubled)), []
@@ -82,10 +82,10 @@ def daily(options, records, names, rewards, costs):
                 rows = rng.integers(len(records), size=options.requests)
                 choices = policy.select_batch([records[row] for row in rows])
                 played = rows, [names.index(choice.arm) for choice in choices]
-                policy.learn([
-                    choice.record | {"action": choice.arm, "propensity": choice.propensity, "reward": reward, "usd": usd, "date": f"2026-03-0{day + 1}"}
-                    for choice, reward, usd in zip(choices, rewards[played], prices[played], strict=True)
-                ])  # fmt: skip
+                columns = {"action": [x.arm for x in choices], "propensity": [x.propensity for x in choices]}
+                columns |= {name: [x.record[name] for x in choices] for name in choices[0].record}
+                columns |= {"reward": rewards[played], "usd": prices[played]}
+                policy.learn(columns | {"date": [f"2026-03-0{day + 1}"] * len(rows)})
         lines.append([name, *(f"{share:.2f}" for share in np.reshape(spent, (-1, 4)).max(axis=0))])
     return table(["doubled price", "cost over the budget, on that day", "the next", "third", "fourth"], lines)
 

@@ -2,7 +2,7 @@
 
 pip install fastapi uvicorn
 neuralucb fit logs.csv --out shop/policy.npz
-python -m examples.service serve shop       POST /decisions with a record, then /rewards/ID with {"reward": 1, "cost": 0.01}
+python -m examples.service serve shop       POST /decisions with a record, then /rewards/ID with {"reward": 1}
 python -m examples.service nightly shop
 """
 

@@ -207,7 +207,7 @@ class Policy:
         return choose(self._snapshot, self._count_choices, record, arms)[0]
 
     def select_batch(self, records: Any) -> list[Choice]:
-        """Does `select` for each row of a data frame or of a list of dicts, far faster. They are independent requests."""
+        """Does `select` for each row of a data frame or a list of dicts, far faster. Rows are independent requests."""
         from neuralucb_jax.policy.batches import choices_for
 
         refuse_forked()

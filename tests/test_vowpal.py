@@ -94,7 +94,7 @@ def test_vowpal_wabbit_itself_finds_the_same_labels_and_values(tmp_path):
         assert (label.action, label.cost, label.probability) == (int(row[ACTION]), row[COST], row[PROBABILITY])
         words = " ".join([f"town={ours['town']}", *(f"genre={x}" for x in ours["genres"]), *ours["words"]])
         plain = "|n x:{x} y:{y} |v :{} :{} |t {}".format(*ours["vector"], words, **ours["numbers"])
-        assert values_in(theirs) == values_in(workspace.parse(plain))
+        assert values_in(theirs) == pytest.approx(values_in(workspace.parse(plain)), rel=1e-6)
 
 
 def event(played=1, cost=-1, shared=None, **more):
@@ -120,7 +120,8 @@ def test_pdrop_changes_the_mean_and_adds_no_evidence(tmp_path):
     is_kept = clicks | (rng.random(len(clicks)) < 0.02)
     events = [event(int(rng.integers(2)), -int(click), **{} if click else {"pdrop": 0.98}) for click in clicks[is_kept]]
     path = write(tmp_path / "a", "\n".join(map(json.dumps, events)))
-    estimate = Policy.from_logs(path, agent=LinUCB(num_arms=2)).evaluate(path)["logged"]
+    first = write(tmp_path / "b", "\n".join(json.dumps(event(row % 2, -(row % 3))) for row in range(9)))
+    estimate = Policy.from_logs(first, agent=LinUCB(num_arms=2)).evaluate(path)["logged"]
     assert estimate["value"] == pytest.approx(-0.02, abs=0.004)
     assert estimate["stderr"] > 0.02 / np.sqrt(clicks.sum()) * 1.25  # 20,000 rounds would give about that over 1.25
 

@@ -84,7 +84,7 @@ def drift_in(blocks: list[Block], packing: Packing, present: float, num_new: int
 
     @functools.cache
     def scatter(index: int, memory: float) -> tuple[np.ndarray, float]:
-        """Returns each arm's summed squares of the weighted errors, and the block's, with the errors of a unit added."""
+        """Sums the squares of the weighted errors for each arm, and for the block with a unit's errors added first."""
         terms, units = weights[index] * errors(index, memory), samples[index].units
         return owners[index] @ terms**2, float(np.sum((terms if units is None else np.bincount(units, terms)) ** 2))
 
@@ -106,14 +106,9 @@ def drift_in(blocks: list[Block], packing: Packing, present: float, num_new: int
         each = [
             (weights[i], errors(i, present), errors(i, memory), noise) for i, noise in zip(judges, noises, strict=True)
         ]
-        total, gain, variance = sum(
-            np.array(
-                [
-                    w.sum(),
-                    w @ (a**2 - b**2),
-                    4 * w @ (v * (a - b) ** 2) + STRETCH_NOISE * (w @ v / (w.sum() + LEAST_BLOCK / 5)) ** 2,
-                ]
-            )
+        total, gain = sum(w.sum() for w, *_ in each), sum(w @ (a**2 - b**2) for w, a, b, _ in each)
+        variance = sum(
+            4 * w @ (v * (a - b) ** 2) + STRETCH_NOISE * (w @ v / (w.sum() + LEAST_BLOCK / 5)) ** 2
             for w, a, b, v in each
         )
         return (gain - STDERRS * variance**0.5) / (total + 1e-30)

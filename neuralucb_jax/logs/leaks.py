@@ -27,7 +27,7 @@ _ANSWERS = "Leave {them} out with `drop` (`--drop`), or name what is known befor
 def refuse_leaks(columns: Columns, fields: Sequence[Field], draws: Draws, keep: Collection[str]) -> None:
     """Refuses the `fields` that follow the reward, or the arm beyond its propensity, unless they are under `keep`."""
     rows = np.sort(np.random.default_rng(0).permutation(len(columns))[:MOST_ROWS])
-    columns, draws = columns.take(rows), Draws(*(None if x is None else x[rows] for x in draws))
+    columns, draws = columns.take(rows), Draws._make(None if x is None else x[rows] for x in draws)
     actions, rewards, propensities = draws[:3]
     is_draw = np.ones(len(rows), bool)  # of a unit's rows, only one is a draw of the arm
     if draws.units is not None:

@@ -11,7 +11,7 @@ class Sketch(NamedTuple):
     """The smallest hashes of some rows, which are a random sample that any later log can be compared with."""
 
     hashes: np.ndarray  # sorted, with repeats
-    count: int  # of all the rows
+    num_rows: int  # of which they are a sample
 
 
 class Learned(NamedTuple):

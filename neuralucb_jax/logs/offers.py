@@ -25,7 +25,7 @@ class Requests(NamedTuple):
 
     def take(self, rows: Any) -> Self:
         """Keeps some rows."""
-        return type(self)(*(None if x is None else x[rows] for x in self))
+        return self._replace(**{name: x[rows] for name, x in self._asdict().items() if x is not None})
 
     @property
     def arms(self) -> np.ndarray:
@@ -90,7 +90,7 @@ def describes(columns: "Columns", name: str | None) -> bool:
 
 
 def pairs_in(columns: "Columns", name: str, arms: Arms) -> Pairs:
-    """Reads a column that `describes` the arms. Those in a plain list, or all in an empty cell, have the known features."""
+    """Reads a column that `describes` the arms. A plain list, or an empty cell, offers the known features."""
     cells, codes = columns.lists(name)
 
     def offer_in(cell: Any) -> dict[Any, Any]:

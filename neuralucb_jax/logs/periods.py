@@ -98,7 +98,8 @@ def levels_of(
     flat, _ = model.fitted(0 * periods)
     both, levels = model.fitted(periods, model.dispersion(flat, ~is_past, 0, least))
     dispersion = model.dispersion(both, ~is_past, count, least)
-    if not _differ(*(np.bincount(periods, x) for x in model.slopes(flat)), dispersion):
+    sums = [np.bincount(periods, x) for x in model.slopes(flat)]
+    if not _differ(sums[0], sums[1], dispersion):
         return None
 
     # Were one arm to fail, or the logging policy's favourites, the level would follow, but the other rows would not.

@@ -39,7 +39,7 @@ def with_log(learned: Learned, rounds: Rounds, again: bool) -> Learned:
         old = sketches.get(name, Sketch(new[:0], 0))
         new = new[~np.isin(new, old.hashes)] if again or name == "unit" else new
         smallest = np.partition(new, SKETCH_ROWS)[:SKETCH_ROWS] if len(new) > SKETCH_ROWS else new
-        sketches[name] = Sketch(np.sort(np.r_[old.hashes, smallest])[:SKETCH_ROWS], old.count + len(new))
+        sketches[name] = Sketch(np.sort(np.r_[old.hashes, smallest])[:SKETCH_ROWS], old.num_rows + len(new))
     fingerprints = *learned.fingerprints, *dict.fromkeys(_parts(hashes, rounds).values())
     return learned._replace(fingerprints=fingerprints[-MOST_FINGERPRINTS:], sketches=sketches)
 
@@ -74,8 +74,8 @@ def _learned_before(learned: Learned, rounds: Rounds, hashes: np.ndarray, views:
     # Rows with other keys or other times are new, however equal their values. An id may have been numbered anew.
     common = [name for name in ("key", "time", "values") if name in views and name in learned.sketches]
     names = common[:1] + ["id"] * ("id" in views and "id" in learned.sketches)
-    count = max((_overlap(learned.sketches[name], views[name]) for name in names), default=0)
-    return f"about {min(int(float(f'{count:.2g}')), len(hashes)):,} of its rows" if count else None
+    shared = max((_overlap(learned.sketches[name], views[name]) for name in names), default=0)
+    return f"about {min(int(float(f'{shared:.2g}')), len(hashes)):,} of its rows" if shared else None
 
 
 def _overlap(sketch: Sketch, hashes: np.ndarray) -> float:
@@ -92,8 +92,8 @@ def _overlap(sketch: Sketch, hashes: np.ndarray) -> float:
         or arms - whole > late * arms + allowed
     ):
         return 0
-    count = whole * sketch.count / len(old)
-    return count if count >= LEAST_OVERLAP * min(sketch.count, len(hashes)) else 0
+    count = whole * sketch.num_rows / len(old)
+    return count if count >= LEAST_OVERLAP * min(sketch.num_rows, len(hashes)) else 0
 
 
 def _shared(sketch: Sketch, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

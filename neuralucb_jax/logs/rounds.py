@@ -49,8 +49,9 @@ class Rounds(NamedTuple):
     def only(self, is_kept: np.ndarray) -> Self:
         """Leaves out the other rows."""
         names = self._fields[: self._fields.index("offered")]
+        columns: Any = self[: len(names)]
         pieces = (slice(start, start + sizes.ROWS_IN_PART) for start in range(0, len(is_kept), sizes.ROWS_IN_PART))
-        parts = (tuple(x if x is None else x[rows][is_kept[rows]] for x in self[: len(names)]) for rows in pieces)
+        parts = (tuple(x if x is None else x[rows][is_kept[rows]] for x in columns) for rows in pieces)
         return self._replace(**dict(zip(names, on_disk(parts), strict=True)), files={})
 
     def numbered_units(self, rows: Any) -> np.ndarray | None:

@@ -23,7 +23,7 @@ def digests_of(columns: Columns, name: str) -> np.ndarray:
 
 def find_ids(sample: Columns, names: Sequence[str], actions: np.ndarray, propensities: Any) -> tuple[Any, Any]:
     """Returns the id that differs in every row, and the widest one whose values each kept their arm, or else None."""
-    unique, units = [], {}
+    unique, units = [], dict[str, Any]()
     for name in (name for name in names if is_named_like_an_id(name) and sample.kind(name) in ("number", "category")):
         rows = np.flatnonzero(~sample.gaps(name))
         codes = sample.categories(name)[0][rows]

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 def batches_in(
     table: Any, snapshot: Snapshot, available: str | None = None, encoding: str | None = None, least: int = 1
 ) -> Iterator[tuple[Source, Iterator[Batch]]]:
-    """Opens a table of requests, each of which must offer the `least` arms. What is odd goes into the source's notes."""
+    """Opens a table of requests, each of which must offer the `least` arms. The source's notes say what is odd."""
     encoder, usual = snapshot.encoder, available or snapshot.roles.get("available")
     names = [field.name for field in encoder.fields]
     reading = Reading(names, keeps_gaps=True, encoding=encoding, whole=[usual] if usual else [], **snapshot.reading)
@@ -84,8 +84,8 @@ def _as_columns(snapshot: Snapshot, records: list[Mapping[Any, Any]]) -> dict[st
     for name in (field.name for field in snapshot.encoder.fields):
         each = enumerate(records, 1)
         columns[name] = [x[name] if name in x else snapshot.encoder.clean(x, f"Record {row}")[name] for row, x in each]
-    if name := snapshot.roles.get("available"):
-        columns[name] = [record[name] if name in record else offered_in(record, name) for record in records]
+    if offers := snapshot.roles.get("available"):
+        columns[offers] = [record[offers] if offers in record else offered_in(record, offers) for record in records]
     return columns
 
 

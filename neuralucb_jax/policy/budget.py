@@ -46,7 +46,7 @@ def with_errors(
     if (costs := snapshot.costs) is None or not len(arms):
         return snapshot
     scores = unpriced(snapshot, Requests(records, np.ones((len(arms), len(snapshot.arms.names)), bool)))
-    means, played = np.float64(snapshot.turned(scores.mean)), (np.arange(len(arms)), arms)
+    means, played = np.asarray(snapshot.turned(scores.mean), float), (np.arange(len(arms)), arms)
     departures = (means - means.mean(axis=0) - means.mean(axis=1, keepdims=True) + means.mean())[played]
     products = weights * departures * (rewards - means[played] - np.average(rewards - means[played], weights=weights))
     kept = RECENT_ROWS / (RECENT_ROWS + len(arms))

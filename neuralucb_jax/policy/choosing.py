@@ -50,9 +50,9 @@ def choose(snapshot: Snapshot, count: Callable[[int], int], record: Any, offered
     if snapshot.costs and (keys := list(itertools.compress(offer.keys, offer.mask))) != snapshot.arms.keys:
         record[OFFERED] = keys  # what a budget allows depends on the arms on offer
     for number in range(first := count(size), first + size):
-        seeds = np.array((snapshot.draws, number % 2**32, zlib.crc32(packed)), np.uint32)
+        seeds = np.array((snapshot.draws, number % 2**32, zlib.crc32(packed.data)), np.uint32)
         if snapshot.has_budget:
-            decision = _drawn(scores_of(snapshot, offer.request(snapshot.arms, packed)), seeds[None])[0]
+            decision: Any = _drawn(scores_of(snapshot, offer.request(snapshot.arms, packed)), seeds[None])[0]
         else:
             decision = _select(snapshot.agent, snapshot.state, snapshot.packings, arms, mask, seeds, packed)
         action, propensity = np.asarray(decision).tolist()

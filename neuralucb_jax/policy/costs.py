@@ -73,7 +73,7 @@ class Costs(NamedTuple):
         return float(np.clip(1 + products * squares / (squares**2 + noise / TRUST_SPREAD**2 + 1e-300), 0, 1))
 
     def counting(self, actions: np.ndarray, costs: np.ndarray, weights: np.ndarray) -> Self:
-        """Adds costs to their arms' averages, until those have settled. The model would have to chase a unit that moved."""
+        """Adds costs to their arms' averages until those settle, since the model cannot follow a unit that moves."""
         sums = [np.bincount(actions, terms, self.totals.shape[1]) for terms in (weights, weights * costs)]
         is_open = (self.totals[0] < UNIT_ROWS) | (self.totals[1] == 0)
         return self._replace(totals=self.totals + is_open * np.array(sums))

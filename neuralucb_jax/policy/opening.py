@@ -54,7 +54,7 @@ def later_log(logs: Any, options: LogOptions, *snapshots: Snapshot) -> Iterator[
         options = options.or_else({"reward": first.roles.get("reward")})
     reward = options.reward or first.roles.get("reward") or "reward"
     known = first.reading | {"fields": {x: y for each in snapshots for x, y in each.reading["fields"].items()}}
-    with _opened(logs, options, first.encoder.missing, first.roles, **known) as (source, options):
+    with _opened(logs, options, first.encoder.missing, first.roles, (), **known) as (source, options):
         lacks_rewards = not spelling([options.reward or reward, *LOG_COLUMNS["reward"]], source.names)
         if lacks_rewards and options.key and options.rewards is None:
             raise ValueError(
@@ -143,7 +143,7 @@ def untrained(log: Log, design: Design) -> tuple[Snapshot, list[str]]:
 
 
 def _encoders(log: Log, design: Design, options: FieldOptions, offered: Any) -> tuple[Encoder, Any, list[str]]:
-    """Returns the encoders of the records and of the arms, and notes on the columns. `offered` has a cell's features."""
+    """Returns the encoders of the records and the arms, and notes on the columns. `offered` has the offers' own."""
     sample, feedback, names = log.sample, log.feedback(log.sample), log.source.names
     kept, left_out = options.kept, find_each(log.options.drop, names, "drop")
     present = [name for name in names if name not in left_out]

@@ -54,7 +54,7 @@ class Curve:
 
     @functools.lru_cache(16)  # noqa: B019
     def under(self, budget: float) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the share of its uniform chance that each arm keeps under a budget, and then the cost at each price."""
+        """Returns the share of its uniform chance that each arm keeps under a budget, and the cost at each price."""
         extras, allowed = np.maximum(self.extras[-1], 1e-300), EXPLORING_SHARE * max(budget, 0)
         rising = np.sort(extras)
         most = np.max((allowed - np.cumsum(rising) + rising) / np.arange(len(rising), 0, -1))
@@ -88,7 +88,7 @@ def within(scores: Scores, curve: Curve, budget: float, epsilon: float) -> np.nd
     """Returns each arm's probability. Under a budget that cannot be met, it spends the least that it can."""
     scores, (kept, costs) = _shrunk(scores, curve.usual[scores.arms], float(curve.trust)), curve.under(budget)
     floors = _floors(scores, epsilon) * kept[scores.arms]
-    if not 0 < (high := np.count_nonzero(costs > budget)) < len(costs):
+    if not 0 < (high := int(np.sum(costs > budget))) < len(costs):
         return _at_price(scores, curve.prices[min(high, len(costs) - 1)], floors)
     share = (budget - costs[high]) / (costs[high - 1] - costs[high])
     dear, cheap = _at_price(scores, curve.prices[high - 1 : high + 1, None, None], floors)

@@ -33,13 +33,11 @@ def for_servers(snapshot: Snapshot) -> Snapshot:
     def public(own: Any) -> Any:
         if not isinstance(own, NeuralState):
             return own
-        scales, count = (
-            own.scales.without_extremes(),
-            min(own.replay.horizon(snapshot.agent.discount), own.replay.recent),
-        )
+        scales = own.scales.without_extremes()
+        count = int(np.minimum(own.replay.horizon(snapshot.agent.discount), own.replay.recent))
         if scales.columns is None or not count:
             return own.replace(scales=scales)
-        parts = numbers_by_part(own.replay.take(np.arange(count, dtype=np.int32)).contexts)
+        parts = numbers_by_part(own.replay.take(jax.numpy.arange(count)).contexts)
         is_rare = np.zeros(scales.columns.shape[1], bool)
         for index, ((numbers, columns), encoder) in enumerate(zip(parts, encoders, strict=False)):
             for name, places, marks, is_absent in _rare(encoder, np.asarray(numbers)):
@@ -57,7 +55,7 @@ def for_servers(snapshot: Snapshot) -> Snapshot:
         return jax.tree.map(public, state, is_leaf=lambda node: isinstance(node, NeuralState))
 
     state = mapped(snapshot.state)
-    encoder, own = (encoder and without_fills(index, encoder) for index, encoder in enumerate(encoders))
+    encoder, own = without_fills(0, snapshot.encoder), snapshot.arms.encoder and without_fills(1, snapshot.arms.encoder)
     costs = costs and costs._replace(state=mapped(costs.state), recent=Recent(*(x[:0] for x in costs.recent)))
     arms = dataclasses.replace(snapshot.arms, encoder=own)
     return snapshot._replace(state=state, encoder=encoder, arms=arms, learned=Learned(), costs=costs)

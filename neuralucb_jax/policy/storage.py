@@ -59,7 +59,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, serving_only: bool = 
         "num_choices": snapshot.num_choices,
         "num_discarded": snapshot.num_discarded,
         "fingerprints": learned.fingerprints,
-        "sketched": {name: sketch.count for name, sketch in learned.sketches.items()},
+        "sketched": {name: sketch.num_rows for name, sketch in learned.sketches.items()},
         "salt": learned.salt,
         "waited": [learned.until, learned.newest],
         "serving_only": serving_only,

@@ -36,7 +36,7 @@ class Tolerance(NamedTuple):
 
 def decided(judged: PolicyEvaluation, rival: PolicyEvaluation | None, taught: np.ndarray) -> dict[str, Any]:
     """Compares a policy with its rival and with single arms. Segments are found on the rows that it was `taught`."""
-    snapshot, scores, other = judged.snapshot, judged.scores, rival and rival.own
+    snapshot, scores, other = judged.snapshot, judged.scores, rival.own if rival else None
     names = list(snapshot.arms.names.values())
     offers = np.maximum(by_arm(snapshot, scores, scores.offered), 1e-30)
     means = by_arm(snapshot, scores, scores.offered * (scores.bound - scores.bonus)) / offers
@@ -57,7 +57,7 @@ def decided(judged: PolicyEvaluation, rival: PolicyEvaluation | None, taught: np
     }
     if snapshot.has_budget:
         shares = _best_mix(np.where(is_known, means, -np.inf), costs, budget or 0)
-        chances = sum(
+        chances: Any = sum(
             share * _highest(judged, np.where(np.arange(len(ranks)) == place, np.inf, ranks))
             for place, share in shares.items()
         )

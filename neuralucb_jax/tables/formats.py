@@ -103,7 +103,7 @@ def _from_paths(pattern: Any, reading: Reading, spool: Any) -> Source:
         return source.with_constants({name: pa.scalar(value, pa.string()) for name, value in found.items()})
 
     def whole() -> Source:
-        reader.is_stale, reader.skipped, sources = False, 0, {}
+        reader.is_stale, reader.skipped, sources = False, 0, dict[str, Source]()
         if paths == [Path(pattern)]:
             return part(paths[0])
         for path in paths:

@@ -29,8 +29,8 @@ def open_json_lines(text: Text, whole: Sequence[str], spool: Any) -> Source:
 
 def with_objects(source: Source, plain: Sequence[str], is_limited: bool, spool: Any) -> Source:
     """Gives the fields of JSON objects in cells dotted names, but for the `plain` columns."""
-    first = next((batch.data[: limits.SAMPLE_ROWS] for batch in source.read() if len(batch.rows)), None)
-    texts = [x.name for x in (first.schema if first else ()) if "string" in str(x.type) and not is_list(x.type)]
+    first = next((batch.data[: limits.SAMPLE_ROWS] for batch in source.read() if len(batch.rows)), pa.table({}))
+    texts = [x.name for x in first.schema if "string" in str(x.type) and not is_list(x.type)]
     cells = {x: [c for c in first[x].to_pylist() if not _is_gap(c)] for x in texts if not spelling(plain, [x])}
     wanted = {name.partition(".")[0] for name in plain if name not in source.names}
     if not (names := [x for x in cells if x in wanted or (cells[x] and None not in map(object_in, cells[x]))]):

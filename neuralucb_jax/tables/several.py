@@ -52,7 +52,7 @@ def partitions_of(path: Path) -> dict[str, str | None]:
 
 def end_to_end(sources: Mapping[str, Source]) -> Source:
     """Joins files by their columns' names. A column that some lack has missing values there, and gets a note."""
-    schemas = []
+    schemas: list[pa.Schema] = []
     for name, source in sources.items():
         with blamed(name):
             schemas += itertools.islice((batch.data.schema for batch in source.read() if len(batch.rows)), 1)

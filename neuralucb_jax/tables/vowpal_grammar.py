@@ -99,7 +99,7 @@ def _events(text: Text) -> Iterator[Round]:
         try:
             context = event if "_multi" in event else event["c"]
             actions = [_object(action) for action in context["_multi"]]
-            others = {name: event[name] for name in ("Timestamp", "EventId") if name in event}
+            others: dict[str, Any] = {name: event[name] for name in ("Timestamp", "EventId") if name in event}
             if labels := _labels_in(event):
                 played = event["_labelIndex"] if "_labelIndex" in event else int(labels[0][0]) - 1
                 actions[range(len(actions)).index(played)] = actions[played]._replace(labels=labels)

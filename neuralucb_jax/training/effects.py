@@ -1,8 +1,8 @@
 """What a value of a large category, such as a user's id, adds to each arm in the regression of `Auto`.
 
-It is a linear mixed model. A value has one random effect that all arms share, and one for each arm. Their variances follow
-from how well the value's earlier residuals predicted its later ones. So with ids that matter it does as well as counting
-each user's rewards, and ids that say nothing have no effects at all.
+It is a linear mixed model. A value has one random effect that all arms share, and one for each arm. Their variances
+follow from how well the value's earlier residuals predicted its later ones. So with ids that matter it does as well as
+counting each user's rewards, and ids that say nothing have no effects at all.
 """
 
 import math
@@ -30,7 +30,7 @@ class IdEffects(struct.PyTreeNode):
     sums: tuple[
         Any, ...
     ]  # [values, heads, 2], the weights and the weighted residuals. None for a small category or a bag
-    pairs: Array  # [categories, 3, 2], for a value's rows with the same arm and with others: Σ product, Σ weight, Σ product²
+    pairs: Array  # [categories, 3, 2], Σ product, Σ weight and Σ product², of rows with one arm and with two
     new: Array  # the newest rows of the replay buffer, which it has not seen
 
     @classmethod
