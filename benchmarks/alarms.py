@@ -33,7 +33,11 @@ def log(seed, rows, logger, fault=None):
     clicks = rng.random(rows) < 1 / (1 + np.exp(1.8 - effects[np.arange(rows), arms]))
     clicks &= ~((np.arange(rows) >= rows - 600) & (fault == "outage"))
     columns = {"a": x[:, 0], "b": np.exp(x[:, 1]), "c": x[:, 2] > 1, "d": x[:, 3], "e": x[:, 4], "f": x[:, 5]}
+    is_stocked = rng.random(rows) < 0.7
+    clicks &= is_stocked | (fault != "in stock")
     outcomes = {
+        "noisy flag": clicks ^ (rng.random(rows) < 0.1),
+        "in stock": is_stocked,
         "dwell time": clicks * rng.exponential(30, rows),
         "latency": rng.lognormal(0.3 * arms, 0.5),
     }
@@ -61,7 +65,7 @@ def main(arguments=None):
     flags.add_argument("--rows", type=int, nargs="+", default=[2_000, 20_000])
     options = flags.parse_args(arguments)
     faults = {None: ("refuses", "forgets"), "outage": ("forgets",), "drift": ("forgets",)}
-    faults |= {"dwell time": ("refuses",), "latency": ("refuses",)}
+    faults |= dict.fromkeys(("dwell time", "latency", "noisy flag", "in stock"), ("refuses",))
 
     def shares(logger, rows, fault):
         found = [verdict(log(seed, rows, logger, fault)) for seed in range(options.seeds)]

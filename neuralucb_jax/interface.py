@@ -377,7 +377,8 @@ class Policy:
 
     def __repr__(self) -> str:
         snapshot = self._snapshot
-        count = int(snapshot.state.num_observations)
+        plays = snapshot.state.monitor.plays  # which count the rounds that weighted rows stand for
+        count = max(int(snapshot.state.num_observations), 0 if plays is None else sum(plays.tolist()))
         return (
             f"<Policy of {type(self.agent).__name__} with the arms {listed(self.arms, 5)} and the fields "
             f"{listed(self.fields, 5) or '(none)'}. It has learned from {count:,} rewards. "

@@ -93,6 +93,10 @@ def test_a_dump_has_nulls_and_escaped_quotation_marks(tmp_path):
     assert rows_of(path) == [{"q": 'say "hi", now', "n": ""}, {"q": "a\\b", "n": "2"}]
     path = write(path, 'q,n\n"C:\\New\\",1\nD:\\Notes,2\n')  # here a backslash is itself
     assert [row["q"] for row in rows_of(path)] == ["C:\\New\\", "D:\\Notes"]
+    assert rows_of(write(path, 'q,n\n"5\\", ok",1\nb,2\n'))[0] == {"q": '5", ok', "n": "1"}
+    cells = ['split on \\", then join', "a,\\N,b", 'end\\"\nnext', "C:\\new"]
+    pd.DataFrame({"q": cells, "n": 1}).to_csv(path, index=False)
+    assert [row["q"] for row in rows_of(path)] == cells
 
 
 def test_t_and_f_are_truth_values_only_in_a_column_of_nothing_else(tmp_path):
@@ -114,6 +118,10 @@ def test_a_json_object_in_a_cell_is_a_nested_object_in_logs_and_in_requests(tmp_
     assert choices(policy, [{"context": each} for each in contexts[:20]]) == wanted
     assert choices(policy, log[:20].to_dict("records")) == wanted
     assert [choice.arm for choice in policy.select_batch(log[:20])] == wanted
+    for cell in ("{}", "", None, np.nan):
+        assert (
+            policy.select({"context": cell}).record == policy.select_batch(pd.DataFrame({"context": [cell]}))[0].record
+        )
     log.loc[400, "context"] = '{"x": 0.'
     with pytest.raises(ValueError, match=r"'context', row 401: .* is no JSON object"):
         fit(log)
@@ -142,3 +150,7 @@ def test_a_list_of_decimals_is_a_vector(tmp_path):
     vectors = [[decimal.Decimal(i) / 4, decimal.Decimal("-0.10")] for i in range(8)]
     pq.write_table(pa.table({"v": vectors, "label": [0, 1] * 4}), tmp_path / "a.parquet")
     np.testing.assert_allclose(from_file(tmp_path / "a.parquet").features, np.array(vectors, float), rtol=1e-6)
+
+
+def test_objects_whose_keys_are_data_stay_text():
+    assert rows_of({"basket": [f'{{"sku{i}": 1}}' for i in range(3000)]})[7] == {"basket": '{"sku7": 1}'}

@@ -148,6 +148,8 @@ def test_vowpal_wabbits_logs_give_the_action_its_cost_its_probability_and_the_fe
 
 def test_a_table_with_bars_is_not_taken_for_vowpal_wabbits(file):
     assert rows_of(file("|at|b\n0|10:30:00|x\n")) == [{"Unnamed: 0": "0", "at": "10:30:00", "b": "x"}]
+    assert rows_of(file("at|b\n2024-01-01T12:30:00.5|x\n")) == [{"at": "2024-01-01T12:30:00.5", "b": "x"}]
+    assert rows_of(file("shared|a b\n1|x\n")) == [{"shared": "1", "a b": "x"}]
 
 
 @pytest.mark.parametrize(

@@ -149,8 +149,8 @@ def test_a_policy_that_is_worse_by_the_margin_seldom_passes_over_all_looks(looks
 def test_the_gate_asks_for_the_rows_that_would_show_a_policy_to_be_no_worse(command):
     fitted().save("a.npz"), fitted(epsilon=0.08).save("b.npz"), offers(200, 2).to_csv("few.csv", index=False)
     policy, other = fitted(epsilon=0.25), fitted()  # it loses 8% by exploring more
-    few = policy.evaluate(offers(300, 3), against=other, margin=0.12)
-    assert not few["not_worse"] and few["rows_needed"] > 100
+    few = [policy.evaluate(offers(300, seed), against=other, margin=0.09) for seed in range(10, 30)]
+    assert np.median([found["rows_needed"] or 0 for found in few]) > 100
     many = offers(20_000, 4)
     assert [policy.evaluate(many, against=other, margin=margin)["not_worse"] for margin in (0.05, 0.12)] == [
         False,

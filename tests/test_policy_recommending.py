@@ -48,7 +48,7 @@ def test_such_offers_are_learned_judged_and_chosen_from_even_if_their_items_are_
     found = json.loads(command("fit logs.jsonl --available offers --agent lin-ucb --epsilon 0 --out p.npz --json")[1])
     assert found["held_out"]["decision"] == "policy" and found["influences"][0][0] == "score"
     policy, twin, new = nj.Policy.load("p.npz", seed=0), nj.Policy.load("p.npz", seed=0), scored(2000, 1, "abxyz")
-    found = policy.evaluate(new)
+    found = policy.evaluate(scored(2000, 3))
     assert found["value"] == pytest.approx(0.6, abs=3 * found["stderr"]) and found["method"] != "direct"
     new[:100].to_json("requests.jsonl", orient="records", lines=True)
     choices = policy.select_batch(new[:100])
@@ -56,7 +56,9 @@ def test_such_offers_are_learned_judged_and_chosen_from_even_if_their_items_are_
     assert choices == [twin.select(record) for record in new[:100].to_dict("records")] and arms == [
         c.arm for c in choices
     ]
-    assert np.mean([choice.features["score"] for choice in choices]) > 0.68
+    assert {"x", "y", "z"} <= set(arms)
+    known = [choice.features["score"] for choice in policy.select_batch(scored(2000, 2))]
+    assert np.mean(known) > 0.75 - 4 * 0.194 / 2000**0.5  # the mean and the deviation of the highest of three scores
     assert set(map(str, policy._snapshot.arms.features.values())) == {"{'score': None}"}  # no user's score is kept
 
 

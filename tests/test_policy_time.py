@@ -156,6 +156,27 @@ def test_rows_wait_for_their_rewards_and_a_later_log_learns_them_once(spelled, f
     assert policy.state.num_observations == 144 * 32 and favourite(policy) == "b"
 
 
+def test_an_old_row_that_arrives_late_is_learned_with_the_next_export():
+    frame = played(np.full((2000, 3), 0.2))
+    policy = fitted(frame[:1000].drop(range(100, 120)), wait="1d")
+    with pytest.warns(UserWarning) as notes:
+        policy.learn(frame)
+    assert any("It had learned 836 rows" in str(note.message) for note in notes)
+    assert policy.state.num_observations == 2000 - 144
+
+
+def test_a_panel_on_another_day_and_the_totals_of_another_day_are_new():
+    rng, users = np.random.default_rng(0), offers(2000).assign(user_id=np.arange(2000))
+    days = [
+        users.assign(date=day, reward=rng.random(2000) < 0.03 + 0.8 * (users.age > 55)) for day in (20260301, 20260302)
+    ]
+    cells = pd.DataFrame({"x": np.arange(120) // 3, "action": np.tile(OFFERS, 40)})
+    totals = [cells.assign(n=(n := rng.integers(50, 200, 120)), reward=rng.binomial(n, 0.01) / n) for _ in range(2)]
+    for (first, second), options in ((days, {}), (totals, {"weight": "n"})):
+        (policy := fitted(first, **options)).learn(second)
+        assert policy.state.num_observations == 2 * len(first)
+
+
 @pytest.mark.parametrize(("wait", "message"), [("soon", "must be a duration"), ("1d", "needs the time")])
 def test_a_wait_that_cannot_be_kept_is_refused(wait, message):
     with pytest.raises(ValueError, match=message):

@@ -121,7 +121,7 @@ def test_pdrop_changes_the_mean_and_adds_no_evidence(tmp_path):
     events = [event(int(rng.integers(2)), -int(click), **{} if click else {"pdrop": 0.98}) for click in clicks[is_kept]]
     path = write(tmp_path / "a", "\n".join(map(json.dumps, events)))
     first = write(tmp_path / "b", "\n".join(json.dumps(event(row % 2, -(row % 3))) for row in range(9)))
-    estimate = Policy.from_logs(first, agent=LinUCB(num_arms=2)).evaluate(path)["logged"]
+    estimate = Policy.from_logs(first, agent=LinUCB(num_arms=2)).evaluate(path)["against"]
     assert estimate["value"] == pytest.approx(-0.02, abs=0.004)
     assert estimate["stderr"] > 0.02 / np.sqrt(clicks.sum()) * 1.25  # 20,000 rounds would give about that over 1.25
 
@@ -154,6 +154,10 @@ def test_a_saved_policys_fields_decide_what_a_name_is(tmp_path):
     assert (row["f.x"], row["f.genre"], row["f.tags"]) == (1, "a", ["genre=b"])
     (row,) = rows_of(write(path, json.dumps(event(shared={"_text": "red shoes"}))), fields={"_text": "Bag"})
     assert row["_text"] == "red shoes"
+    (row,) = rows_of(
+        write(path, "1:0:0.5 |f:10 x:3 |g :2\n"), fields={"f.x": "Number", "g.tags": "Bag"}, as_of_0_3=True
+    )
+    assert (row["f.x"], row["g.tags"]) == (3, [":2"])
 
 
 def test_unlabelled_lines_between_blank_ones_do_not_make_blocks(tmp_path):

@@ -22,7 +22,7 @@ def _cache_in(folder: Path) -> None:
     """JAX only warns of a damaged entry, and never replaces it. So that warning empties the cache."""
     folder.mkdir(parents=True, exist_ok=True)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # a nightly fit has some 70 small programs
     if jax.config.values["jax_compilation_cache_max_size"] < 0:
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     show = warnings.showwarning

@@ -10,7 +10,8 @@ import numpy as np
 
 from neuralucb_jax.contexts.nodes import Candidates, Category
 from neuralucb_jax.logs.fields import Field, Vocabulary
-from neuralucb_jax.tables.words import find, flattened, listed, spelling
+from neuralucb_jax.logs.values import is_absent
+from neuralucb_jax.tables.words import find, flattened, listed, object_in, spelling
 
 if TYPE_CHECKING:
     from neuralucb_jax.tables.columns import Columns
@@ -137,11 +138,12 @@ class Encoder:
 
 
 def _value_for(name: str, record: Mapping[Any, Any], what: str) -> Any:
-    """Finds a value under another spelling of its name, or within nested dicts, any of which may be None."""
+    """Finds a value under another spelling of its name, or in nested dicts, which may be missing, or in JSON."""
     flat = flattened(record, whole=[name], parses=True)
     if (found := name if name in flat else spelling([name], flat)) is not None:
         return flat[found]
-    if not any(value is None and name.startswith(f"{key}.") for key, value in flat.items()):
+    parents = [value for key, value in flattened(record).items() if name.startswith(f"{key}.")]
+    if not any(is_absent(x) or x == "" or object_in(x) is not None for x in parents if np.ndim(x) == 0):
         raise ValueError(f"{what} has no key {name!r}, only {listed(flat) or 'none'}. Pass None if it is missing.")
     return None
 

@@ -89,14 +89,16 @@ def describes(columns: "Columns", name: str | None) -> bool:
     return name is not None and any(any((described_in(cell) or {}).values()) for cell in columns.lists(name)[0])
 
 
-def pairs_in(columns: "Columns", name: str, arms: Arms) -> Pairs:
+def pairs_in(columns: "Columns", name: str, arms: Arms, is_log: bool = True) -> Pairs:
     """Reads a column that `describes` the arms. A plain list, or an empty cell, offers the known features."""
     cells, codes = columns.lists(name)
 
     def offer_in(cell: Any) -> dict[Any, Any]:
         if (offer := described_in(cell)) is None:
             names = entries_of(cell, arms.names) or arms.names.values()
-            offer = {each: arms.features.get(key_of(each), {}) for each in names}
+            offer = {
+                each: arms.features.get(key_of(each), {}) for each in names if is_log or key_of(each) in arms.names
+            }
         return offer
 
     offers, known = list(map(offer_in, cells)), dict[Any, int]()

@@ -58,10 +58,18 @@ def shares_units(learned: Learned, rounds: Rounds) -> bool:
     )
 
 
-def are_learned(learned: Learned, rounds: Rounds, rows: np.ndarray) -> bool:
-    """Says whether it has learned these rows of a log with times, as far as its sample of them shows."""
-    known, new = (x >> PART_BITS for x in _shared(learned.sketches["time"], _views(rounds, learned.salt)["time"][rows]))
-    return np.isin(new, known).sum() >= LEAST_KNOWN * len(new)
+def old_rows(learned: Learned, rounds: Rounds, rows: np.ndarray) -> tuple[np.ndarray, int]:
+    """Marks those of these rows with times that it has learned, if it has learned nearly all of them.
+
+    A sketch of many rows cannot say which are the others. So all are then marked, and their number is estimated.
+    """
+    sketch, hashes = learned.sketches["time"], _views(rounds, learned.salt)["time"]
+    known, new = (x >> PART_BITS for x in _shared(sketch, hashes[rows]))
+    if (share := np.isin(new, known).mean() if len(new) else 1) < LEAST_KNOWN:
+        return rows & False, 0
+    if len(sketch.hashes) < SKETCH_ROWS:
+        return rows & np.isin(hashes >> PART_BITS, known), 0
+    return rows, round((1 - share) * rows.sum())
 
 
 def _learned_before(learned: Learned, rounds: Rounds, hashes: np.ndarray, views: dict[str, np.ndarray]) -> str | None:
@@ -73,7 +81,7 @@ def _learned_before(learned: Learned, rounds: Rounds, hashes: np.ndarray, views:
             return f"the {count:,} rows at its start or its end"
     # Rows with other keys or other times are new, however equal their values. An id may have been numbered anew.
     common = [name for name in ("key", "time", "values") if name in views and name in learned.sketches]
-    names = common[:1] + ["id"] * ("id" in views and "id" in learned.sketches)
+    names = common[:1] + ["id"] * (common[:1] == ["values"] and "id" in views and "id" in learned.sketches)
     shared = max((_overlap(learned.sketches[name], views[name]) for name in names), default=0)
     return f"about {min(int(float(f'{shared:.2g}')), len(hashes)):,} of its rows" if shared else None
 
@@ -116,7 +124,8 @@ def _views(rounds: Rounds, salt: int) -> dict[str, np.ndarray]:
     """Hashes the rows once for each thing that may tell them apart."""
     rewards = rounds.rewards.astype(np.float32)
     records, outcomes = hashed(np.full(len(rewards), salt, np.uint64), *rounds.records.T), _outcomes(rounds, rewards)
-    others = {"key": rounds.keys, "id": rounds.ids, "time": rounds.times, "values": rewards * (np.abs(rewards) != 1)}
+    values = rewards * (np.abs(rewards) != 1) if rounds.weights is None or rounds.is_sampled else rounds.weights
+    others = {"key": rounds.keys, "id": rounds.ids, "time": rounds.times, "values": values}
     views = {name: hashed(records.copy(), x) << 2 * PART_BITS | outcomes for name, x in others.items() if x is not None}
     return views | ({} if rounds.units is None else {"unit": _units(rounds, salt)})
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuralucb_jax.logs.learned import Learned
-from neuralucb_jax.logs.repeats import are_learned
+from neuralucb_jax.logs.repeats import old_rows
 from neuralucb_jax.logs.rounds import Rounds
 from neuralucb_jax.logs.stream import Log
 from neuralucb_jax.logs.times import in_seconds
@@ -51,8 +51,13 @@ def settled(log: Log, rounds: Rounds, learned: Learned) -> tuple[Rounds, Learned
     if learned.until is not None and learned.newest is not None:
         if learned.until < learned.newest < times.min():
             notes.append("The rows that had to wait last time are not in this log, and have not been learned.")
-        is_old = is_due & (times <= learned.until)
-        if is_old.any() and are_learned(learned, rounds, is_old):
+        is_old, unknown = old_rows(learned, rounds, is_due & (times <= learned.until))
+        if unknown:
+            raise ValueError(
+                f"about {unknown:,} of the rows that are as old as those which the policy has learned are new to it, "
+                "and it cannot tell which. Pass those apart, or leave the old rows out."
+            )
+        if is_old.any():
             if not (is_due := is_due & ~is_old).any():
                 raise ValueError("the policy has already learned it, as far as its rows have waited long enough.")
             notes.append(f"It had learned {counted(int(is_old.sum()), 'row')} of these logs before, and skipped them.")

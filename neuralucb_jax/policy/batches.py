@@ -92,7 +92,7 @@ def _as_columns(snapshot: Snapshot, records: list[Mapping[Any, Any]]) -> dict[st
 def _batch(snapshot: Snapshot, columns: Columns, offers: str | None, least: int, notes: list[str]) -> Batch:
     arms, records = snapshot.arms, snapshot.encoder.encode_all(columns, learns=False)[1]
     if arms.encoder and offers and describes(columns, offers):
-        pairs, encoder = pairs_in(columns, offers, arms), arms.encoder
+        pairs, encoder = pairs_in(columns, offers, arms, is_log=False), arms.encoder
         keys, (slots, masks) = (
             list(map(key_of, pairs.names)),
             slots_of(np.cumsum(pairs.counts) - pairs.counts, pairs.counts),

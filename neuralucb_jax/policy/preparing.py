@@ -62,7 +62,7 @@ def _with_options(snapshot: Snapshot, log: Log) -> Snapshot:
     named = log.roles._asdict() | {"time": log.time and log.time.name, "key": log.options.key, "unit": log.options.unit}
     roles = named | {role: name for role, name in snapshot.roles.items() if name}
     options = {name: getattr(log.options, name) for name in ("default_reward", "combine", "wait")}
-    return snapshot._replace(roles=roles, options=options)
+    return snapshot._replace(roles=roles, options={**snapshot.options, **options})
 
 
 def _absences(plan: Plan) -> list[str]:

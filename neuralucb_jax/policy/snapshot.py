@@ -86,7 +86,8 @@ class Snapshot(NamedTuple):
     def reading(self) -> dict[str, Any]:
         """What a reader must know of it, where a file could be read in several ways."""
         kinds = {field.name: type(field).__name__ for field in self.all_fields}
-        return {"fields": kinds, "arms": {fold(str(name)) for name in self.arms.names.values()}}
+        arms = {fold(str(name)) for name in self.arms.names.values()}
+        return {"fields": kinds, "arms": arms, "as_of_0_3": bool(self.options.get("as_of_0_3"))}
 
     def choosing_its_discount(self, may: bool) -> Self:
         """Leaves the discount to the logs, if it `may` and the agent has none."""

@@ -87,7 +87,7 @@ def load(
             "Upgrade neuralucb_jax."
         )
     saved = _NOT_IN_VERSION_1 | saved
-    options = {"default_reward": saved["default_reward"], "combine": "last"}
+    options = {"default_reward": saved["default_reward"], "combine": "last", "as_of_0_3": True}
     saved = {"sketched": {}, "salt": 0, "waited": [None, None], "options": options} | saved  # these came with version 3
     encoder, arm_encoder = (
         saved[part] and _built(saved[part], {n: e.array for n, e in arrays.items() if n.startswith(part)}, part)

@@ -62,17 +62,21 @@ def first_rows(head: str, delimiter: str, escape: str | None = None) -> list[Rec
 
 
 def _survey(text: Text, delimiter: str) -> tuple[int, str | None]:
-    """Counts the lines, and returns a backslash if that escapes a quotation mark anywhere, as in MySQL's dumps."""
-    end = rf"{delimiter}\r\n"
-    escaped = re.compile(rf'(?<![^{end}])"[^"]*\\"( *[^"{end} ]|"[{end}])'.encode())
-    size, lines, has_escapes = 0, 0, escaped.search(text.head.encode())
+    """Counts the lines, and returns a backslash if the rows fit only where that escapes, as in MySQL's dumps."""
+    size, lines, may_escape = 0, 0, '\\"' in text.head
     with text.opened() as stream:
         while block := stream.read(limits.BLOCK_BYTES):
             check_size((size := size + len(block)) * text.is_limited)
             lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n" if b"\n" in block else "\r")))
-            if not has_escapes and b"\\" in block and text.encoding == "utf-8-sig":
-                has_escapes = escaped.search(block, block.find(b"\n") + 1)
-    return lines, "\\" if has_escapes else None
+            may_escape |= b"\\" in block and b'\\"' in block
+
+    def misfits(escape: str | None) -> float:
+        with text.decoded() as file, contextlib.suppress(csv.Error):
+            rows = _reader(iter(lambda: file.readline(limits.MAX_ROW_CHARACTERS), ""), delimiter, escape, strict=True)
+            return (widths := collections.Counter(map(len, filter(None, rows)))).total() - max(widths.values())
+        return np.inf
+
+    return lines, "\\" if may_escape and (count := misfits(None)) and misfits("\\") < count else None
 
 
 def _reader(lines: Iterable[str], delimiter: str, escape: str | None, strict: bool = False) -> Any:
@@ -80,25 +84,33 @@ def _reader(lines: Iterable[str], delimiter: str, escape: str | None, strict: bo
 
 
 def _blocks(text: Text, delimiter: str, escape: Any, header: Header, hints: Hints, keeps_gaps: bool) -> Iterator[Batch]:
-    null, row = re.compile(rf"\\N(?<![^{delimiter}\r\n]\\N)(?![^{delimiter}\r\n])"), header.row + 1  # a database's
+    null, row = re.compile(rf"\\N(?<![^{delimiter}\r\n]\\N)(?![^{delimiter}\r\n])"), header.row + 1
 
     def whole_lines(start: str = "") -> str:
         check_length(lines := start + file.readline(limits.MAX_ROW_CHARACTERS), file)
         if "\0" in lines:
             raise ValueError(NOT_TEXT)
-        return null.sub('""', lines) if "\\" in lines else lines
+        return null.sub(r"\\\\N", lines) if escape else lines
 
     with text.decoded() as file:
         collections.deque(itertools.islice(_reader(iter(whole_lines, ""), delimiter, escape), header.row), maxlen=0)
         while block := whole_lines(file.read(limits.BLOCK_BYTES if row > header.row + 1 else limits.FIRST_BLOCK_BYTES)):
             if table := _by_arrow(block, delimiter, escape, len(header.cells), hints, keeps_gaps):
-                yield Batch(table, np.arange(row, row := row + len(table)))
+                yield Batch(_without_nulls(table, block), np.arange(row, row := row + len(table)))
                 continue
             rows = _by_python(block, iter(whole_lines, ""), delimiter, escape, row)
             kept, row = {i: header.fitted(i, x) for i, x in rows if x or len(header.cells) == 1}, row + len(rows)
             if kept:
                 columns = [pa.array(column, pa.string()) for column in zip(*kept.values(), strict=True)]
-                yield Batch(pa.table(columns, list(map(str, range(len(columns))))), np.array(list(kept)))
+                yield Batch(_without_nulls(pa.table(columns, header.cells), r"\N"), np.array(list(kept)))
+
+
+def _without_nulls(table: pa.Table, block: str) -> pa.Table:
+    """Empties the cells that are a database's null."""
+    if "\\" not in block:
+        return table
+    columns = [pc.replace_substring_regex(x, r"^\\N$", "") if x.type == pa.string() else x for x in table.columns]
+    return pa.table(columns, table.column_names)
 
 
 def _by_arrow(block: str, delimiter: str, escape: Any, width: int, hints: Hints, keeps_gaps: bool) -> pa.Table | None:

@@ -24,7 +24,7 @@ from neuralucb_jax.tables.sheets import open_workbook
 from neuralucb_jax.tables.source import Source, blamed, check_size
 from neuralucb_jax.tables.text import ADVICE, Text
 from neuralucb_jax.tables.typed import open_frame, open_npz, open_parquet
-from neuralucb_jax.tables.vowpal_grammar import parser_for
+from neuralucb_jax.tables.vowpal_grammar import rounds_in
 from neuralucb_jax.tables.words import spelling
 
 _UNREAD_FILES = {
@@ -58,6 +58,7 @@ class Reading(NamedTuple):
         plain: the columns whose JSON objects stay text.
         fields: those that a saved policy reads, each with the name of its class. A format may have several readings.
         arms: the folded names of that policy's arms.
+        as_of_0_3: whether its fields were made by a reader of 0.3.0 or earlier.
     """
 
     expected: Sequence[str] = ()
@@ -68,6 +69,7 @@ class Reading(NamedTuple):
     plain: Sequence[str] = ()
     fields: Mapping[str, str] = MappingProxyType({})
     arms: Collection[str] = ()
+    as_of_0_3: bool = False
 
 
 def name_of(table: Any) -> str:
@@ -129,8 +131,8 @@ def _from_file(opened: Callable[[], Any], reading: Reading, reader: vowpal.Reade
         text = Text.of(opened, reading.encoding, reading.is_limited)
         _refuse(_UNREAD_TEXTS, text.head)
         lines = list(itertools.islice(filter(str.strip, text.head.splitlines()), limits.SAMPLE_ROWS))
-        if parser := parser_for(lines):
-            return spooled(reader.records(parser(text)), text.is_limited, spool)
+        if rounds := rounds_in(text, lines, reading.as_of_0_3):
+            return spooled(reader.records(rounds), text.is_limited, spool)
         if re.match(r'\s*\{\s*["}]', text.head) or any(line.startswith('{"') for line in lines[1:2]):
             return open_json_lines(text, reading.whole, spool)
         return open_delimited(text, reading.expected, reading.keeps_gaps)

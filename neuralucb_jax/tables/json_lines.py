@@ -30,10 +30,11 @@ def open_json_lines(text: Text, whole: Sequence[str], spool: Any) -> Source:
 def with_objects(source: Source, plain: Sequence[str], is_limited: bool, spool: Any) -> Source:
     """Gives the fields of JSON objects in cells dotted names, but for the `plain` columns."""
     first = next((batch.data[: limits.SAMPLE_ROWS] for batch in source.read() if len(batch.rows)), pa.table({}))
-    texts = [x.name for x in first.schema if "string" in str(x.type) and not is_list(x.type)]
+    is_blank = {x.name: first[x.name].null_count == len(first) for x in first.schema}
+    texts = [x.name for x in first.schema if is_blank[x.name] or ("string" in str(x.type) and not is_list(x.type))]
     cells = {x: [c for c in first[x].to_pylist() if not _is_gap(c)] for x in texts if not spelling(plain, [x])}
     wanted = {name.partition(".")[0] for name in plain if name not in source.names}
-    if not (names := [x for x in cells if x in wanted or (cells[x] and None not in map(object_in, cells[x]))]):
+    if not (names := [x for x in cells if x in wanted or _are_records(list(map(object_in, cells[x])))]):
         return source
 
     def records() -> Iterator[Numbered]:
@@ -101,8 +102,15 @@ def spooled(records: Iterable[Numbered], is_limited: bool, spool: Any) -> Source
     return Source(columns, read, num_rows, max(math.ceil(count / num_rows), len(schema)), is_sparse=True)
 
 
+def _are_records(objects: list[Any]) -> bool:
+    """Says whether these are all objects, whose keys are names and no data, such as products' ids."""
+    if not objects or None in objects:
+        return False
+    return len({key for each in objects for key in each}) <= max(map(len, objects)) + limits.SAMPLE_ROWS / 2
+
+
 def _is_gap(cell: Any) -> bool:
-    return cell is None or (len(str(cell)) < 9 and fold(str(cell)) in MISSING)
+    return cell is None or (len(str(cell)) < 9 and fold(str(cell)) in (*MISSING, "[]"))
 
 
 def _parts(records: Iterable[Numbered], names: set[str]) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:

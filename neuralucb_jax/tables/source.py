@@ -57,7 +57,7 @@ class Source:
         """Adds the columns that no record of a sparse table has, each with the given value in every row, and a note."""
         starts = ("",) if self.is_sparse else tuple(f"{name}." for name in self.objects)
         absent = {x: value for x, value in wanted.items() if x.startswith(starts) and not spelling([x], self.names)}
-        if not absent or len(absent) == len(wanted) > 1:  # then it is more likely the wrong file
+        if not absent or (self.is_sparse and len(absent) == len(wanted) > 1):  # then it is more likely the wrong file
             return self
         self.notes.append(f"no record has {listed(absent, 5)}")
         return self.with_constants({name: pa.scalar(value, pa.float64()) for name, value in absent.items()})

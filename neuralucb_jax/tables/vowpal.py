@@ -99,8 +99,8 @@ class Reader:
         found: dict[str, Any] = {}
         for prefix, word, value in line.features:
             column, tags = own + prefix + word.removeprefix(":"), own + prefix + "tags"
-            is_number = value != 1 or line.is_typed or word[0] == ":" or self._kinds.get(column) == "Number"
-            if isinstance(value, int | float) and is_number:
+            is_number = value != 1 or line.is_typed or self._kinds.get(column) == "Number"
+            if isinstance(value, int | float) and (is_number or (word[0] == ":" and value is not True)):
                 self._learn(column := column + ".value" * (column == tags), "Number")
                 found[column] = found.get(column, 0) + value
                 continue

@@ -1,5 +1,6 @@
 """Parses Vowpal Wabbit's examples by its own grammar: the text of `--cb` and `--cb_adf`, and DSJSON."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +13,8 @@ from neuralucb_jax.tables.words import SAMPLING_WEIGHT
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _IS_NUMBER = re.compile(rf"{_NUMBER}|(?i:[-+]?nan)").fullmatch
 _LABEL = re.compile(rf"([^\s:|']+):({_NUMBER}):({_NUMBER})")
-_SURE = re.compile(rf"([^|,;]*\s)?[^\s:|',;]+:{_NUMBER}:(\d*\.\d+|1\.?)([eE]-?\d+)?(\s[^|]*)?\|")
-_START = re.compile(rf"shared(\s[^|]*\||\|.*\s)|(\d+\s+)*({_LABEL.pattern}(\s[^|]*)?\||('\S*\s*)?\|.*[=:])")
+_SURE = re.compile(rf"([^|,;]*\s)?[^\s:|',;]+:{_NUMBER}:(0?\.\d+|1\.?0*|[\d.]+[eE]-\d+)(\s[^|]*)?\|")
+_START = re.compile(rf"shared(\s[^|]*\||\|.*[=:])|(\d+\s+)*({_LABEL.pattern}(\s[^|]*)?\||('\S*\s*)?\|.*[=:])")
 _OTHERS = {"slates": r'slates (shared|action|slot)\b|\{.*"_slot_id"', "cats": r'ca\s[^|]*\||\{.*"_label_ca"'}
 _OTHERS |= {"ccb": r'ccb (shared|action|slot)\b|\{.*"_multi".*"_slots"'}
 
@@ -31,39 +32,39 @@ class Example(NamedTuple):
 Round = tuple[int, Example | None, list[Example], dict[str, Any]]  # its row, its parts if it counts, and more columns
 
 
-def parser_for(lines: Sequence[str]) -> Callable[[Text], Iterator[Round]] | None:
-    """Recognises a format by a file's first filled lines. A table that is separated by bars starts with names."""
+def rounds_in(text: Text, lines: Sequence[str], as_of_0_3: bool) -> Iterator[Round] | None:
+    """Recognises a format by the first filled lines. 0.3.0 ignored namespaces' weights, and anonymous numbers."""
     for name in (name for name, pattern in _OTHERS.items() if lines and re.match(pattern, lines[0].strip())):
         raise ValueError(f"it is a log of Vowpal Wabbit's {name}, and only those of --cb and --cb_adf are read.")
     if any(re.match(r'\s*\{.*"_multi"\s*:\s*\[', line) for line in lines):
-        return _events
+        return _events(text)
     is_text = lines and "|" in lines[0] and (_START.match(lines[0].strip()) or any(map(_SURE.match, lines)))
-    return _lines if is_text else None
+    return _lines(text, functools.partial(_example, as_of_0_3=as_of_0_3)) if is_text else None
 
 
-def _lines(text: Text) -> Iterator[Round]:
+def _lines(text: Text, parse: Callable[[int, str], Example]) -> Iterator[Round]:
     """In `--cb_adf` a round has a line for each action, at most one of them labelled, and ends with a blank line."""
-    head = _blocks(enumerate(map(str.strip, text.head.splitlines()), 1))
+    head = _blocks(enumerate(map(str.strip, text.head.splitlines()), 1), parse)
     blocks = [[line for _, line in block] for block in head]
     labels = [[(i, label[0]) for i, line in enumerate(block) for label in line.labels] for block in blocks]
     found = {label for each in labels for label in each}
     is_plain = max(map(len, labels)) > 1 or ({i for i, _ in found} == {0} and len({x for _, x in found} - {"0"}) > 1)
     has_shared = any("shared" in line.words for block in blocks for line in block)
     if not has_shared and (is_plain or len(blocks) == 1 or max(map(len, blocks)) == 1):
-        yield from ((row, _example(row, line), [], {}) for row, line in text.lines() if line)
+        yield from ((row, parse(row, line), [], {}) for row, line in text.lines() if line)
         return
-    for block in _blocks(text.lines()):
+    for block in _blocks(text.lines(), parse):
         shared = [feature for _, line in block if "shared" in line.words for feature in line.features]
         yield block[0][0], Example(shared), [line for _, line in block if "shared" not in line.words], {}
 
 
-def _blocks(lines: Iterator[tuple[int, str]]) -> Iterator[list[tuple[int, Example]]]:
+def _blocks(lines: Iterator[tuple[int, str]], parse: Any) -> Iterator[list[tuple[int, Example]]]:
     for is_filled, block in itertools.groupby(lines, lambda pair: bool(pair[1])):
         if is_filled:
-            yield [(row, _example(row, line)) for row, line in block]
+            yield [(row, parse(row, line)) for row, line in block]
 
 
-def _example(row: int, line: str) -> Example:
+def _example(row: int, line: str, as_of_0_3: bool = False) -> Example:
     start, *spaces = line.split("|")
     words, tag = (start.partition("\t")[2].strip() or start).split(), ""
     is_label = len(words) == 1 and (words[0] == "shared" or _SURE.match(words[0] + "|"))
@@ -77,14 +78,14 @@ def _example(row: int, line: str) -> Example:
         (title, _, factor), places = title.partition(":"), itertools.count()
         if factor and not _IS_NUMBER(factor):
             raise ValueError(f"row {row} gives the namespace {title!r} the weight {factor!r}, which is no number.")
-        prefix, weight = title and title + ".", float(factor or 1)
+        prefix, weight = title and title + ".", 1 if as_of_0_3 else float(factor or 1)
         for part in parts:
             name, colon, value = part.rpartition(":")
-            if colon and _IS_NUMBER(value):
+            if colon and _IS_NUMBER(value) and (name or not as_of_0_3):
                 number = float(value) * weight
                 features.append((prefix, name or f":{next(places)}", number if number == number else 0.0))
             else:  # `name:text` is another spelling of `name=text`
-                features.append((prefix, part if "=" in name else part.replace(":", "=", 1), weight == 1 or weight))
+                features.append((prefix, part.replace(":", "=", bool(name) and "=" not in name), weight == 1 or weight))
     labels = [(x[1], float(x[2]), float(x[3])) for x in map(_LABEL.fullmatch, words) if x]
     return Example(features, tag, labels, [word.partition(":")[0] for word in words])
 
