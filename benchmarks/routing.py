@@ -15,6 +15,8 @@ from scipy.optimize import linprog
 import neuralucb_jax as nj
 from benchmarks import common
 from neuralucb_jax._core.text import table
+from neuralucb_jax.policy.batches import batches_in
+from neuralucb_jax.policy.scoring import scores_of
 
 UNSEEN = 1 / 3
 
@@ -43,7 +45,9 @@ def fitted(seed, records, names, rewards, costs):
 
 
 def chances_of(policy, records):
-    return np.array([[arm["probability"] for arm in policy.explain(record).values()] for record in records])
+    """Returns the probabilities that `explain` gives, for all the records at once."""
+    with batches_in(records, snapshot := policy._snapshot) as (_, batches):  # noqa: SLF001
+        return np.concatenate([scores_of(snapshot, batch.requests).probability for batch in batches])
 
 
 def rivals(rewards, costs, budget):
@@ -70,15 +74,14 @@ def unseen_prompts(options, records, names, rewards, costs):
 
 def daily(options, records, names, rewards, costs):
     """The policy learns once a day, and a price has doubled on the first. A cell is the most of any seed and budget."""
-    lines, some = [], np.arange(0, len(records), 3)
+    lines = []
     for doubled, name in enumerate(names):
         prices, spent = costs * (1 + (np.arange(len(names)) == doubled)), []
         for seed, budget in itertools.product(range(options.seeds // 3), options.budgets[1:]):
             (policy, _), rng = fitted(seed, records, names, rewards, costs), np.random.default_rng(seed)
             policy.budget = budget
             for day in range(4):
-                chances = chances_of(policy, [records[row] for row in some])
-                spent.append(np.mean(np.sum(chances * prices[some], axis=1)) / budget)
+                spent.append(np.mean(np.sum(chances_of(policy, records) * prices, axis=1)) / budget)
                 rows = rng.integers(len(records), size=options.requests)
                 choices = policy.select_batch([records[row] for row in rows])
                 played = rows, [names.index(choice.arm) for choice in choices]

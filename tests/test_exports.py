@@ -122,10 +122,10 @@ def test_a_json_object_in_a_cell_is_a_nested_object_in_logs_and_in_requests(tmp_
         assert (
             policy.select({"context": cell}).record == policy.select_batch(pd.DataFrame({"context": [cell]}))[0].record
         )
-    log.loc[400, "context"] = '{"x": 0.'
-    with pytest.raises(ValueError, match=r"'context', row 401: .* is no JSON object"):
+    log.loc[40, "context"] = '{"x": 0.'
+    with pytest.raises(ValueError, match=r"'context', row 41: .* is no JSON object"):
         fit(log)
-    assert rows_of(log, plain=["context"])[400]["context"] == '{"x": 0.'
+    assert rows_of(log, plain=["context"])[40]["context"] == '{"x": 0.'
 
 
 def test_a_named_index_can_have_a_role_and_is_a_field_only_if_it_is_kept():

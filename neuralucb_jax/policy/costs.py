@@ -114,6 +114,7 @@ class Costs(NamedTuple):
             for terms in (weights * predicted[rows, arms], errors, errors**2)
         )
         trust = np.maximum(1 - FACTOR_STDERRS**2 * variance / np.maximum(excess**2, 1e-300), 0)
+        trust = np.where(excess > 0, trust > 0, trust)  # a rise that is believed counts whole, or it would overspend
         factors = 1 + trust * excess / np.where(expected > 0, expected, 1)
         return self._replace(
             factors=np.where(expected > 0, factors, self.factors), recent=self.recent._replace(costs=costs)

@@ -34,7 +34,7 @@ def with_objects(source: Source, plain: Sequence[str], is_limited: bool, spool: 
     texts = [x.name for x in first.schema if is_blank[x.name] or ("string" in str(x.type) and not is_list(x.type))]
     cells = {x: [c for c in first[x].to_pylist() if not _is_gap(c)] for x in texts if not spelling(plain, [x])}
     wanted = {name.partition(".")[0] for name in plain if name not in source.names}
-    if not (names := [x for x in cells if x in wanted or _are_records(list(map(object_in, cells[x])))]):
+    if not (names := [x for x in cells if x in wanted or _are_records(cells[x])]):
         return source
 
     def records() -> Iterator[Numbered]:
@@ -102,11 +102,11 @@ def spooled(records: Iterable[Numbered], is_limited: bool, spool: Any) -> Source
     return Source(columns, read, num_rows, max(math.ceil(count / num_rows), len(schema)), is_sparse=True)
 
 
-def _are_records(objects: list[Any]) -> bool:
-    """Says whether these are all objects, whose keys are names and no data, such as products' ids."""
-    if not objects or None in objects:
-        return False
-    return len({key for each in objects for key in each}) <= max(map(len, objects)) + limits.SAMPLE_ROWS / 2
+def _are_records(cells: list[Any]) -> bool:
+    """Says whether nearly all are objects, whose keys are names and no data, such as products' ids."""
+    keys = [set(each) for each in map(object_in, cells) if each is not None]
+    are_most = len(keys) > limits.NUMBERS_PER_WORD * (len(cells) - len(keys))
+    return are_most and len(set().union(*keys)) <= max(map(len, keys)) + limits.SAMPLE_ROWS / 2
 
 
 def _is_gap(cell: Any) -> bool:

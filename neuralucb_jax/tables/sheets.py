@@ -33,8 +33,8 @@ def open_workbook(file: Any, expected: Sequence[str], keeps_gaps: bool) -> Sourc
         for row in range(top, min(bottom, rows[-1][0]) + 1) if top > header.row and top in filled else ():
             if row in filled:
                 filled[row][left - 1 : right] = filled[top][left - 1 : left] * (min(right, width) - left + 1)
-    written = io.StringIO()
-    csv.writer(written).writerows(filled.get(row, [""] * width * keeps_gaps) for row in range(1, rows[-1][0] + 1))
+    written, blank = io.StringIO(), [""] * width * keeps_gaps
+    csv.writer(written).writerows(filled.get(row, blank) for row in range(1, rows[-1][0] + 1))
     text = Text.of(functools.partial(io.BytesIO, written.getvalue().encode()), "utf-8", is_limited=False)
     source = open_delimited(text, expected, keeps_gaps, ",")
     source.notes.extend([f"read the sheet {title!r} only"] * (len(sheets) > 1))

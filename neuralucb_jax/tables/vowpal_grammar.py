@@ -44,7 +44,7 @@ def rounds_in(text: Text, lines: Sequence[str], as_of_0_3: bool) -> Iterator[Rou
 
 def _lines(text: Text, parse: Callable[[int, str], Example]) -> Iterator[Round]:
     """In `--cb_adf` a round has a line for each action, at most one of them labelled, and ends with a blank line."""
-    head = _blocks(enumerate(map(str.strip, text.head.splitlines()), 1), parse)
+    head = _blocks(itertools.islice(text.lines(), len(text.head.splitlines())), parse)
     blocks = [[line for _, line in block] for block in head]
     labels = [[(i, label[0]) for i, line in enumerate(block) for label in line.labels] for block in blocks]
     found = {label for each in labels for label in each}
