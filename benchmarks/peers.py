@@ -35,10 +35,10 @@ def numpy_linucb(num_arms, size):
 
 
 def numpy_neuralucb(num_arms, size):
-    """The default agent's work, without its checks: 100 units, last-layer Z, and ten Adam steps every ten rounds."""
+    """The default agent's work, without its checks: 63 units, last-layer Z, and four Adam steps every ten rounds."""
     rng, history = np.random.default_rng(0), np.zeros((10_000, size + 2), np.float32)
-    params = [np.float32(rng.normal(size=shape) / shape[0] ** 0.5) for shape in ((size, 100), (100, num_arms))]
-    moments, inverses = [np.zeros((2, *p.shape), np.float32) for p in params], np.tile(np.eye(100), (num_arms, 1, 1))
+    params = [np.float32(rng.normal(size=shape) / shape[0] ** 0.5) for shape in ((size, 63), (63, num_arms))]
+    moments, inverses = [np.zeros((2, *p.shape), np.float32) for p in params], np.tile(np.eye(63), (num_arms, 1, 1))
     count = 0
 
     def choose(x):
@@ -51,7 +51,7 @@ def numpy_neuralucb(num_arms, size):
         u = inverses[arm] @ h
         inverses[arm] -= u[:, None] * (u / (1 + h @ u))
         history[count % len(history)], count = (*x, arm, reward), count + 1
-        for step in range(count - 9, count + 1) if count % 10 == 0 else ():
+        for step in range(count // 10 * 4 - 3, count // 10 * 4 + 1) if count % 10 == 0 else ():
             rows = history[rng.integers(min(count, len(history)), size=64)]
             h = np.maximum(rows[:, :-2] @ params[0], 0)
             error = (h @ params[1] - rows[:, -1:]) * (rows[:, -2:-1] == np.arange(num_arms)) / 64
@@ -60,7 +60,7 @@ def numpy_neuralucb(num_arms, size):
             ):
                 m[0] += 0.1 * (g - m[0])
                 m[1] += 0.001 * (g * g - m[1])
-                p -= 3e-3 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * m[0] / (np.sqrt(m[1]) + 1e-8)
+                p -= 0.01 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * m[0] / (np.sqrt(m[1]) + 1e-8)
 
     return choose, learn
 

@@ -141,12 +141,14 @@ def main(arguments=None):
     flags.add_argument("--rounds", type=int, default=10_000, help="or one pass. Each noisy task has its own length")
     flags.add_argument("--seeds", type=int, default=8)
     flags.add_argument("--seed", type=int, default=2026)
-    flags.add_argument("--suite", type=Path, help="scores the tasks of this file, as benchmarks/draws.py describes it")
+    own = Path(__file__).with_name("tasks.py")
+    flags.add_argument("--suite", type=Path, nargs="?", const=own, help="scores benchmarks/tasks.py, or a file like it")
     flags.add_argument("--against", default=common.RELEASE, help="the commit whose regret on the suite counts as 1")
     flags.add_argument("--times", type=int, default=4, help="multiplies the seeds that the suite lists")
     flags.add_argument("--batch", type=int, default=1, help="plays the suite in batches of this size")
     flags.add_argument("--ablate", action="store_true", help="scores the suite without each mechanism in turn")
     options = flags.parse_args(arguments)
+    options.suite = options.suite or (own if options.ablate else None)
     if options.suite:
         return suite.main(options)
     if unknown := set(options.tasks or ()).difference(tasks):

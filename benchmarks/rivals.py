@@ -65,7 +65,7 @@ def works(contexts, labels, folder):
         "numpy neural": numpy(peers.numpy_neuralucb, ROUNDS),
         "numpy linear": numpy(peers.numpy_linucb, len(labels)),
         "numpy select": (lambda: calls(choose, contexts), ROUNDS),
-        "wabbit neural": wabbit(["--nn", "100"], ROUNDS),
+        "wabbit neural": wabbit(["--nn", "63"], ROUNDS),
         "wabbit linear": wabbit([], len(labels)),
         "wabbit select": (lambda: calls(chooser.predict, lines), ROUNDS),
         "numba linear": (lambda: compiled(contexts, labels, 7), len(labels)),

@@ -63,7 +63,7 @@ CONTESTS = {
         ("`Auto`, a rollout", "auto rollout", OLD, OLD, "auto rollout"),
         ("NeuralUCB, per seed of 16", "neural", OLD, OLD, "neural"),
         ("NeuralUCB, per seed of 16", "neural", "a NumPy loop", "rivals", "numpy neural"),
-        ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 100`", "rivals", "wabbit neural"),
+        ("NeuralUCB, per seed of 16", "neural", "Vowpal Wabbit with `--nn 63`", "rivals", "wabbit neural"),
         ("the same with `discount=0.999`", "discount", "no discount", "new", "neural"),
         ("`Auto`, per seed of 16", "auto", "NeuralUCB", "new", "neural"),
         ("LinUCB, one seed", "linear", OLD, OLD, "linear"),

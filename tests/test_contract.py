@@ -1,4 +1,4 @@
-"""What holds for every agent."""
+"""What holds for every agent. What the shared steps of a round decide is tested on one assembly of each learner."""
 
 import functools
 import re
@@ -14,9 +14,13 @@ from hypothesis import strategies as st
 import neuralucb_jax as nj
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same, feedback, shaped, stack, trained
 
-pytestmark = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in AGENTS]
-)
+
+def over(*names):
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names])
+
+
+every_agent = over(*AGENTS)
+assemblies = over("lin", "kernel-rbf", "neural", "paper", "blend", "auto-candidates")
 
 ROUNDS = 22  # several trainings, and more than the buffers hold
 
@@ -60,6 +64,7 @@ def stack_keyed(trees):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
+@assemblies
 @pytest.mark.quick("lin")
 def test_jit_equals_eager(name):
     rounds, _ = by_hand(name)
@@ -68,6 +73,7 @@ def test_jit_equals_eager(name):
     assert_close(eager, (rounds[4][0], rounds[3][3]))
 
 
+@assemblies
 @pytest.mark.quick("lin", "neural")
 def test_scan_equals_python_stepping(name):
     rounds, final = by_hand(name)
@@ -76,6 +82,7 @@ def test_scan_equals_python_stepping(name):
     assert_close(scanned, (final, stack([one[3] for one in rounds])))
 
 
+@assemblies
 @pytest.mark.quick("neural")
 def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     rounds, _ = by_hand(name)
@@ -84,6 +91,7 @@ def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     assert_close(jax.vmap(step)(agents, *stack_keyed([one[:3] for one in rounds])), stack(looped))
 
 
+@every_agent
 @pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "auto", "neural-records")
 def test_rollout_equals_select_and_update_by_hand(name):
     rounds, final = by_hand(name)
@@ -93,6 +101,7 @@ def test_rollout_equals_select_and_update_by_hand(name):
     assert_close(state, final)
 
 
+@assemblies
 @pytest.mark.quick("lin", "neural")
 def test_a_changed_number_does_not_retrace(name):
     agent, inputs, traces = AGENTS[name], by_hand(name)[0][9][:3], []
@@ -105,6 +114,7 @@ def test_a_changed_number_does_not_retrace(name):
     assert len(traces) == 1
 
 
+@assemblies
 @pytest.mark.quick("lin", "kernel-rbf", "neural")
 def test_update_leaves_its_input_untouched_unless_it_is_donated(name):
     agent = AGENTS[name]
@@ -129,6 +139,7 @@ def everything(agent, key, contexts, actions, rewards):
     return start, state, choices, agent.probabilities(state, context), nj.rollout(key, agent, env_of(agent), 3)
 
 
+@every_agent
 @pytest.mark.quick(
     "True-float32-neural", "True-float64-lin-ts-discount", "False-float32-kernel-ntk", "True-float32-auto-candidates"
 )
@@ -142,6 +153,7 @@ def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype
     assert {leaf.dtype for leaf in jax.tree.leaves((state, answers)) if leaf.dtype.kind == "f"} == {np.dtype(dtype)}
 
 
+@assemblies
 @pytest.mark.quick("lin", "paper")
 def test_float32_follows_float64(name):
     agent, (rounds, _) = AGENTS[name], by_hand(name)
@@ -156,6 +168,7 @@ def test_float32_follows_float64(name):
     assert_close(state, rounds[11][0])
 
 
+@every_agent
 @pytest.mark.quick("lin-ts-discount", "neural")
 def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_keeps_z_at_full_precision(name):
     agent, (state, key, drawn, _) = AGENTS[name], by_hand(name)[0][0]
@@ -168,6 +181,7 @@ def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_keeps_z_at_
     assert not re.search(r"custom_call @\w*callback|f64>", text)
 
 
+@every_agent
 @pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
 def test_bad_feedback_changes_nothing_but_the_count(name):
     agent, state = AGENTS[name], trained(AGENTS[name], 3)
@@ -181,6 +195,7 @@ def test_bad_feedback_changes_nothing_but_the_count(name):
         assert_same(agent.update(state, shaped(agent, context), *rest), state.replace(num_rejected=np.int32(1)))
 
 
+@every_agent
 @pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
 def test_select_never_plays_a_masked_or_broken_arm(name):
     agent, state = AGENTS[name], trained(AGENTS[name])
@@ -193,6 +208,7 @@ def test_select_never_plays_a_masked_or_broken_arm(name):
     assert (decision.action, decision.propensity) == (-1, 0)
 
 
+@every_agent
 @pytest.mark.quick("lin", "kernel-rbf", "neural")
 def test_a_batch_equals_its_valid_rows_one_by_one(name):
     agent = AGENTS[name]
@@ -209,6 +225,7 @@ def test_a_batch_equals_its_valid_rows_one_by_one(name):
     assert_close(agent.select(KEY, batched, *probe), agent.select(KEY, state, *probe))
 
 
+@assemblies
 @pytest.mark.quick("lin", "kernel-rbf", "neural")
 @given(
     st.lists(

@@ -106,7 +106,8 @@ def others_of(agent):
         "discount": 0.9,
     }
     given |= {"tuning": nj.Tuning(anchoring=0.1), "bonus": nj.bonuses.Confidence(), "trainable": ["nothing"]}
-    for name in (field.name for field in dataclasses.fields(agent) if field.init and field.name != "num_arms"):
+    idle = "num_arms", "optimization_constant"  # the latter is a factor of `optimization_term`, which is off
+    for name in (field.name for field in dataclasses.fields(agent) if field.init and field.name not in idle):
         old = getattr(agent, name)
         new = given.get(
             name, not old if isinstance(old, bool) else 2 * old + 1 if isinstance(old, int | float) else old

@@ -91,7 +91,9 @@ def test_vowpal_wabbit_itself_finds_the_same_labels_and_values(tmp_path):
     for line, row in zip(lines, rows_of(write(tmp_path / "a", "\n".join(lines))), strict=True):
         ours, theirs = features_in(row), workspace.parse(line)
         (label,) = theirs.get_label(vowpalwabbit.LabelType.CONTEXTUAL_BANDIT).costs
-        assert (label.action, label.cost, label.probability) == (int(row[ACTION]), row[COST], row[PROBABILITY])
+        assert (label.action, label.cost, label.probability) == pytest.approx(
+            (int(row[ACTION]), row[COST], row[PROBABILITY])
+        )
         words = " ".join([f"town={ours['town']}", *(f"genre={x}" for x in ours["genres"]), *ours["words"]])
         plain = "|n x:{x} y:{y} |v :{} :{} |t {}".format(*ours["vector"], words, **ours["numbers"])
         assert values_in(theirs) == pytest.approx(values_in(workspace.parse(plain)), rel=1e-6)

@@ -1,4 +1,4 @@
-"""A suite for `benchmarks.regret --suite` that needs no data: contexts for each arm, ids, and outliers."""
+"""The suite of `benchmarks.regret --suite`, which needs no data: noisy rewards, functions, ids and outliers."""
 
 import functools
 
@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import neuralucb_jax as nj
+from neuralucb_jax.cli.catalog import TASKS as BUILT_IN
 
 
 def drawn(env, seed, rounds=5_000):
@@ -51,7 +52,9 @@ def outliers(seed, rounds=8_000):
     )
 
 
+NOISY = {"clicks": True, "useless-context": True, "curved-clicks": True, "segments": True, "revenue": False}
 SUITE = {
+    **{name: (functools.partial(drawn, BUILT_IN[name](), rounds=20_000), x, 2) for name, x in NOISY.items()},
     **{name: (functools.partial(drawn, nj.envs.Synthetic(name)), False, 2) for name in ("square", "cosine")},
     "wheel, per arm": (functools.partial(drawn, nj.envs.Wheel(per_arm=True)), False, 4),
     **{task.__name__.replace("_", " "): (task, False, 2) for task in (users, idle_ids, items, outliers)},
