@@ -1,6 +1,7 @@
 """Mistakes that can be known before running raise ValueError, with the cause."""
 
 import functools
+import sys
 
 import flax.linen as nn
 import jax
@@ -160,3 +161,10 @@ def test_a_data_frame_and_a_raw_key_are_no_mistake():
 def test_a_missing_extra_says_how_to_install_it():
     with pytest.raises(ImportError, match=r'pip install ".\[files\]"'):
         require("no_such_package", "files")
+
+
+def test_a_flax_that_cannot_import_nnx_says_which_versions_to_install(monkeypatch):
+    monkeypatch.delattr("flax.nnx", raising=False)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(ImportError, match=r"cannot import NNX beside jax .*jax==0\.12\.1"):
+        nj.NeuralUCB(2, network=lambda rngs: None).init(KEY, np.ones(2))

@@ -74,13 +74,13 @@ def test_the_rows_of_an_arm_that_the_policy_lacks_still_count_for_the_logging_po
 @pytest.mark.parametrize("rate", [0.01, 0.3])
 def test_the_interval_of_a_difference_covers_the_truth(rate):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(400):
+    for _ in range(2000):
         arms = rng.integers(3, size=3000)
         rewards, guess = 1.0 * (rng.random(3000) < rate * np.array([1.5, 1, 0.5])[arms]), np.full(3000, rate)
         first, second = (Rounds(3.0 * (arms == arm), rewards, guess, guess) for arm in (0, 2))
         found = np.array([difference_of(first, second), difference_of(first, None)])
         covered.append(np.abs(found[:, 0] - [rate, rate / 2]) < 1.96 * found[:, 1])
-    assert (np.mean(covered, axis=0) >= 0.9).all() and (np.mean(covered, axis=0) < 0.995).all()
+    assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=4 * (0.95 * 0.05 / 2000) ** 0.5)
 
 
 def test_the_page_stands_alone_and_shows_names_as_text(command):

@@ -41,9 +41,8 @@ def decided(judged: PolicyEvaluation, rival: PolicyEvaluation | None, taught: np
     offers = np.maximum(by_arm(snapshot, scores, scores.offered), 1e-30)
     means = by_arm(snapshot, scores, scores.offered * (scores.bound - scores.bonus)) / offers
     costs = by_arm(snapshot, scores, scores.offered * (0 if scores.cost is None else scores.cost)) / offers
-    is_known = (offers > 1e-30) & ~(
-        False if snapshot.arms.encoder else on_trial(np.asarray(snapshot.state.monitor.plays))
-    )
+    is_new = np.False_ if snapshot.arms.encoder else on_trial(np.asarray(snapshot.state.monitor.plays))
+    is_known = (offers > 1e-30) & ~is_new
     budget = snapshot.costs.budget if snapshot.costs and snapshot.has_budget else np.inf
     # Where the best is not on offer, the next is played. Those beyond the budget come last, from the cheapest.
     ranks = np.argsort(np.lexsort((np.where(costs <= budget, means, -costs), costs <= budget, is_known)))
