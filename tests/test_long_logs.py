@@ -30,16 +30,17 @@ def missed(agent, state, sign=1):
 
 @pytest.fixture(scope="module")
 def state():
-    contexts, actions, rewards = log(40_000, 0)[0]
+    contexts, actions, rewards = log(160_000, 10)[0]
     contexts[5], rewards[7] = np.nan, np.inf
     return nj.offline.warm_start(AGENT, AGENT.init(KEY, contexts[0]), contexts, actions, rewards)
 
 
 def test_it_learns_what_its_buffer_could_not_and_live_rounds_do_not_undo_that(state):
-    assert (state.num_observations, state.num_rejected) == (39_998, 2) and missed(AGENT, state) < 0.15
+    """Other seeds miss 0.027 ± 0.014, or 0.57 without the epochs and 0.15 if the log does not lengthen the average."""
+    assert (state.num_observations, state.num_rejected) == (159_998, 2) and missed(AGENT, state) < 0.08
     for seed in (1, 2):
         state = nj.offline.warm_start(AGENT, state, *log(5000, seed)[0])
-    assert missed(AGENT, state) < 0.15
+    assert missed(AGENT, state) < 0.08
 
 
 def test_a_discount_lets_go_of_it(state):

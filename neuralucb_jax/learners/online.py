@@ -184,7 +184,9 @@ class Online(Recipe[AdaptiveState]):
             return jnp.vdot(batch[1], learner.losses(state, model, theta, batch[0]))
 
         data, penalty = Data(batch, total, descent.steps), self.penalty(learner, state)
-        averaged = self.tuning.averaged_share * jnp.minimum(descent.steps, replay.num_rows(rate) / turn.rows_per_step)
+        # A long log's rows lengthen the average too, or the iterates' jitter would blur what that log has taught.
+        behind = replay.num_rows(rate) + descent.evidence / jnp.maximum(replay.mean_weight, sizes.LEAST_SCALE)
+        averaged = self.tuning.averaged_share * jnp.minimum(descent.steps, behind / turn.rows_per_step)
         penalties = descent.penalties(penalty, self.tuning.stiffness, data.size)
         theta, descent, diverged = descent.run(
             self.trainer, theta, moved, loss, penalties, data, turn.num_steps, averaged
