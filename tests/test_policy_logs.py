@@ -202,8 +202,15 @@ def test_odd_columns_mean_the_same_in_a_file_a_frame_and_a_record(tmp_path):
     assert_same(policy.state, twin.state)
     record = {"counts": [1, 0, 2], "text": "[0.5, None]", "app": "1.2.3", "heat": -99.9}
     assert policy.select(record).record == record | {"text": [0.5, None], "heat": None}
-    waits = LOGS.assign(wait=np.arange(600) % 7 * np.timedelta64(500, "ms"))
-    assert fitted(waits).select(waits.iloc[3]).record["wait"] == 1.5
+
+
+def test_a_duration_is_its_seconds_in_a_frame_in_its_csv_file_and_in_a_request(tmp_path):
+    frame = LOGS.assign(idle=(np.arange(600) - 3) * np.timedelta64(500_250, "ms"))
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    policy, twin = fitted(tmp_path / "a.csv"), fitted(frame)
+    assert_same(policy.state, twin.state)
+    for idle in (frame.idle[1], str(frame.idle[1])):
+        assert policy.select(RECORD | {"idle": idle}).record["idle"] == -1000.5
 
 
 DAYS = pd.Series(pd.date_range("2024-01-01", periods=3)[np.arange(600) % 3])

@@ -62,6 +62,12 @@ def test_such_offers_are_learned_judged_and_chosen_from_even_if_their_items_are_
     assert set(map(str, policy._snapshot.arms.features.values())) == {"{'score': None}"}  # no user's score is kept
 
 
+def test_a_new_arm_among_numbers_keeps_its_type_in_a_batch():
+    policy = fitted(scored(300, items=range(5)), available="offers")
+    request = {"age": 0.5, "offers": {77: {"score": 0.9}}}
+    assert policy.select_batch([request])[0].arm == policy.select(request).arm == 77
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.4, 0])
 def test_an_id_alone_does_as_well_as_counting_and_one_that_says_nothing_does_no_harm(gain):

@@ -40,7 +40,7 @@ def with_log(learned: Learned, rounds: Rounds, again: bool) -> Learned:
         new = new[~np.isin(new, old.hashes)] if again or name == "unit" else new
         smallest = np.partition(new, SKETCH_ROWS)[:SKETCH_ROWS] if len(new) > SKETCH_ROWS else new
         sketches[name] = Sketch(np.sort(np.r_[old.hashes, smallest])[:SKETCH_ROWS], old.num_rows + len(new))
-    fingerprints = *learned.fingerprints, *dict.fromkeys(_parts(hashes, rounds).values())
+    fingerprints = *learned.fingerprints, *dict.fromkeys(_parts(hashes[-1], rounds).values())
     return learned._replace(fingerprints=fingerprints[-MOST_FINGERPRINTS:], sketches=sketches)
 
 
@@ -72,18 +72,21 @@ def old_rows(learned: Learned, rounds: Rounds, rows: np.ndarray) -> tuple[np.nda
     return rows, round((1 - share) * rows.sum())
 
 
-def _learned_before(learned: Learned, rounds: Rounds, hashes: np.ndarray, views: dict[str, np.ndarray]) -> str | None:
-    for name, fingerprint in _parts(hashes, rounds).items() if learned.fingerprints else ():
-        if fingerprint in learned.fingerprints:
-            return name
-    for count, known in dict.fromkeys(learned.fingerprints):
-        if count < len(hashes) and known in (_fingerprint(hashes[:count]), _fingerprint(hashes[-count:])):
-            return f"the {count:,} rows at its start or its end"
+def _learned_before(
+    learned: Learned, rounds: Rounds, hashes: list[np.ndarray], views: dict[str, np.ndarray]
+) -> str | None:
+    for each in hashes if learned.fingerprints else ():
+        for name, fingerprint in _parts(each, rounds).items():
+            if fingerprint in learned.fingerprints:
+                return name
+        for count, known in dict.fromkeys(learned.fingerprints):
+            if count < len(each) and known in (_fingerprint(each[:count]), _fingerprint(each[-count:])):
+                return f"the {count:,} rows at its start or its end"
     # Rows with other keys or other times are new, however equal their values. An id may have been numbered anew.
     common = [name for name in ("key", "time", "values") if name in views and name in learned.sketches]
     names = common[:1] + ["id"] * (common[:1] == ["values"] and "id" in views and "id" in learned.sketches)
     shared = max((_overlap(learned.sketches[name], views[name]) for name in names), default=0)
-    return f"about {min(int(float(f'{shared:.2g}')), len(hashes)):,} of its rows" if shared else None
+    return f"about {min(int(float(f'{shared:.2g}')), len(rounds.arms)):,} of its rows" if shared else None
 
 
 def _overlap(sketch: Sketch, hashes: np.ndarray) -> float:
@@ -152,7 +155,8 @@ def _fingerprint(hashes: np.ndarray) -> int:
     return int(np.sum(hashes if is_varied else mixed(hashes + np.arange(len(hashes), dtype=np.uint64))))
 
 
-def _hashes(rounds: Rounds) -> np.ndarray:
-    """Hashes each row's record, arm, reward and time, for a fingerprint. Saved policies hold those."""
+def _hashes(rounds: Rounds) -> list[np.ndarray]:
+    """Hashes each row's record, arm, reward and time for a fingerprint, and then once more with any key."""
     times = [] if rounds.times is None else [rounds.times]
-    return hashed(rounds.names.astype(np.uint64), *rounds.records.T, rounds.rewards.astype(np.float32), *times)
+    plain = hashed(rounds.names.astype(np.uint64), *rounds.records.T, rounds.rewards.astype(np.float32), *times)
+    return [plain] if rounds.keys is None else [plain, hashed(plain.copy(), rounds.keys)]

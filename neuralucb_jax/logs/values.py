@@ -14,7 +14,7 @@ import numpy as np
 
 from neuralucb_jax._core import sizes
 from neuralucb_jax.tables import limits
-from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+from neuralucb_jax.tables.words import NO_ENTRY, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold, seconds_in
 
 _DECIMAL = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d{1,3}))?", re.ASCII)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:[\d:.]+(z|[+-][\d:]+)?)?|\d\d:\d\d:\d\d(\.\d+)?", re.ASCII)
@@ -115,9 +115,10 @@ def as_number(value: Any, missing: Collection[str] = (), mark: str = ".") -> flo
         if (text := fold(value)) in missing:
             return None
         text = TRUTHS.get(text, text)
-        if not (fitting := [each for each in (mark, *".,") if _PATTERNS[each].fullmatch(text)]):
+        if fitting := [each for each in (mark, *".,") if _PATTERNS[each].fullmatch(text)]:
+            value = text.translate(str.maketrans(TO_PLAIN[fitting[0]]))
+        elif (value := seconds_in(text)) is None:
             raise ValueError("is not a number")
-        value = text.translate(str.maketrans(TO_PLAIN[fitting[0]]))
     elif is_absent(value):
         return None
     elif isinstance(value, datetime.timedelta):

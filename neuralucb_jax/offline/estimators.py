@@ -84,7 +84,8 @@ def mean_of(terms: np.ndarray, sampling: Sampling = SINGLE_ROUNDS, variances: An
 
 
 def _weighted_mean(terms: np.ndarray, rounds: Rounds) -> tuple[float, float]:
-    return mean_of(terms, rounds.sampling, rounds.weights**2 * rounds.variances)
+    value, stderr = mean_of(terms, rounds.sampling, rounds.weights**2 * rounds.variances)
+    return value, float(np.hypot(stderr, unseen_error(rounds.weights, rounds.rewards, rounds.sampling)))
 
 
 def _ips(rounds: Rounds) -> tuple[float, float]:

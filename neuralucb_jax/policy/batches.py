@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralucb_jax.logs.arms import OFFERED
+from neuralucb_jax.logs.arms import OFFERED, names_in_log
 from neuralucb_jax.logs.encoder import IDENTITY, Encoder, as_mapping, column_for
 from neuralucb_jax.logs.fields import Number, Vector
 from neuralucb_jax.logs.offers import Requests, describes, offers_in, pairs_in, slots_of
@@ -108,9 +108,9 @@ def _batch(snapshot: Snapshot, columns: Columns, offers: str | None, least: int,
         def features(chosen: np.ndarray) -> list[Any]:
             return _cleaned(encoder, pairs.features.take(slots[np.arange(len(chosen)), chosen]))
 
-        names = np.array([arms.names.get(key, name) for key, name in zip(keys, pairs.names, strict=True)], object)[
-            codes
-        ]
+        # The keys of a JSON object are text, so a new arm among arms that are numbers is read as a number.
+        new = pairs.names if str in map(type, arms.names.values()) else [names_in_log([x])[0] for x in pairs.names]
+        names = np.array(list(map(arms.names.get, keys, new)), object)[codes]
     else:
         sets, codes = offers_in(columns, offers, arms.names.values()) if offers else ([()], np.zeros(len(columns), int))
         if unknown := set().union(*sets) - arms.names.keys() - arms.dropped:

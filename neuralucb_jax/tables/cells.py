@@ -12,7 +12,17 @@ import pyarrow.compute as pc
 
 from neuralucb_jax.tables import limits
 from neuralucb_jax.tables.source import Batch, Source, as_arrow, as_numpy, check_size
-from neuralucb_jax.tables.words import LETTERS, NO_ENTRY, THOUSANDS, TO_PLAIN, TRUTHS, WRITTEN_WITH, fold
+from neuralucb_jax.tables.words import (
+    DURATION,
+    LETTERS,
+    NO_ENTRY,
+    THOUSANDS,
+    TO_PLAIN,
+    TRUTHS,
+    WRITTEN_WITH,
+    fold,
+    seconds_in,
+)
 
 
 class Table(NamedTuple):
@@ -140,14 +150,16 @@ class Texts:
 
     @functools.cached_property
     def numbers(self) -> dict[str, np.ndarray]:
-        """The distinct values as read with each decimal mark, and NaN where that fails."""
-        readings = {}
+        """The distinct values as read with each decimal mark, and NaN where that fails. A duration is in seconds."""
+        readings, durations = {}, np.flatnonzero(self.match(DURATION))
+        seconds = list(map(seconds_in, self.values.take(as_arrow(durations)).to_pylist()))
         for mark, pattern in WRITTEN_WITH.items():
             readings[mark], is_number = np.full(len(self.values), np.nan), self.match(pattern)
             texts = self.values.take(as_arrow(np.flatnonzero(is_number)))
             for old, new in TO_PLAIN[mark].items():
                 texts = pc.replace_substring(texts, old, new)
             readings[mark][is_number] = as_numpy(texts.cast(pa.float64()))
+            readings[mark][durations] = seconds
         return readings
 
     @property

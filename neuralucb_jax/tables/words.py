@@ -30,6 +30,7 @@ WRITTEN_WITH = {
 }
 _MONTH = r"(\d\d?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
 DATE = r"[ ,./-]+".join([rf"(\d{{4}}|{_MONTH})", _MONTH, r"\d{1,4}([ t]\d.*)?"])
+DURATION = r"(-?\d+) days \+?(\d\d):(\d\d):(\d\d(?:\.\d+)?)"  # as pandas writes one
 # The replacements, in this order, that turn a number with each decimal mark into one that `float` and Arrow parse.
 TO_PLAIN = {mark: {other: "", " ": "", "'": "", "−": "-", mark: "."} for mark, other in (".,", ",.")}
 
@@ -53,6 +54,14 @@ def fold(text: str) -> str:
     """Normalises text for comparison, so that case, spacing and the encoding of an accent do not matter."""
     text = text.replace("\x1a", "") if text.isascii() else unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
     return " ".join(text.casefold().split())
+
+
+def seconds_in(text: str) -> float | None:
+    """Reads folded text that is a duration, or returns None."""
+    if not (match := re.fullmatch(DURATION, text, re.ASCII)):
+        return None
+    days, hours, minutes, seconds = map(float, match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def split_words(text: str) -> list[str]:
