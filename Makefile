@@ -9,9 +9,9 @@ ARGS ?= square
 run: $(VENV)/.cli
 	$(BIN)/neuralucb run --out results $(ARGS)
 
-# Runs the tests. TESTS=--all adds the long runs, and every agent where a test repeats for many.
+# Runs the tests. TESTS=--all adds the long runs, and the other cases where a test repeats for several agents.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --dist loadgroup $(TESTS)
+	$(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ from neuralucb_jax.simulation.simulate import simulate
 from neuralucb_jax.training.trainers import Data, Trainer
 from neuralucb_jax.training.tuning import Tuning
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "NTKUCB",

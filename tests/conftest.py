@@ -8,8 +8,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-# Nearly all of the tests' time is compilation. These flags change the machine code, not the arithmetic.
-FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+# Nearly all of the tests' time is compilation. These settings change the machine code, not the arithmetic.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_opt_preset=FAST_COMPILE"]
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *FLAGS]).strip()
@@ -38,6 +39,13 @@ def _few_programs_in_memory():
 
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _optimized_if_marked(request):
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimized"))
 
 
 @pytest.fixture

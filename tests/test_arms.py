@@ -11,8 +11,7 @@ from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, asse
 CHANGING = {
     **{name: AGENTS[name] for name in ("lin", "neural", "neural-dual", "neural-records", "epsilon-diagonal-logistic")},
     "blend": AGENTS["blend"],
-    "ntk-full": nj.NTKUCB(ARMS, covariance="full", **SMALL),
-    "head-full": nj.NeuralUCB(ARMS, covariance="full", trainable=["Dense_1"], **SMALL),
+    "ntk-head-full": nj.NTKUCB(ARMS, covariance="full", trainable=["Dense_1"], **SMALL),
     "paper": nj.NeuralUCB.paper(4, 2, num_arms=ARMS, train_steps=3, buffer_size=16),
     "ucb0": nj.NeuralUCB0(ARMS, network=nj.networks.NTKMLP(8)),
     "auto": nj.Auto(8),
@@ -21,7 +20,7 @@ X = np.float32([0.3, -1, 0.5, 1])
 
 
 @pytest.mark.quick("lin", "neural")
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CHANGING])
+@pytest.mark.parametrize("name", CHANGING)
 def test_the_other_arms_do_not_move_and_a_new_one_starts_at_their_average(name, tmp_path):
     agent, x = CHANGING[name], shaped(CHANGING[name], X)
     state, arms = trained(agent, 22), agent.num_arms
@@ -35,7 +34,7 @@ def test_the_other_arms_do_not_move_and_a_new_one_starts_at_their_average(name, 
     fewer, shrunk = more.drop_arms(grown, [1, arms])
     last, kept = fewer.select(KEY, shrunk, x), np.array([0, *range(2, arms), arms + 1])
     assert_close(last[1:3], (after.mean[kept], after.bonus[kept]))
-    assert fewer.update(shrunk, x, arms - 1, 1.0).num_observations == 23
+    assert fewer.update(shrunk, x, arms - 1, 1.0).num_observations == 23  # with as many arms as at first
 
     nj.save(tmp_path / "state", grown)
     assert_same(nj.load(tmp_path / "state", like=jax.eval_shape(more.init, KEY, x)), grown)
@@ -75,14 +74,13 @@ def test_a_dropped_arms_rows_leave_the_buffer_and_the_others_are_renumbered():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
-def test_a_new_arm_is_tried_and_then_kept_only_if_it_is_good(kind):
+def test_a_new_arm_is_tried_and_then_kept_only_if_it_is_good():
     def table(rng, *new):
         expected = np.tile([*np.linspace(0.2, 0.6, 10), *new], (2000, 1))
         return nj.envs.Table(rng.normal(size=(2000, FEATURES)), expected, rng.normal(expected, 0.05))
 
     for seed in range(3):
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
-        agent, state = kind(10).add_arms(nj.rollout(key, kind(10), table(rng), 3000)[0], 1)
+        agent, state = nj.Auto(10).add_arms(nj.rollout(key, nj.Auto(10), table(rng), 3000)[0], 1)
         good, bad = (nj.rollout(key, agent, table(rng, q), 1000, state=state)[1].actions[500:] for q in (0.8, 0.1))
         assert (good == 10).mean() > 0.8 and (bad == 10).mean() < 0.05

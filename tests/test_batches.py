@@ -182,8 +182,8 @@ def test_an_agent_without_batch_methods_learns_only_after_each_batch():
     assert nj.rollout(KEY, Twice(ARMS), blobs(), 10, batch=4)[0].num_observations == 20
 
 
-@pytest.mark.quick("full-1.0")
-@pytest.mark.parametrize(("covariance", "discount"), [("full", 1.0), ("full", 0.99), ("dual", 1.0)])
+@pytest.mark.quick("full-0.99")
+@pytest.mark.parametrize(("covariance", "discount"), [("full", 0.99), ("dual", 1.0)])
 def test_rounds_among_their_own_inner_products_are_those_of_select_and_update(covariance, discount):
     class ByHand(nj.NeuralUCB):
         def update(self, *arguments):

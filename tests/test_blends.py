@@ -8,6 +8,7 @@ from scipy.special import softmax
 import neuralucb_jax as nj
 from neuralucb_jax._core.trees import num_bytes
 from neuralucb_jax.simulation.sweep import stack_agents
+from neuralucb_jax.training.calibration import Calibration
 from neuralucb_jax.training.regression import Regression
 from tests.helpers import ARMS, FEATURES, KEY, assert_close, feedback
 
@@ -54,13 +55,15 @@ def learned(effect, seed=0):
 @pytest.mark.parametrize("seed", range(3))
 def test_auto_finds_the_linear_posterior_under_the_true_prior_whatever_the_units(seed):
     state, (contexts, actions, rewards), u = learned(effect=0.1, seed=seed)
-    decision = AUTO.select(KEY, state, contexts[0])
+    decision, tuned = AUTO.select(KEY, state, contexts[0]), Calibration()
+    search = tuned.search * (100**2 / rewards.var()) ** 2 / (1 + (4000 / tuned.search_rows) ** 2)
     for arm in range(ARMS):
         own = actions == arm
         inverse = np.linalg.inv(u[own].T @ u[own] + np.diag([0] + [1 / 0.1**2] * FEATURES))
         deviation = 100 * np.sqrt(u[0] @ inverse @ u[0])
         assert decision.mean[arm] == pytest.approx(u[0] @ inverse @ u[own].T @ rewards[own], abs=0.5 * deviation)
-        assert deviation / 2 < decision.bonus[arm] / Regression().exploration < 2 * deviation
+        # The estimates of the noise, of its square in the search and of λ are good to about 2% together.
+        assert decision.bonus[arm] == pytest.approx(Regression().exploration * (1 + search) * deviation, rel=4 * 0.02)
 
 
 def test_the_regressions_lambda_follows_the_size_of_the_true_slopes():

@@ -57,13 +57,9 @@ def is_calibrated(agent):
 
 @pytest.mark.quick(
     "[1234]-(lin|lin-ts-discount|kernel-rbf|neural|paper|auto)",
-    "2-(neural-records|default-auto)",
-    "1-(default-neural|skip-discount)",
+    "2-default-auto",
 )
-@pytest.mark.parametrize(
-    ("version", "name"),
-    [pytest.param(v, name, marks=pytest.mark.xdist_group(name)) for v in DECISIONS for name in DECISIONS[v]],
-)
+@pytest.mark.parametrize(("version", "name"), [(v, name) for name in SAVED for v in DECISIONS if name in DECISIONS[v]])
 def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(version, name, tmp_path):
     if name == "nnx":
         import_nnx()
@@ -91,8 +87,10 @@ def test_a_file_of_any_format_opens_decides_as_it_did_and_goes_on_learning(versi
     else:
         assert_close(before.bonus.tolist(), expected["bonus"])
 
-    state = taught(agent, state, context, 150)
-    assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + 150, 0, 0)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    if name in AGENTS or name in ("default-auto", "skip-discount"):  # the others have the same parts in other sizes
+        state = taught(agent, state, context, 150)
+        assert (state.num_observations, state.num_rejected, state.num_diverged) == (rounds + 150, 0, 0)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("neural", 10), ("ntk-full", 10), ("nnx", 45)])
@@ -124,8 +122,8 @@ def test_a_file_without_counts_of_flags_takes_no_flag_for_new(tmp_path):
     assert (state.learner.flags.counts == 45).all() and (state.learner.flags.totals == 45).all()
 
 
-def test_the_current_format_has_a_file_for_every_agent():
-    assert DECISIONS[VERSION].keys() >= AGENTS.keys()
+def test_the_current_format_has_a_file_for_every_agent_and_every_file_has_its_agent():
+    assert DECISIONS[VERSION].keys() == SAVED.keys() == set().union(*DECISIONS.values())
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -10,6 +10,7 @@ import pytest
 
 import neuralucb_jax as nj
 from neuralucb_jax.cli import catalog
+from neuralucb_jax.reports import results as reported
 from tests.helpers import KEY, assert_same, blobs, python
 from tests.logs import best_arms, logs
 
@@ -44,7 +45,9 @@ def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
     assert f"{results['agents']['lin-ucb']['regret_mean']:.1f}" in command(line)[1]
 
 
-def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command):
+def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command, monkeypatch):
+    trials, tried = [], reported.tried
+    monkeypatch.setattr(reported, "tried", lambda plan: trials.append(tried(plan)) or trials[-1])
     env, actions = blobs(3000), np.random.default_rng(1).integers(3, size=3000)
     rows = np.c_[env.features, actions, actions == env.labels, np.full(3000, 1 / 3)]
     np.savetxt("logs.csv", rows, delimiter=",", header="a,b,c,d,action,reward,propensity", comments="")
@@ -57,7 +60,7 @@ def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command
         "interval",
         "method",
     }
-    assert results["logged"]["value"] == pytest.approx(1 / 3, abs=0.04)
+    assert len(held := trials[0].held) == 900 and results["logged"]["value"] == pytest.approx(rows[held, -2].mean())
     assert "rewards from 0 to 1" in command("evaluate logs.csv --reward a --agents neural-ucb-logistic")[2]
     assert [e["value"] for e in results["agents"]["lin-ucb"].values()] == pytest.approx([0.92] * 6, abs=0.08)
     assert "doubly_robust" in command("evaluate logs.csv --agents lin-ucb")[1]

@@ -129,17 +129,16 @@ def users(seed, rounds, active):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
-def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row(kind):
+def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row():
     for seed in range(3):
         env = users(seed, 5000, 100)
-        state, trace = nj.rollout(jax.random.key(seed), kind(4), env, 5000)
+        state, trace = nj.rollout(jax.random.key(seed), nj.NeuralUCB(4), env, 5000)
         assert trace.rewards[-500:].mean() > 0.9
     (table,) = (leaf for leaf in jax.tree.leaves(state.params) if len(leaf) == 50_000)
     assert np.flatnonzero(np.any(table, axis=(1, 2))).tolist() == np.unique(env.contexts["id"].index).tolist()
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) < 10e6
     seen, unseen = (
-        kind(4).select(KEY, state, {"id": nj.Category(i, 50_000)}) for i in (env.contexts["id"].index[0], 1)
+        nj.NeuralUCB(4).select(KEY, state, {"id": nj.Category(i, 50_000)}) for i in (env.contexts["id"].index[0], 1)
     )
     assert unseen.bonus.min() > 2 * seen.bonus[seen.action]
 

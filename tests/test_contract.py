@@ -1,4 +1,4 @@
-"""What holds for every agent. What the shared steps of a round decide is tested on one assembly of each learner."""
+"""What holds for every agent. What the shared steps of a round decide is tested on a few assemblies."""
 
 import functools
 import re
@@ -16,11 +16,14 @@ from tests.helpers import AGENTS, ARMS, FEATURES, KEY, assert_close, assert_same
 
 
 def over(*names):
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names])
+    return pytest.mark.parametrize("name", names)
 
 
 every_agent = over(*AGENTS)
-assemblies = over("lin", "kernel-rbf", "neural", "paper", "blend", "auto-candidates")
+# Between them, these have every learner, form of Z, loss and kind of context.
+PARTS = "lin-ts-discount", "kernel-records", "neural-dual", "ntk-full", "epsilon-diagonal-logistic"
+PARTS += "ensemble-square-cb", "authors", "blend", "auto-candidates"
+each_part, assemblies = over(*PARTS), over("lin", "kernel-rbf", "neural")
 
 ROUNDS = 22  # several trainings, and more than the buffers hold
 
@@ -64,8 +67,8 @@ def stack_keyed(trees):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-@assemblies
-@pytest.mark.quick("lin")
+@pytest.mark.slow
+@over("lin", "neural")
 def test_jit_equals_eager(name):
     rounds, _ = by_hand(name)
     with jax.disable_jit():
@@ -82,8 +85,8 @@ def test_scan_equals_python_stepping(name):
     assert_close(scanned, (final, stack([one[3] for one in rounds])))
 
 
-@assemblies
-@pytest.mark.quick("neural")
+@over("lin", "kernel-rbf", "blend")
+@pytest.mark.quick("lin")
 def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     rounds, _ = by_hand(name)
     agents = stack([AGENTS[name].replace(exploration=e) for e in np.linspace(0.1, 2, ROUNDS)])
@@ -91,8 +94,8 @@ def test_vmap_equals_a_loop_even_when_only_some_members_train(name):
     assert_close(jax.vmap(step)(agents, *stack_keyed([one[:3] for one in rounds])), stack(looped))
 
 
-@every_agent
-@pytest.mark.quick("lin-ts-discount", "kernel-rbf", "neural", "auto", "neural-records")
+@over(*PARTS, "lin-per-arm-radius", "neural", "paper")
+@pytest.mark.quick("lin-ts-discount", "neural")
 def test_rollout_equals_select_and_update_by_hand(name):
     rounds, final = by_hand(name)
     state, trace = nj.rollout(KEY, AGENTS[name], env_of(AGENTS[name]), ROUNDS)
@@ -115,7 +118,7 @@ def test_a_changed_number_does_not_retrace(name):
 
 
 @assemblies
-@pytest.mark.quick("lin", "kernel-rbf", "neural")
+@pytest.mark.quick("lin", "neural")
 def test_update_leaves_its_input_untouched_unless_it_is_donated(name):
     agent = AGENTS[name]
     context, action, reward = (column[0] for column in feedback(agent, 1))
@@ -139,11 +142,15 @@ def everything(agent, key, contexts, actions, rewards):
     return start, state, choices, agent.probabilities(state, context), nj.rollout(key, agent, env_of(agent), 3)
 
 
-@every_agent
-@pytest.mark.quick(
-    "True-float32-neural", "True-float64-lin-ts-discount", "False-float32-kernel-ntk", "True-float32-auto-candidates"
+@pytest.mark.quick("lin-ts-discount-.*", "neural-.*-float64")
+@pytest.mark.parametrize(
+    ("name", "x64", "dtype"),
+    [
+        *((name, True, np.float32) for name in PARTS),  # where any constant could widen the state
+        *((name, True, np.float64) for name in ("lin-ts-discount", "kernel-rbf", "neural")),
+        ("lin-ts-discount", False, np.float32),
+    ],
 )
-@pytest.mark.parametrize(("x64", "dtype"), [(False, np.float32), (True, np.float32), (True, np.float64)])
 def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         start, state, *answers, _ = jax.eval_shape(
@@ -154,7 +161,7 @@ def test_strict_promotion_and_x64_keep_the_dtype_of_the_context(name, x64, dtype
 
 
 @assemblies
-@pytest.mark.quick("lin", "paper")
+@pytest.mark.quick("lin")
 def test_float32_follows_float64(name):
     agent, (rounds, _) = AGENTS[name], by_hand(name)
     state = rounds[7][0]
@@ -168,8 +175,8 @@ def test_float32_follows_float64(name):
     assert_close(state, rounds[11][0])
 
 
-@every_agent
-@pytest.mark.quick("lin-ts-discount", "neural")
+@each_part
+@pytest.mark.quick("lin-ts-discount", "blend")
 def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_keeps_z_at_full_precision(name):
     agent, (state, key, drawn, _) = AGENTS[name], by_hand(name)[0][0]
     both = jax.jit(lambda state: (step(agent, state, key, drawn), nj.rollout(key, agent, env_of(agent), 50)))
@@ -182,7 +189,7 @@ def test_it_lowers_for_accelerators_without_callbacks_or_float64_and_keeps_z_at_
 
 
 @every_agent
-@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates")
 def test_bad_feedback_changes_nothing_but_the_count(name):
     agent, state = AGENTS[name], trained(AGENTS[name], 3)
     x, arm, reward = (column[0] for column in feedback(agent, 1))
@@ -196,7 +203,7 @@ def test_bad_feedback_changes_nothing_but_the_count(name):
 
 
 @every_agent
-@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates", "neural-records")
+@pytest.mark.quick("lin", "kernel-rbf", "neural", "paper", "auto", "lin-candidates")
 def test_select_never_plays_a_masked_or_broken_arm(name):
     agent, state = AGENTS[name], trained(AGENTS[name])
     context = feedback(agent, 1)[0][0]
@@ -208,7 +215,7 @@ def test_select_never_plays_a_masked_or_broken_arm(name):
     assert (decision.action, decision.propensity) == (-1, 0)
 
 
-@every_agent
+@over("lin", "kernel-rbf", "neural", "neural-dual", "paper", "ensemble-square-cb", "blend", "auto-candidates")
 @pytest.mark.quick("lin", "kernel-rbf", "neural")
 def test_a_batch_equals_its_valid_rows_one_by_one(name):
     agent = AGENTS[name]
@@ -225,7 +232,7 @@ def test_a_batch_equals_its_valid_rows_one_by_one(name):
     assert_close(agent.select(KEY, batched, *probe), agent.select(KEY, state, *probe))
 
 
-@assemblies
+@over("lin", "kernel-rbf", "neural", "paper", "blend", "auto-candidates")
 @pytest.mark.quick("lin", "kernel-rbf", "neural")
 @given(
     st.lists(

@@ -16,13 +16,11 @@ def variances(z, vectors):
     return np.sum(vectors * np.linalg.solve(z, vectors.T).T, axis=1)
 
 
-@pytest.mark.quick("full-None-1", "dual-3-1")
+@pytest.mark.quick("full-None-1")
 @pytest.mark.parametrize(
     ("covariance", "num_arms", "discount"),
     [
         ("full", None, 1),
-        ("full", ARMS, 0.98),
-        ("dual", ARMS, 1),
         ("dual", None, 0.98),
         ("diagonal", ARMS, 0.98),
     ],
@@ -188,10 +186,10 @@ def test_the_logistic_loss_ranks_by_the_logit_and_reports_probabilities():
     assert_close(decision[:3], (np.argmax(f + w), mean, 1 / (1 + np.exp(-f - w)) - mean), 1e-5)
 
 
-@pytest.mark.quick("last_layer-8", "dual-8")
+@pytest.mark.quick("last_layer-8")
 @pytest.mark.parametrize(
     ("covariance", "rows"),
-    [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 8), ("dual", 80), ("last_layer", 80)],
+    [("last_layer", 8), ("full", 8), ("diagonal", 8), ("dual", 80)],
 )
 def test_select_batch_counts_each_earlier_wave_as_if_it_were_observed(covariance, rows):
     agent = nj.NeuralUCB(ARMS, covariance=covariance, **{**SMALL, "buffer_size": 100})

@@ -28,15 +28,18 @@ def test_in_serving_it_beats_uniform_picks():
     assert rates["NeuralUCB"] > 1.5 * rates["uniform"]
 
 
+@pytest.mark.optimized
 def test_uncertainty_finds_a_reward_that_random_play_does_not():
     shares = exploration_bonus.main(size=8, num_episodes=300, num_seeds=4)
     assert min(shares.pop("category"), shares.pop("one-hot")) > 0.5 > 3 * max(shares.values())
 
 
+@pytest.mark.optimized
 def test_ppo_finds_the_goal_of_the_maze_only_with_the_bonus():
     assert maze.main(num_iterations=60, num_seeds=2) == {"PPO with the bonus": 2, "PPO alone": 0}
 
 
+@pytest.mark.optimized
 def test_prices_come_close_to_the_best():
     assert pricing.main(num_seeds=3).mean() > 0.93
 

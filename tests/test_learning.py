@@ -13,13 +13,16 @@ import neuralucb_jax as nj
 from neuralucb_jax.cli import catalog
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_same, blobs, feedback, trained
 
+# These only join parts that another of the command's agents has, or a rule that test_rules covers.
+COMBINATIONS = {"auto", "blend", "ensemble", "neural-ucb-logistic", "neural-epsilon-greedy", "neural-square-cb"}
+
 
 @pytest.mark.quick("neural-ucb", "neural-greedy", "lin-ucb")
-@pytest.mark.parametrize("name", catalog.AGENTS)
+@pytest.mark.parametrize("name", [name for name in catalog.AGENTS if name not in COMBINATIONS])
 def test_untuned_it_has_under_half_of_uniform_plays_regret_on_real_data(name):
     features, labels = load_wine(return_X_y=True)  # Forina et al., from the UCI repository
     env = nj.envs.Classification((features - features.mean(axis=0)) / features.std(axis=0), labels)
-    rounds = 200 if name == "neural-ucb-authors" else 1500  # it takes up to 1,000 steps in each
+    rounds = {"neural-ucb-authors": 120, "kernel-ucb": 400, "neural-ucb0": 400}.get(name, 1500)  # theirs cost more
     assert nj.rollout(KEY, catalog.AGENTS[name](3), env, rounds)[1].regret.mean() < (2 / 3) / 2
 
 

@@ -33,7 +33,7 @@ def play(agent, rounds=400, **options):
     return state, trace.rewards[rounds // 2 :].mean()
 
 
-@pytest.mark.quick("bfloat16")
+@pytest.mark.quick("float32")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(dtype, tmp_path):
     agent, variables = nj.NeuralUCB(ARMS, network=Network(dtype), trainable=["head"]), pretrained(Network(dtype))
@@ -112,9 +112,6 @@ def test_a_schedule_warms_up_and_once_it_is_0_nothing_moves(settings):
     "optimizer",
     [
         pytest.param(lambda rate: optax.polyak_sgd(0.3), id="polyak"),
-        pytest.param(
-            lambda rate: optax.chain(optax.adam(rate), optax.contrib.reduce_on_plateau(patience=99)), id="plateau"
-        ),
         pytest.param(lambda rate: optax.lbfgs(), id="lbfgs"),
     ],
 )

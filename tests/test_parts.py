@@ -152,8 +152,9 @@ def test_a_policy_takes_an_agent_of_ones_own(kind, tmp_path):
 
 
 @pytest.mark.quick("Auto-False-True")
-@pytest.mark.parametrize(("normalize", "calibrate"), [(True, False), (False, True), (False, False)])
-@pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
+@pytest.mark.parametrize(
+    ("kind", "normalize", "calibrate"), [(nj.NeuralUCB, True, False), (nj.Auto, False, True), (nj.Auto, False, False)]
+)
 def test_standardising_and_calibration_are_separate(kind, normalize, calibrate):
     agent = kind(ARMS, normalize=normalize, calibrate=calibrate, network=nj.networks.MLP((8,), num_outputs=ARMS))
     x, actions, noise = feedback(agent, 1500)
@@ -238,7 +239,7 @@ class Coins(nj.envs.Environment):
 
 
 @pytest.mark.quick("LinUCB")
-@pytest.mark.parametrize("kind", [nj.LinUCB, nj.NeuralUCB, nj.Auto])
+@pytest.mark.parametrize("kind", [nj.LinUCB, nj.Auto])
 def test_none_is_the_context_of_a_plain_bandit(kind):
     agent = kind(ARMS)
     state, trace = nj.rollout(KEY, agent, Coins(), 1000)

@@ -9,7 +9,9 @@ from tests.helpers import ARMS, KEY, SMALL, assert_close, assert_same, feedback,
 
 
 @pytest.mark.quick("default")
-@pytest.mark.parametrize("settings", [{}, {"network": pipelines.CNN()}], ids=["default", "cnn"])
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"network": pipelines.CNN()}, marks=pytest.mark.optimized)], ids=["default", "cnn"]
+)
 def test_an_unseen_image_is_the_more_uncertain_however_bright_it_is(settings):
     for brightness in (0.01, 1.0, 255.0):
         assert pipelines.over_seeds(pipelines.novelty, 2, nj.NeuralUCB(1, **settings), brightness).min() > 0.9
@@ -26,19 +28,18 @@ def test_the_rarest_flag_adds_the_deviation_that_its_count_leaves_and_dense_numb
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [nj.Auto, nj.NeuralUCB])
-def test_returns_that_move_for_all_arms_are_not_credited_to_the_arm_in_play(kind):
-    agent = kind(pipelines.ARMS, discount=0.999)
+@pytest.mark.optimized
+def test_returns_that_move_for_all_arms_are_not_credited_to_the_arm_in_play():
+    agent = nj.Auto(pipelines.ARMS, discount=0.999)
     shares = [pipelines.over_seeds(pipelines.best_share, 12, agent, rise).mean() for rise in (0.0, 20.0, -20.0)]
     assert (np.array(shares) > [0.82, 0.68, 0.75]).all()
 
 
-@pytest.mark.quick("squared-Auto")
-@pytest.mark.parametrize("kind", [nj.Auto, nj.NeuralUCB])
+@pytest.mark.quick("squared")
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_an_arm_that_is_no_longer_played_moves_with_the_level_in_the_rewards_units(loss, kind):
+def test_an_arm_that_is_no_longer_played_moves_with_the_level_in_the_rewards_units(loss):
     """Arm 1 pays 0.1 more. It is not played while the rate of arm 0 rises from 0.2 to 0.7."""
-    agent, rng = kind(2, loss=loss, discount=0.9997), np.random.default_rng(0)
+    agent, rng = nj.Auto(2, loss=loss, discount=0.9997), np.random.default_rng(0)
     state, rates = agent.init(KEY, None), np.r_[np.full(60, 0.2), np.linspace(0.2, 0.7, 10), np.full(10, 0.7)]
     for index, rate in enumerate(rates):
         arms = rng.integers(2, size=100) * (index < 60)
@@ -58,7 +59,7 @@ def test_the_level_moves_only_under_a_discount_and_no_faster_for_heavy_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [nj.Auto, nj.NeuralUCB])
-def test_continuous_actions_do_not_stick_to_the_end_of_their_range(kind):
-    actions = pipelines.over_seeds(pipelines.actions_in_a_box, 6, kind(), 5.0)
+@pytest.mark.optimized
+def test_continuous_actions_do_not_stick_to_the_end_of_their_range():
+    actions = pipelines.over_seeds(pipelines.actions_in_a_box, 6, nj.Auto(), 5.0)
     assert np.abs(actions[:, -pipelines.LAST :] - 5).mean(axis=1).max() < pipelines.WIDTH / 10

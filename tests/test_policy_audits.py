@@ -119,21 +119,10 @@ def others_of(agent):
                 continue
 
 
-@pytest.mark.quick("kernel-ucb", "lin-ucb")
+@pytest.mark.quick("lin-ucb")
 @pytest.mark.parametrize(
-    "kind",
-    [
-        "auto",
-        "blend",
-        "neural-ucb",
-        "neural-ucb-paper",
-        "neural-ucb-authors",
-        "ensemble",
-        "ntk-ucb",
-        "neural-ucb0",
-        "kernel-ucb",
-        "lin-ucb",
-    ],
+    "kind",  # the other agents have the settings of one of these
+    ["auto", "blend", "neural-ucb-paper", "neural-ucb-authors", "ensemble", "neural-ucb0", "kernel-ucb", "lin-ucb"],
 )
 def test_every_setting_of_an_agent_that_is_given_to_load_takes_effect_or_is_refused(kind, tmp_path):
     agent, first, later = catalog.AGENTS[kind](3), offers(60), offers(60, 1)

@@ -13,20 +13,26 @@ from tests.logs import offers, rates
 from tests.test_policy_decisions import FIRST, SECOND, fitted
 
 
-def test_the_prices_find_the_best_that_a_linear_programme_can(monkeypatch):
+@pytest.mark.parametrize("seed", range(5))
+def test_the_prices_find_the_best_that_a_linear_programme_can(seed, monkeypatch):
+    """The best reward is concave in the cost, with the price as its slope. So the chord between two prices lies
+    below it by at most a quarter of their difference times that of their costs."""
     from scipy.optimize import linprog
 
     monkeypatch.setattr(prices, "STDERRS", 0)
     monkeypatch.setattr(prices, "EXPLORING_SHARE", 1)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     means, costs = rng.random((100, 3)) + np.array([0, 0.3, 0.6]), rng.random((100, 3)) * [1, 10, 100]
     scores = prices.Scores(means, 0, None, means, means, means > -1, means < -1, np.tile(np.arange(3), (100, 1)), costs)
     for allowed in (3, 10, 25):
-        chances = prices.within(scores, prices.curve_of(scores, 0.06), allowed, 0.06)
+        chances = prices.within(scores, curve := prices.curve_of(scores, 0.06), allowed, 0.06)
         best = linprog(
             -means.ravel(), [costs.ravel()], [100 * allowed], np.repeat(np.eye(100), 3, 1), [1] * 100, (0.02, 1)
         )
-        assert (np.sum(chances * costs), np.sum(chances * means)) == pytest.approx((100 * allowed, -best.fun), rel=5e-3)
+        pair = np.sum(curve.costs > allowed) + np.array([-1, 0])
+        most = 100 * np.ptp(curve.prices[pair]) * np.ptp(curve.costs[pair]) / 4
+        assert np.sum(chances * costs) == pytest.approx(100 * allowed, rel=1e-9)
+        assert -1e-7 < -best.fun - np.sum(chances * means) < most + 1e-7 < -0.01 * best.fun
 
 
 def test_random_choices_take_a_tenth_of_the_budget_at_most_and_every_arm_keeps_a_chance():

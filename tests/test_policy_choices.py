@@ -33,7 +33,7 @@ def test_arms_on_trial_share_a_tenth_of_the_choices_with_exact_propensities(agen
     frame = SHORT.copy()
     frame.loc[[7, 8], ["action", "reward"]] = [["aa", 1], ["bb", 1]]
     (policy := fitted(frame, agent=agent)).add_arms(["new"])
-    choices = pd.DataFrame([policy.select({"age": 25})[:2] for _ in range(3000)], columns=["arm", "propensity"])
+    choices = pd.DataFrame([c[:2] for c in policy.select_batch([{"age": 25}] * 3000)], columns=["arm", "propensity"])
     propensities, shares = choices.groupby("arm").propensity, choices.arm.value_counts(normalize=True).sort_index()
     assert (propensities.nunique() == 1).all() and propensities.first().sum() == pytest.approx(1, abs=0.01)
     np.testing.assert_allclose(shares, propensities.first(), atol=0.02)
@@ -46,7 +46,7 @@ def test_a_new_arm_that_is_best_gets_most_choices_within_four_days(agent):
     policy.add_arms(["new"])
     for _ in range(4):
         day = pd.DataFrame({"age": rng.uniform(18, 62, 2000)})
-        day[["action", "propensity"]] = [policy.select({"age": age})[:2] for age in day.age]
+        day[["action", "propensity"]] = [choice[:2] for choice in policy.select_batch(day)]
         chances = np.sum(rates(day.age) * (day.action.to_numpy()[:, None] == OFFERS), 1) + 0.45 * (day.action == "new")
         policy.learn(day.assign(reward=1 * (rng.random(2000) < chances)))
         shares.append(np.mean(day.action == "new"))

@@ -13,7 +13,7 @@ import pytest
 import neuralucb_jax as nj
 from neuralucb_jax.offline.estimators import Rounds, difference_of
 from neuralucb_jax.reports.decision import Tolerance, not_worse
-from tests.logs import offers, rates, worth
+from tests.logs import OFFERS, offers, rates
 
 FIRST, SECOND = offers(3000), offers(3000, 1)
 
@@ -47,12 +47,24 @@ def test_a_slate_has_different_arms_with_conditional_propensities(command):
     assert rows.mean_b[1] == pytest.approx(policy.explain({"age": 60})["b"]["mean"])
 
 
+def test_a_reports_intervals_cover_the_truth_and_are_no_wider_than_they_must_be():
+    """Over n logs, errors in standard errors have a mean of 0 ± 1/√n and a deviation of 1 ± 1/√(2n)."""
+    good, poor, ages, n = fitted(), fitted(FIRST.assign(reward=1 - FIRST.reward)), np.linspace(18, 62, 400), 100
+    each = [[policy.explain({"age": age}) for age in ages] for policy in (good, poor)]
+    chances = [[[arms[arm]["probability"] for arm in OFFERS] for arms in own] for own in each]
+    first, second = np.sum(chances * rates(ages), axis=2).mean(axis=1)
+    reports = [good.evaluate(offers(2000, seed), against=poor) for seed in range(1, n + 1)]
+    for name, truth in {"interval": first, "difference_interval": first - second}.items():
+        low, high = np.transpose([report[name] for report in reports])
+        errors = ((low + high) / 2 - truth) / ((high - low) / 2 / 1.96)
+        assert abs(errors.mean()) < 3 / n**0.5 and abs(errors.std() - 1) < 3 / (2 * n) ** 0.5
+
+
 def test_a_saved_policy_is_judged_against_the_log_or_another_and_gates(command):
     good, poor = fitted(), fitted(FIRST.assign(reward=1 - FIRST.reward))
     good.save("good.npz"), poor.save("poor.npz"), SECOND.to_csv("new.csv", index=False)
     found, saved = good.evaluate(SECOND, against=poor), Path("good.npz").read_bytes()
-    assert abs(found["value"] - worth(good)) < 3 * found["stderr"] < 0.05
-    assert abs(found["difference"] - worth(good) + worth(poor)) < np.ptp(found["difference_interval"]) < 0.08
+    assert found["verdict"] == "better"
     assert good.evaluate(SECOND, against="good.npz")["difference_interval"] == pytest.approx([0, 0], abs=1e-9)
     cases = [("good.npz", "better", 0), ("poor.npz", "not-worse", 1), ("good.npz --against good.npz", "better", 1)]
     lines = [command(f"evaluate new.csv --policy {policy} --gate {gate}") for policy, gate, _ in cases]

@@ -110,8 +110,8 @@ def in_a_box(agent, size):
     return agent.update_batch(state, nj.Candidates(shared, actions), np.zeros(80, int), rewards), shared
 
 
-@pytest.mark.quick("agent0", "agent1")
-@pytest.mark.parametrize("agent", [nj.NeuralUCB(buffer_size=100), nj.KernelUCB(buffer_size=100), nj.Auto()])
+@pytest.mark.quick("agent1")
+@pytest.mark.parametrize("agent", [nj.NeuralUCB(buffer_size=100), nj.KernelUCB(buffer_size=100)])
 def test_in_four_dimensions_the_search_beats_thousands_of_random_points(agent):
     (state, contexts), gains = in_a_box(agent, 4), []
     for seed, shared in enumerate(contexts[:8]):

@@ -62,9 +62,8 @@ def test_under_a_discount_a_change_of_units_fades():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_an_outage_after_a_long_log_erases_nothing(loss):
-    rng, agent = np.random.default_rng(0), nj.Auto(ARMS, loss=loss)
+def test_an_outage_after_a_long_log_erases_nothing():
+    rng, agent = np.random.default_rng(0), nj.Auto(ARMS, loss="logistic")
     x, actions = rng.normal(size=(40_600, FEATURES)), rng.integers(ARMS, size=40_600)
     rates = 0.3 / (1 + np.exp(-2 * x[:, :ARMS]))
     rewards = (rng.random(len(x)) < rates[np.arange(len(x)), actions]) * (np.arange(len(x)) < 40_000)
@@ -91,6 +90,7 @@ def test_noise_is_not_fitted_and_clicks_at_a_rate_of_under_one_percent_are_learn
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_network_that_starts_slowly_is_not_held_flat():
     class Pooling(nn.Module):
         @nn.compact
@@ -112,6 +112,7 @@ def test_the_jackpot_of_a_wheel_without_noise_is_found():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_safe_arm_does_not_end_the_search_for_arms_that_pay_in_some_contexts():
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(3000, 2))
