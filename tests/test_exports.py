@@ -50,7 +50,7 @@ def test_a_partition_is_unescaped_and_one_above_the_root_is_read_only_if_it_is_w
     write(tmp_path / "run=7" / "town=__HIVE_DEFAULT_PARTITION__" / "a.csv", "x,y\n2,v\n")
     rows = rows_of(tmp_path / "run=7")
     assert rows == [{"x": "1", "y": "u", "town": "New York"}, {"x": "2", "y": "v", "town": None}]
-    assert rows_of(tmp_path / "run=7" / "*" / "*.csv") == rows
+    assert rows_of(tmp_path / "run=7" / "*" / "*.csv") == rows_of(tmp_path / "run=7" / "town=*") == rows
     assert [row["run"] for row in rows_of(tmp_path / "run=7", fields={"run": "Number"})] == ["7", "7"]
 
 

@@ -15,9 +15,9 @@ START = pd.Timestamp("2026-03-02")
 AGENTS = [nj.LinUCB, pytest.param(None, marks=pytest.mark.slow)]
 
 
-def fitted(frame, **options):
+def fitted(logs, **options):
     with warnings.catch_warnings(action="ignore"):
-        return nj.Policy.from_logs(frame, **{"agent": nj.LinUCB, "seed": 0, **options})
+        return nj.Policy.from_logs(logs, **{"agent": nj.LinUCB, "seed": 0, **options})
 
 
 def played(means, chances=1 / 3, seed=0):
@@ -154,6 +154,23 @@ def test_rows_wait_for_their_rewards_and_a_later_log_learns_them_once(spelled, f
     with pytest.warns(UserWarning):
         policy.learn(**exported(first, 40, spelled))
     assert policy.state.num_observations == 144 * 32 and favourite(policy) == "b"
+
+
+def test_two_policies_that_have_learned_different_days_are_compared_on_the_rows_that_neither_has():
+    options = {"key": "request", "default_reward": 0, "wait": "8d"}
+    old, new = (fitted(**exported(0, last), **options) for last in (14, 20))
+    overlapping, fresh = (new.evaluate(**exported(first, 40), against=old) for first in (3, 12))
+    assert overlapping["rows"] == fresh["rows"] == 144 * 20
+    assert overlapping["difference_interval"] == pytest.approx(fresh["difference_interval"])
+    assert old.evaluate(**exported(3, 40), against=new)["difference"] == pytest.approx(-fresh["difference"])
+
+
+def test_a_table_of_rewards_that_ends_early_does_not_make_the_later_rows_failures():
+    stale = exported(0, 30) | {"rewards": exported(0, 20)["rewards"], "key": "request", "default_reward": 0}
+    with pytest.raises(ValueError, match=r"rewards ends 1[01]d before the log does.*`wait=0`"):
+        fitted(**stale)
+    assert fitted(**stale, wait=0).state.num_observations == 144 * 30
+    assert 144 * 11.8 < fitted(**stale, wait="8d").state.num_observations <= 144 * 12
 
 
 def test_an_old_row_that_arrives_late_is_learned_with_the_next_export():

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import neuralucb_jax as nj
-from examples.own_trainer import langevin_ts
+from examples.own_trainer import Langevin, langevin_ts
 from neuralucb_jax.simulation.sweep import stack_agents
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, assert_same, blobs, feedback, trained
 
@@ -125,3 +125,11 @@ def test_compare_picks_each_grids_best_point_on_other_seeds_and_names_it():
         chosen = nj.compare(key, agents, {"t": env}, 200, 2, sweep={"tuned": grid}).traces["t"]["tuned"].regret.sum()
         flattered.append(chosen == nj.simulate(key, AGENTS["lin"], env, 200, 2, sweep=grid).regret.sum((1, 2)).min())
     assert not all(flattered)
+
+
+def test_compare_warns_of_a_trainer_that_diverges_and_a_sweep_finds_its_setting():
+    agents, tasks = {"wild": nj.NeuralUCB(ARMS, trainer=Langevin(step_size=1e9), **SMALL)}, {"blobs": blobs()}
+    with pytest.warns(UserWarning, match=r"On 'blobs', 'wild' had trainings that diverged .* in 3 of 3 runs"):
+        nj.compare(KEY, agents, tasks, 20, 3)
+    with pytest.raises(ValueError, match=r"Did you mean 'trainer\.temperature'"):
+        nj.compare(KEY, agents, tasks, 20, sweep={"wild": {"temperature": [1, 2]}})

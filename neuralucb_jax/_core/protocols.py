@@ -22,7 +22,7 @@ def overrides(part: Any, *methods: str, unless: str) -> bool:
     return False
 
 
-def returned(part: Any, method: str, what: str, result: Any, like: T) -> T:
+def returned(part: Any, method: str, what: str, result: Any, like: T, advice: str = "") -> T:
     """Returns the `result` of a part's method in the dtypes of `like`, or says how its structure or a shape differs."""
     found, wanted = (dict(jax.tree.leaves_with_path(tree)) for tree in (result, like))
     for path in wanted | found:
@@ -31,7 +31,7 @@ def returned(part: Any, method: str, what: str, result: Any, like: T) -> T:
             name = what + jax.tree_util.keystr(path)
             raise ValueError(
                 f"{type(part).__name__}.{method} must return {what} in the shapes that are expected, but {name} is "
-                f"{shapes[0]} where it must be {shapes[1]}."
+                f"{shapes[0]} where it must be {shapes[1]}." + advice
             )
     leaves = [
         x if x is old else jnp.asarray(x, jnp.result_type(old)) for x, old in ((found[p], wanted[p]) for p in wanted)

@@ -59,7 +59,7 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some settings changed."""
         if unknown := sorted(changes.keys() - self.__dataclass_fields__.keys()):
-            known = ", ".join(self.__dataclass_fields__)
+            known = ", ".join(field.name for field in dataclasses.fields(self) if field.init)
             raise ValueError(f"{type(self).__name__} has no setting {unknown[0]!r}. Its settings are {known}.")
         return dataclasses.replace(self, **changes)
 

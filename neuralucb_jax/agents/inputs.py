@@ -91,6 +91,10 @@ def _check_fields(name: str, given: Structure, row: Structure, axes: tuple[str, 
             raise ValueError(f"{label} has shape {field.shape}, but none of it may be empty.")
         if field.shape != (*(lengths.get(axis) for axis in own), *wanted_field.shape):
             remedy = " Put what the arms share in Candidates, or pass num_arms." * ("arms" in own and not row.is_array)
+            if "batch" not in own and len(field.shape) == len(shape) + 1:
+                remedy += " For many contexts, use a batch method or jax.vmap."
+            elif "batch" in own and field.shape == wanted_field.shape:
+                remedy += " Add a batch axis. If this is a batch, init was given one, where it takes a single context."
             needed = ", ".join(map(str, shape))
             raise ValueError(f"{label} has shape {field.shape}, but this state needs [{needed}].{remedy}")
 
@@ -107,7 +111,7 @@ def as_feedback(actions: Any, rewards: Any, shape: tuple[int, ...], dtype: Any) 
     """Returns actions and rewards as [batch], given both in `shape`."""
     if isinstance(actions, Decision):
         raise ValueError("The action is a whole Decision. Pass decision.action.")
-    actions, rewards = jnp.asarray(actions), _real("reward", rewards)
+    actions, rewards = _real("action", actions), _real("reward", rewards)
     if not jnp.issubdtype(actions.dtype, jnp.integer):
         raise ValueError(f"An action must be an integer, such as decision.action, but its dtype is {actions.dtype}.")
     if actions.shape != shape or rewards.shape != shape:

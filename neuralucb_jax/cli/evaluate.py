@@ -112,8 +112,8 @@ def evaluate(
     print(json.dumps(results, indent=2) if as_json else summaries.as_text(summary))
     if html:
         page.write(html, f"{policy.name if policy else 'Agents'} on {Path(logs).name}", summary)
-    if gate and (
-        results.get("over_budget")
-        or not (results["not_worse"] if gate is Gate.NOT_WORSE else results["verdict"] == "better")
-    ):
-        raise typer.Exit(1)
+    if gate:
+        is_good = results["not_worse"] if gate is Gate.NOT_WORSE else results["verdict"] == "better"
+        passes = is_good and not results.get("over_budget")
+        say(f"The policy {'passes' if passes else 'does not pass'} the gate {gate.value}.")
+        raise typer.Exit(0 if passes else 1)

@@ -74,9 +74,8 @@ def _check_nothing_is_lost(out: Path, serving_out: Path | None, resume: Path | N
     if serving_out and _is_taken(serving_out) and not (storage.description_in(serving_out) or {}).get("serving_only"):
         taken.append(serving_out)
     if taken:
-        raise ValueError(
-            f"{taken[0]} holds a policy already. Pass --force to replace it, or --resume to go on from it."
-        )
+        other = "name another file" if resume else "--resume to go on from it"
+        raise ValueError(f"{taken[0]} holds a policy already. Pass --force to replace it, or {other}.")
 
 
 def _is_taken(path: Path) -> bool:

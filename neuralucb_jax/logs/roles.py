@@ -71,7 +71,8 @@ def find_roles(present: Sequence[str], options: LogOptions) -> Roles:
 
     def column(role: str) -> Any:
         is_needed = role in ("action", "reward") or getattr(options, role)
-        return find(options.names_for(role), present, role) if is_needed else spelling(options.names_for(role), present)
+        names = options.names_for(role)
+        return find(names, present, f"{role} (`--{role}`)") if is_needed else spelling(names, present)
 
     roles = Roles(*map(column, Roles._fields))
     if len(set(filter(None, roles))) < sum(map(bool, roles)):

@@ -48,6 +48,8 @@ class Rounds(NamedTuple):
 
     def only(self, is_kept: np.ndarray) -> Self:
         """Leaves out the other rows."""
+        if is_kept.all():
+            return self
         names = self._fields[: self._fields.index("offered")]
         columns: Any = self[: len(names)]
         pieces = (slice(start, start + sizes.ROWS_IN_PART) for start in range(0, len(is_kept), sizes.ROWS_IN_PART))

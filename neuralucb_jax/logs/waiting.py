@@ -30,16 +30,25 @@ def seconds_to_wait(wait: Any) -> float | None:
     return float(match[1]) * _SECONDS[match[2][:1] or "s"]
 
 
-def settled(log: Log, rounds: Rounds, learned: Learned) -> tuple[Rounds, Learned, list[str]]:
-    """Returns the rows that have waited long enough and were not learned before, what to remember, and notes."""
+def settled(log: Log, rounds: Rounds, learned: Learned) -> tuple[np.ndarray, Learned, list[str]]:
+    """Marks the rows that have waited long enough and are new. Also returns what to remember, and notes."""
     if (wait := log.options.wait) and not log.time:
         raise ValueError("`wait` needs the time of each choice. Name its column under `time` (`--time`).")
     if not log.time or not (wait or learned.until is not None or rounds.rewarded is not None):
-        return rounds, learned, []
+        return np.ones(len(rounds.arms), bool), learned, []
     times, notes = in_seconds(rounds.times, log.time), []
     now = max(times.max(), log.source.options.get("newest_reward", -np.inf))
     if rounds.rewarded is not None:
         now = max(now, rounds.rewarded.max())
+        if wait != 0 and (end := _end_of_rewards(log, times, rounds.rewarded)) is not None:
+            gap = f"the table of rewards ends {_spelled(now - end)} before the log does"
+            if wait is None:
+                raise ValueError(
+                    f"{gap}, and the rows since would count as failures. Pass a newer table, or `wait` (`--wait`) to "
+                    "leave them for a later log. If they really paid nothing, pass `wait=0`."
+                )
+            now = end
+            notes.append(f"The rows' waiting counts only up to the last reward, because {gap}.")
         if wait is None:
             _refuse_pending(rounds, now - times, rounds.rewarded - times)
     if not (is_due := times <= now - (wait or 0)).any():
@@ -63,7 +72,15 @@ def settled(log: Log, rounds: Rounds, learned: Learned) -> tuple[Rounds, Learned
             notes.append(f"It had learned {counted(int(is_old.sum()), 'row')} of these logs before, and skipped them.")
     if wait and (learned.until is None or times[is_due].max() > learned.until):
         learned = learned._replace(until=float(times[is_due].max()), newest=float(times.max()))
-    return rounds if is_due.all() else rounds.only(is_due), learned, notes
+    return is_due, learned, notes
+
+
+def _end_of_rewards(log: Log, times: np.ndarray, rewarded: np.ndarray) -> float | None:
+    """Returns the time of a table's last reward, if the rows since then should have brought many more."""
+    if (newest := log.source.options.get("newest_reward")) is None or not (is_paid := np.isfinite(rewarded)).any():
+        return None
+    is_later = times > (end := max(newest, times[is_paid].max()))
+    return end if is_later.sum() * is_paid[~is_later].mean() >= FEWEST_REWARDS else None
 
 
 def _refuse_pending(rounds: Rounds, ages: np.ndarray, delays: np.ndarray) -> None:

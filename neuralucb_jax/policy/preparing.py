@@ -41,7 +41,8 @@ def prepared(
     snapshot, rounds = encoded(before._replace(arms=arms), log)
     if unknown := [name for name in dropped if key_of(name) not in log.seen | before.arms.dropped]:
         raise ValueError(f"there is no arm {unknown[0]!r} to drop, only {listed(snapshot.arms.names.values())}.")
-    rounds, learned, notes = settled(log, rounds, snapshot.learned._replace(until=None) if again else snapshot.learned)
+    is_due, learned, notes = settled(log, rounds, snapshot.learned._replace(until=None) if again else snapshot.learned)
+    rounds = rounds.only(is_due)
     discarded = snapshot.num_discarded + int(np.sum(rounds.arms < 0))
     snapshot = snapshot._replace(learned=with_log(learned, rounds, again), num_discarded=discarded)
     if rounds.weights is not None and (rounds.is_sampled or 0 < rounds.weights.mean() < 1):  # they count no rounds

@@ -119,6 +119,7 @@ def _lead(found: dict[str, Any], rival: str, results: dict[str, Any]) -> Summary
     second = _verdict("It", gain, arm, results)
     if gain["verdict"] != "better" and gain["difference_method"] != "direct":
         second += " The context shows no gain, so as far as these rows tell, one arm does as well."
+        second += " But only the policy is known to be worth shipping." * (found["decision"] == "policy")
     second += f" {_verdict('That arm', found['best_arm'], rival, results)}" * (found["decision"] != "policy")
     rows = [
         [

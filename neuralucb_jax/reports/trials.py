@@ -104,8 +104,11 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None, tolerance: T
             "one policy minimises these outcomes and the other maximises them, so they cannot be compared."
         )
     each = [(policy, encoded(policy, log, learns=False)[1]) for policy in (snapshot, other) if policy]
-    newest = max((policy.learned for policy, _ in each), key=lambda learned: learned.until or -np.inf)
-    each = [(policy, (waited := settled(log, rounds, newest))[0]) for policy, rounds in each]
+    # Both are judged on the same rows. Those that had to wait last time are not missed here, since nothing is learned.
+    waited = [settled(log, rounds, policy.learned._replace(newest=policy.learned.until)) for policy, rounds in each]
+    if not (is_due := np.all([marks for marks, *_ in waited], axis=0)).any():
+        raise ValueError("each of its rows must still wait, or has been learned by one of the policies.")
+    each, notes = [(policy, rounds.only(is_due)) for policy, rounds in each], max((x[2] for x in waited), key=len)
     for (policy, rounds), whose in zip(each, ("the policy", "the other policy"), strict=False):
         if which := learned_before(policy.learned, rounds):
             raise ValueError(f"{whose} has already learned {which}, which would inflate its value. Pass only new rows.")
@@ -134,5 +137,5 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None, tolerance: T
         **({"propensities": "estimated"} if rounds.propensities is None else {}),
         "budget": snapshot.costs and snapshot.costs.budget,
         "shares": shares_of(snapshot, judged.scores),
-        "warnings": judged.warnings + (rival.warnings if rival else []) + [SAME_UNITS] * knows_units + waited[2],
+        "warnings": judged.warnings + (rival.warnings if rival else []) + [SAME_UNITS] * knows_units + notes,
     }

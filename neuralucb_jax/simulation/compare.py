@@ -78,7 +78,9 @@ def compare(
         def played(key: Array, agent: Any, env: Any, task: str, name: str, grid: Any, *keeps: bool) -> Runs:
             nonlocal done
             options = lambda share: report((done + share) / total), checkpoint, variables.get(name), batch
-            found, done = play(key, agent, env, lengths[task], num_seeds, grid, *options, *keeps), done + 1
+            subject = f"On {task!r}, {'the grid of ' * bool(grid)}{name!r}"
+            found = play(key, agent, env, lengths[task], num_seeds, grid, *options, *keeps, subject=subject)  # type: ignore[misc]
+            done += 1
             return found
 
         for (task, name), (agent, env) in players.items():

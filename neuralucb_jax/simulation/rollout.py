@@ -115,9 +115,10 @@ def check_players(agent: Any, env: Any) -> None:
     """Refuses an agent or an environment that cannot be an argument of a compiled run."""
     for name, value, methods in (("agent", agent, ("init", "select", "update")), ("env", env, ("init", "draw"))):
         if jax.tree_util.all_leaves([value]) or not all(hasattr(value, method) for method in methods):
+            given = f"the class {value.__name__}. Pass an instance" if isinstance(value, type) else type(value)
             raise ValueError(
                 f"{name} must be a pytree, such as a flax.struct.PyTreeNode, with the methods {', '.join(methods)}, "
-                f"but it is {value if isinstance(value, type) else type(value)}."
+                f"but it is {given}."
             )
         warn_of_wrapping(name, value)
     arms = getattr(agent, "num_arms", None)

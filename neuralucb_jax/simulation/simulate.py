@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -80,8 +81,9 @@ def play(
     batch: int,
     records: bool = False,
     keeps_states: bool = False,
+    subject: str = "The agent",
 ) -> Runs:
-    """Does `simulate`, and may keep the predictions and the final states too."""
+    """Does `simulate`, and may keep the predictions and the final states too. A warning names the `subject`."""
     check_key(key)
     check_players(agent, env)
     check_count("num_rounds", num_rounds, most=2**31 - 1)
@@ -100,7 +102,10 @@ def play(
         trace, predictions = _zeros(outcome, num_runs, num_rounds)
         runs = Runs(trace, predictions, _zeros(kept, num_runs))
         options = Options(may_discount(agents), records, batch_within(batch, num_rounds))
-        runs = _play_all(seeds, agents, env, variables, runs, num_bytes(state), options, folder, report)
+        runs, failed = _play_all(seeds, agents, env, variables, runs, num_bytes(state), options, folder, report)
+    if failed:
+        problem = f"had trainings that diverged and were undone, in {failed:,} of {num_runs:,} runs"
+        warnings.warn(f"{subject} {problem}. Lower its learning rate.", stacklevel=3)
     runs = jax.tree.map(lambda x: x.reshape(*grid, num_seeds, *x.shape[1:]), runs)
     return runs._replace(states=devices.data_as_keys(runs.states, state)) if keeps_states else runs
 
@@ -119,8 +124,11 @@ def _play_all(
     options: Options,
     folder: str | os.PathLike[str] | None,
     report: Callable[[float], None],
-) -> Runs:
-    """Fills `runs`, a chunk of rounds at a time. One program plays a group of runs, and each thread has a group."""
+) -> tuple[Runs, int]:
+    """Fills `runs`, a chunk of rounds at a time, and counts those in which a training diverged.
+
+    One program plays a group of runs, and each thread has a group.
+    """
     num_runs, num_rounds = runs.trace.actions.shape
     mesh = devices.mesh_for(num_runs)
     width = devices.group_width(mesh, num_runs, state_bytes)
@@ -143,7 +151,7 @@ def _play_all(
         sizes_asked = np.array([num_rounds, runs.states is None])
         journal = Journal(folder, [starting, playing], (seeds, agents, env, variables, sizes_asked))
         if finished := journal.read_done(runs):
-            return finished
+            return finished, 0
         if saved := journal.read_partial(states[0], runs):
             first, start, states, runs = *saved[:2], devices.place(mesh, saved[2], by_run=True), saved[3]
 
@@ -153,7 +161,7 @@ def _play_all(
         _fill(runs[:2], jax.tree.map(lambda x: x[:, :count], devices.gather(chunk)), first, slice(start, start + count))
         return states
 
-    num_threads = devices.num_threads(mesh, program)
+    num_threads, failed = devices.num_threads(mesh, program), 0
     with ThreadPoolExecutor(num_threads) as pool:
         while firsts := range(first, num_runs, width)[: len(states) if start else num_threads]:
             groups, last = list(map(group, firsts)), min(firsts[-1] + width, num_runs)
@@ -165,12 +173,15 @@ def _play_all(
                 if journal and journal.is_due:
                     journal.write_partial(first, start, states, runs)
                 report((first + (last - first) * start / num_rounds) / num_runs)
-            for place, own in zip(firsts, states, strict=True) if runs.states is not None else ():
-                _fill(runs.states, devices.gather(devices.keys_as_data(own)), place, ...)
+            for place, own in zip(firsts, states, strict=True):
+                if hasattr(own, "num_diverged"):
+                    failed += int(np.count_nonzero(devices.gather(own.num_diverged)[: num_runs - place]))
+                if runs.states is not None:
+                    _fill(runs.states, devices.gather(devices.keys_as_data(own)), place, ...)
             first, start, states = last, 0, []
     if journal:
         journal.write_done(runs)
-    return runs
+    return runs, failed
 
 
 def _fill(results: Any, group: Any, first: int, rounds: Any) -> None:

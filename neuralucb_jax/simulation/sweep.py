@@ -45,7 +45,10 @@ def replaced(node: Any, path: str, value: Any) -> Any:
     names += getattr(node, "_fields", ())
     if name not in names:
         problem = "is static, so each value needs its own call" if name in fields else "is not one of its settings"
-        raise ValueError(f"Cannot sweep {name!r} of {type(node).__name__}: it {problem}. It can sweep {names}.")
+        parts = [part for part in names if name in getattr(getattr(node, part), "__dataclass_fields__", ())]
+        hint = f"Did you mean '{parts[0]}.{name}'?" if parts and name not in fields else f"It can sweep {names}."
+        hint += " A setting is a field with a type annotation." * (not names)
+        raise ValueError(f"Cannot sweep {name!r} of {type(node).__name__}: it {problem}. {hint}")
     child = Tuning() if name == "tuning" and node.tuning is None else getattr(node, name)
     change = {name: replaced(child, rest, value) if rest else value}
     return dataclasses.replace(node, **change) if fields else node._replace(**change)

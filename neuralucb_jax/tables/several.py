@@ -30,10 +30,11 @@ def root_of(pattern: str | os.PathLike[str]) -> Path:
 
 
 def files_in(pattern: str | os.PathLike[str]) -> list[Path]:
-    """Lists the file, the files below the folder, or those that match the glob, with day2 before day10."""
+    """Lists the file, or the files in or below what a folder or a glob names, with day2 before day10."""
     if (path := Path(pattern)).exists() and not path.is_dir():
         return [path]
-    found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(os.fspath(pattern), recursive=True))
+    matches = [path] if path.is_dir() else map(Path, glob.glob(os.fspath(pattern), recursive=True))
+    found = {file for match in matches for file in (match, *match.rglob("*"))}
     depth = len(root_of(pattern).parts)
     files = [file for file in found if file.is_file() and not any(map(_HIDDEN.fullmatch, file.parts[depth:]))]
     above = {(file.resolve(), len(file.parts) - depth) for file in files}  # a log lies above the partitions

@@ -67,7 +67,8 @@ class Descent(struct.PyTreeNode):
 
         start, first = optax.tree.add(moved, self.offset), data.batch(jnp.int32(0))
         result = trainer.run(self.trainer, start, objective, data, num_steps)
-        iterate, own = returned(trainer, "run", "(theta, state)", result, (start, self.trainer))
+        advice = " Return both, in that order. The state must be like that of `init`, which by default is None."
+        iterate, own = returned(trainer, "run", "(theta, state)", result, (start, self.trainer), advice)
         average = optax.incremental_update(iterate, moved, num_steps / jnp.maximum(num_steps + averaged_steps, 1))
         offset = jax.tree.map(
             lambda a, b, old, new: jnp.where(a == b, old, b - new), start, iterate, self.offset, average

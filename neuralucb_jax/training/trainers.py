@@ -18,7 +18,9 @@ class Data(NamedTuple):
     """The replay buffer, as a `Trainer` sees it.
 
     Attributes:
-        batch: a function from a step's number, counted from 0 and less than `steps`, to its random minibatch.
+        batch: a function from a step's number, counted from 0 and less than `steps`, to its random minibatch. That is
+            a pair of rows and their weights. The rows are a named tuple with standardised `contexts`, the played
+            `arms`, and `rewards` in their own units. `loss` takes such a pair, so a trainer may change either.
         size: n, the number of rows that the loss is a mean over, after their weights and any discount.
         step: the number of gradient steps before this training.
     """
