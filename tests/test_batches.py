@@ -88,6 +88,7 @@ def test_a_weight_of_three_is_three_such_rows(name):
     assert (weighted.num_observations, repeated.num_observations) == (10, 12)
 
 
+@pytest.mark.slow
 def test_the_loss_and_the_scales_follow_the_weights():
     """A tenth of the rows pay 10 and have the weight 81, so the weighted mean is 9 and the plain one 1."""
     agent, rng = nj.NeuralUCB(1), np.random.default_rng(0)
@@ -144,7 +145,7 @@ def test_a_wave_has_the_bonuses_and_the_propensities_that_the_earlier_picks_leav
         state = agent.observe_batch(state, x[wave], batch.action[wave], expected)
 
 
-@pytest.mark.quick("lin")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lin", "neural"])
 def test_a_rollout_in_batches_calls_the_batch_methods_and_ends_on_a_short_batch(name):
     agent, env, (init, instance, draws, decisions) = AGENTS[name], blobs(), jax.random.split(KEY, 4)
@@ -182,7 +183,7 @@ def test_an_agent_without_batch_methods_learns_only_after_each_batch():
     assert nj.rollout(KEY, Twice(ARMS), blobs(), 10, batch=4)[0].num_observations == 20
 
 
-@pytest.mark.quick("full-0.99")
+@pytest.mark.slow
 @pytest.mark.parametrize(("covariance", "discount"), [("full", 0.99), ("dual", 1.0)])
 def test_rounds_among_their_own_inner_products_are_those_of_select_and_update(covariance, discount):
     class ByHand(nj.NeuralUCB):

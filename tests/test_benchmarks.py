@@ -51,6 +51,7 @@ def test_the_noisy_table_shows_what_the_context_is_worth(tmp_path, capsys):
     assert blind > 70 and linear < 10
 
 
+@pytest.mark.slow
 def test_the_regret_table_repeats_from_its_file(tmp_path, capsys):
     arguments = f"--tasks digits --columns LinUCB --rounds 100 --seeds 2 --out {tmp_path}".split()
     regret.main(arguments)

@@ -52,6 +52,7 @@ def learned(effect, seed=0):
     return state, raw, np.c_[np.ones(4000), x].astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_auto_finds_the_linear_posterior_under_the_true_prior_whatever_the_units(seed):
     state, (contexts, actions, rewards), u = learned(effect=0.1, seed=seed)
@@ -91,6 +92,7 @@ def test_a_wild_reward_hardly_moves_the_means_or_the_bonuses():
     np.testing.assert_allclose(wild.bonus, clean.bonus, rtol=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [1.0, 0.99])
 def test_auto_learns_a_line_from_one_large_batch(discount):
     agent, (x, actions, noise) = AUTO.replace(discount=discount), feedback(AUTO, 2000)
@@ -106,6 +108,7 @@ def test_on_a_wide_context_auto_needs_at_most_twice_the_memory_of_its_network(sh
     assert sizes[0] < 2 * sizes[1]
 
 
+@pytest.mark.slow
 def test_a_warm_start_does_not_hold_a_networks_untrained_start_against_it():
     x, actions, _ = feedback(AUTO, 3000)
     blend = nj.Blend((nj.LinUCB(ARMS), nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)))))

@@ -104,6 +104,7 @@ def test_a_format_1_buffer_keeps_its_rows_in_order(name, rows, tmp_path):
     assert_close(replay.take(ages)[:3:2], (played[::-1][ages], rewards[::-1][ages]), 0)
 
 
+@pytest.mark.slow
 def test_a_file_with_the_former_default_width_keeps_its_weights_and_can_be_saved_again(tmp_path):
     agent, x = SAVED["default-auto"], np.ones(FEATURES, "f")
     like, old = agent.init(KEY, x), unpacked("default-auto", tmp_path, 2)

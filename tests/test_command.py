@@ -45,6 +45,7 @@ def test_run_repeats_exactly_and_writes_what_it_prints(command, tmp_path):
     assert f"{results['agents']['lin-ucb']['regret_mean']:.1f}" in command(line)[1]
 
 
+@pytest.mark.slow
 def test_evaluate_finds_the_value_of_a_better_policy_and_names_a_bad_row(command, monkeypatch):
     trials, tried = [], reported.tried
     monkeypatch.setattr(reported, "tried", lambda plan: trials.append(tried(plan)) or trials[-1])
@@ -109,6 +110,7 @@ def test_fit_says_what_a_policy_is_worth_and_choose_gives_logs_that_it_reads_bac
     assert (status, out) == (2, "") and "column 'tokens', row 3" in error
 
 
+@pytest.mark.slow
 def test_logs_without_propensities_or_context_are_fitted_and_the_estimates_are_labelled(command):
     frame = logs(1000)[["action"]]
     frame.assign(reward=(frame.action == "medium") + np.arange(1000) % 2).to_csv("logs.csv", index=False)

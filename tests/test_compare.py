@@ -29,6 +29,7 @@ def test_each_run_is_the_rollout_of_its_seed(monkeypatch):
     assert_close(expected.max(axis=1) - expected[np.arange(60), trace.actions], trace.regret)
 
 
+@pytest.mark.slow
 def test_an_interrupted_comparison_goes_on(tmp_path):
     def stop(share):
         if share > 0.6:

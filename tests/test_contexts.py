@@ -36,6 +36,7 @@ def test_linucb_on_candidates_matches_a_float64_solve_on_the_crossed_features():
     assert_close(decision.bonus, np.sqrt(np.sum(g[30] @ inverse * g[30], axis=1)))
 
 
+@pytest.mark.slow
 def test_a_network_on_candidates_equals_one_on_the_same_numbers_joined_by_hand():
     agent, (arms, actions, rewards) = nj.NeuralUCB(normalize=False, **SMALL), feedback(nj.LinUCB(), 12)
     shared = np.random.default_rng(1).normal(size=(12, 5)).astype("f")
@@ -143,6 +144,7 @@ def test_it_learns_the_best_arm_of_each_id_and_moves_no_other_row():
     assert unseen.bonus.min() > 2 * seen.bonus[seen.action]
 
 
+@pytest.mark.slow
 def test_every_row_of_a_large_batch_reaches_the_tables():
     agent, ids = nj.NeuralUCB(2, train_every=1000), nj.Category(np.arange(1000), 1000)
     state = agent.update_batch(agent.init(KEY, first(ids)), ids, np.zeros(1000, int), np.arange(1000) % 2)

@@ -16,7 +16,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 CODE = {name: re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL) for name, path in PAGES.items()}
 
 
-@pytest.mark.quick("(?!tutorial).*")
+@pytest.mark.quick("README.md", "(agents|files|logs|policies|shipping).md")
 @pytest.mark.parametrize("name", [name for name in PAGES if CODE[name]])
 def test_a_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -127,7 +127,7 @@ def test_factored_gradients_equal_vmap_of_grad(network):
     assert_close(agent.select(KEY, state, x).mean, network.apply(state.params, x), 1e-5)
 
 
-@pytest.mark.quick("last_layer")
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["last_layer", "dual"])
 def test_the_built_in_network_equals_the_same_one_written_by_a_user(covariance):
     class Own(nn.Module):
@@ -147,7 +147,7 @@ def test_ntkucb_keeps_the_gradients_of_its_start_while_its_mean_learns():
     assert np.abs(agent.select(KEY, start, x).mean - agent.select(KEY, later, x).mean).max() > 0.02
 
 
-@pytest.mark.quick("full")
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "dual"])
 def test_neuralucb0_equals_kernelucb_on_the_empirical_ntk(covariance):
     network = NTKMLP(8)

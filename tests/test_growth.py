@@ -46,6 +46,7 @@ def test_a_lazily_faded_bonus_stays_within_its_stated_error_and_a_rollout_follow
     assert_close(agent.select(KEY, final, x), agent.select(KEY, state, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_simulate_narrows_its_batches_to_the_memory_and_refuses_what_cannot_fit(monkeypatch):
     def run(rounds=30, **options):
         return nj.simulate(KEY, nj.LinUCB(), nj.envs.Linear(num_arms=200), rounds, 12, **options)

@@ -89,6 +89,7 @@ def test_a_slate_has_no_repeats_or_near_copies_and_runs_out_with_the_mask():
     assert slate.action.tolist() == [0, 2, 1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nj.LinUCB, nj.NeuralUCB])
 def test_a_discount_finds_the_newly_best_arm(kind):
     agent = kind(4, discount=0.998)
@@ -135,6 +136,7 @@ def test_update_batch_runs_the_root_of_the_trainings_that_fell_due():
         assert state.learner.trainer.tree.steps == trainings * agent.train_steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learning_rate", [1e3, 1e30])
 def test_a_training_that_diverges_is_undone_and_the_next_can_succeed(learning_rate):
     agent = nj.NeuralUCB(ARMS, optimizer=optax.sgd, **SMALL)

@@ -49,6 +49,7 @@ class Faulty(nj.envs.Environment):
         return drawn._replace(rewards=jnp.where((t < self.faults) & (t % 7 == 0), np.nan, drawn.rewards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_every", [4, 70])
 def test_after_rejected_rewards_it_trains_when_update_would(train_every):
     class ByHand(nj.NeuralUCB):

@@ -35,7 +35,7 @@ def in_a_shard_map(mesh, program, agent, state):
     return jax.jit(mapped)(state, *jax.device_put((KEYS, *feedback(agent, 14)), NamedSharding(mesh, SPLIT)))
 
 
-@pytest.mark.quick("lin-everything")
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "program"), [("lin", everything), ("epsilon-diagonal-logistic", choices)])
 def test_each_device_of_a_shard_map_gets_what_it_would_alone(mesh, name, program):
     agent, state = AGENTS[name], trained(AGENTS[name], 0)

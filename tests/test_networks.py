@@ -33,7 +33,7 @@ def play(agent, rounds=400, **options):
     return state, trace.rewards[rounds // 2 :].mean()
 
 
-@pytest.mark.quick("float32")
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(dtype, tmp_path):
     agent, variables = nj.NeuralUCB(ARMS, network=Network(dtype), trainable=["head"]), pretrained(Network(dtype))
@@ -79,7 +79,7 @@ def test_the_penalty_pulls_toward_the_pretrained_weights():
     assert_same(state.params["params"]["kernel"][1:], variables["params"]["kernel"][1:])
 
 
-@pytest.mark.quick("Dense_1")
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["Dense_0", "Dense_1"])
 def test_what_an_optax_mask_freezes_stays_the_same_bit_for_bit(frozen):
     def optimizer(rate):
@@ -98,7 +98,7 @@ def test_what_an_optax_mask_freezes_stays_the_same_bit_for_bit(frozen):
 SCHEDULE = optax.warmup_cosine_decay_schedule(0, 0.01, warmup_steps=8, decay_steps=120)
 
 
-@pytest.mark.quick("settings0")
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"learning_rate": SCHEDULE}, {"optimizer": lambda _: optax.adam(SCHEDULE)}])
 def test_a_schedule_warms_up_and_once_it_is_0_nothing_moves(settings):
     agent = nj.NeuralUCB(ARMS, **settings)
@@ -107,7 +107,7 @@ def test_a_schedule_warms_up_and_once_it_is_0_nothing_moves(settings):
     assert_same(play(agent, state=state)[0].params, state.params)
 
 
-@pytest.mark.quick("polyak")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -119,6 +119,7 @@ def test_an_optimiser_that_needs_the_loss_gets_it(optimizer):
     assert play(nj.NeuralUCB(ARMS, network=SMALL["network"], optimizer=optimizer))[1] > 0.75
 
 
+@pytest.mark.slow
 def test_an_nnx_module_with_batch_statistics_random_streams_and_an_rnn_runs_in_inference_mode():
     nnx = import_nnx()
 
@@ -156,6 +157,7 @@ def test_a_network_runs_at_the_callers_precision_and_z_at_the_highest(precision)
     assert found[False] == {precision and (jax.lax.Precision.HIGH,) * 2}
 
 
+@pytest.mark.slow
 def test_an_activation_may_call_a_flax_module():
     network = nj.networks.MLP((16,), lambda x: nn.LayerNorm(use_bias=False, use_scale=False)(nn.relu(x)))
     assert play(nj.NeuralUCB(ARMS, network=network))[1] > 0.75

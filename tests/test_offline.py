@@ -119,6 +119,7 @@ def test_too_few_of_the_rare_rewards_warn():
         )
 
 
+@pytest.mark.slow
 def test_a_warm_agent_has_less_regret_than_a_cold_one():
     agent = nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)))
     cold = agent.init(KEY, FEATURES[0])
@@ -128,6 +129,7 @@ def test_a_warm_agent_has_less_regret_than_a_cold_one():
     assert warm_regret < 0.7 * cold_regret
 
 
+@pytest.mark.slow
 def test_warm_start_builds_z_at_the_trained_weights_from_a_memory_map(tmp_path):
     agent = AGENTS["neural"].replace(covariance="full")
     contexts, actions, rewards = feedback(agent, 700)
@@ -149,6 +151,7 @@ def test_warm_start_trains_for_the_rows_that_it_accepts():
         assert accepted / agent.train_every <= state.learner.trainer.tree.steps / agent.train_steps <= accepted
 
 
+@pytest.mark.slow
 def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():
     agent = nj.NeuralUCB(ARMS, network=nj.networks.MLP((16,)), buffer_size=500)
     contexts, actions, rewards, _ = logs(8000, 0)
@@ -159,6 +162,7 @@ def test_the_order_of_a_log_does_not_matter_even_if_its_end_lacks_an_arm():
     assert state.num_observations == 8000 and np.mean(chosen == LABELS[:2000]) > 0.97 * best
 
 
+@pytest.mark.slow
 def test_the_papers_agent_retrains_once_for_a_piece_of_the_logs():
     agent = AGENTS["paper"]
     assert_close(

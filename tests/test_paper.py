@@ -82,6 +82,7 @@ def test_the_start_is_mirrored_with_the_stated_variances_and_predicts_zero():
     np.testing.assert_allclose(agent.select(KEY, state, contexts).mean, 0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stochastic_steps_approach_the_full_batch_ones():
     full = nj.NeuralUCB.paper(M, 2, train_steps=None)
     contexts, actions, _ = feedback(full, 300)

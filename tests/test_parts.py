@@ -60,6 +60,7 @@ class Averages(struct.PyTreeNode):
         return {"sums": state["sums"].at[action].add(reward), "counts": state["counts"].at[action].add(1)}
 
 
+@pytest.mark.slow
 def test_a_covariance_of_ones_own_plays_as_the_built_in_one_that_it_equals(tmp_path):
     own, built_in = (nj.NeuralUCB(ARMS, covariance=form, **SMALL) for form in (Matrix(), "full"))
     contexts, actions, rewards = feedback(own, 12)
@@ -151,7 +152,7 @@ def test_a_policy_takes_an_agent_of_ones_own(kind, tmp_path):
     assert nj.Policy.load(tmp_path / "policy.npz", agent).state["counts"].tolist() == counts and 10 < counts[0] < 40
 
 
-@pytest.mark.quick("Auto-False-True")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "normalize", "calibrate"), [(nj.NeuralUCB, True, False), (nj.Auto, False, True), (nj.Auto, False, False)]
 )
@@ -168,6 +169,7 @@ def test_standardising_and_calibration_are_separate(kind, normalize, calibrate):
     assert np.isclose(state.gamma, rewards.std() if normalize else 1, rtol=0.1) != calibrate
 
 
+@pytest.mark.slow
 def test_auto_gives_its_network_the_settings_of_one():
     agent = nj.Auto(ARMS, covariance="diagonal", **SMALL)
     state, alone = trained(agent), trained(nj.NeuralUCB(ARMS, covariance="diagonal", **SMALL))
@@ -192,7 +194,7 @@ class Deep(nn.Module):
         return nn.Dense(ARMS)(nn.relu(nn.Dense(64)(nn.relu(nn.Dense(64)(x)))))
 
 
-@pytest.mark.quick("default")
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [nj.networks.MLP(), Deep()], ids=["default", "own"])
 def test_while_all_rewards_are_zero_a_new_context_is_more_uncertain(network):
     agent, rng = nj.NeuralUCB(ARMS, network=network), np.random.default_rng(0)
@@ -205,6 +207,7 @@ def test_while_all_rewards_are_zero_a_new_context_is_more_uncertain(network):
     assert shifted > 1.5 * seen and awake > 1.5 * seen
 
 
+@pytest.mark.slow
 def test_frames_are_stored_in_their_own_dtype_and_learned_from_as_floats_are(tmp_path):
     agent, frames = AGENTS["neural"], np.random.default_rng(0).integers(256, size=(30, FEATURES), dtype=np.uint8)
     narrow, wide = (

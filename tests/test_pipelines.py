@@ -8,7 +8,7 @@ from benchmarks import pipelines
 from tests.helpers import ARMS, KEY, SMALL, assert_close, assert_same, feedback, trained
 
 
-@pytest.mark.quick("default")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, pytest.param({"network": pipelines.CNN()}, marks=pytest.mark.optimized)], ids=["default", "cnn"]
 )
@@ -17,6 +17,7 @@ def test_an_unseen_image_is_the_more_uncertain_however_bright_it_is(settings):
         assert pipelines.over_seeds(pipelines.novelty, 2, nj.NeuralUCB(1, **settings), brightness).min() > 0.9
 
 
+@pytest.mark.slow
 def test_the_rarest_flag_adds_the_deviation_that_its_count_leaves_and_dense_numbers_add_nothing():
     agent, x = nj.NeuralUCB(2, **SMALL), np.float32([[7, 0, 0, 1]] * 9 + [[5, 3, 0, 1]] * 3)
     state = agent.update_batch(agent.init(KEY, x[0]), x, np.arange(12) // 11, np.zeros(12), weights=np.full(12, 2.0))
@@ -35,7 +36,7 @@ def test_returns_that_move_for_all_arms_are_not_credited_to_the_arm_in_play():
     assert (np.array(shares) > [0.82, 0.68, 0.75]).all()
 
 
-@pytest.mark.quick("squared")
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_an_arm_that_is_no_longer_played_moves_with_the_level_in_the_rewards_units(loss):
     """Arm 1 pays 0.1 more. It is not played while the rate of arm 0 rises from 0.2 to 0.7."""
@@ -48,6 +49,7 @@ def test_an_arm_that_is_no_longer_played_moves_with_the_level_in_the_rewards_uni
     assert played == pytest.approx(0.7, abs=0.08) and unplayed > 0.6
 
 
+@pytest.mark.slow
 def test_the_level_moves_only_under_a_discount_and_no_faster_for_heavy_rows():
     agent = nj.NeuralUCB(ARMS, **SMALL)
     state, (contexts, actions, rewards) = trained(agent, 12), feedback(agent, 12)

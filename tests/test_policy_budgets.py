@@ -45,6 +45,7 @@ def test_random_choices_take_a_tenth_of_the_budget_at_most_and_every_arm_keeps_a
     assert prices.within(scores, curve, 0, 0.04).min() > 0
 
 
+@pytest.mark.slow
 def test_a_budget_believes_only_the_differences_that_new_rows_bear_out():
     def trust(means):
         frame = offers(1500, 0, means).assign(usd=1, noise=np.random.default_rng(1).normal(size=(1500, 30)).tolist())

@@ -128,6 +128,7 @@ def test_a_value_that_varies_from_call_to_call_is_no_feature_of_an_arm():
         fitted(frame, arm_features=["latency"])
 
 
+@pytest.mark.slow
 def test_an_estimate_that_misses_most_choices_is_not_the_headline(command):
     rng = np.random.default_rng(0)
     age = rng.uniform(18, 62, 4000)

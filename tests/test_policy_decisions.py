@@ -47,6 +47,7 @@ def test_a_slate_has_different_arms_with_conditional_propensities(command):
     assert rows.mean_b[1] == pytest.approx(policy.explain({"age": 60})["b"]["mean"])
 
 
+@pytest.mark.slow
 def test_a_reports_intervals_cover_the_truth_and_are_no_wider_than_they_must_be():
     """Over n logs, errors in standard errors have a mean of 0 ± 1/√n and a deviation of 1 ± 1/√(2n)."""
     good, poor, ages, n = fitted(), fitted(FIRST.assign(reward=1 - FIRST.reward)), np.linspace(18, 62, 400), 100
@@ -83,6 +84,7 @@ def test_the_rows_of_an_arm_that_the_policy_lacks_still_count_for_the_logging_po
     assert (found["rows"], found["verdict"]) == (3000, "worse") and found["value"] == pytest.approx(0.29, abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.01, 0.3])
 def test_the_interval_of_a_difference_covers_the_truth(rate):
     rng, covered = np.random.default_rng(0), []

@@ -94,6 +94,7 @@ def test_a_column_that_the_logging_policy_follows_is_no_leak():
     assert fitted(frame).fields == fitted(frame.drop(columns="propensity")).fields == tuple(RECORD)
 
 
+@pytest.mark.slow
 def test_another_process_chooses_alike_without_pandas_or_arrow(tmp_path):
     policy = fitted(epsilon=0.5, seed=3)
     policy.save(tmp_path / "policy.npz")
@@ -252,6 +253,7 @@ def test_a_rule_of_ones_own_may_have_a_setting_called_epsilon(tmp_path):
     assert nj.Policy.load(tmp_path / "policy.npz", nj.LinUCB(rule=Decay())).agent.rule == Decay()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_pretrained_network_gets_the_records_numbers_as_they_are(dtype, tmp_path):
     network, x = nn.Sequential((nn.Dense(4), nn.tanh, nn.Dense(3))), np.float32([0.5, -1, 0.25])

@@ -45,6 +45,7 @@ def test_a_loss_is_minimised_once_the_direction_is_known(plain, tmp_path):
     assert worth(fitted(first, reward="cost", minimize=False)) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_losses_of_two_values_get_the_logistic_loss_unless_another_is_named(sign):
     logs = FIRST[:8].assign(reward=sign * (np.arange(8) % 2))

@@ -97,6 +97,7 @@ def test_a_kept_time_is_the_time_of_day_and_the_weekday(spelled, tmp_path):
         policy.select({"created_at": "soon"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cost": "usd", "budget": 4.5}])
 def test_a_batch_gets_the_choices_that_its_rows_would_in_turn(options):
     frame = logs(600).assign(usd=lambda frame: frame.action.str.len()) if options else logs(600)

@@ -110,7 +110,7 @@ def in_a_box(agent, size):
     return agent.update_batch(state, nj.Candidates(shared, actions), np.zeros(80, int), rewards), shared
 
 
-@pytest.mark.quick("agent1")
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [nj.NeuralUCB(buffer_size=100), nj.KernelUCB(buffer_size=100)])
 def test_in_four_dimensions_the_search_beats_thousands_of_random_points(agent):
     (state, contexts), gains = in_a_box(agent, 4), []
@@ -183,6 +183,7 @@ def test_uncertainty_is_the_bonus_without_its_multipliers_and_has_the_slope_of_i
     assert np.isfinite(jax.grad(total)(0 * x)).all()
 
 
+@pytest.mark.slow
 def test_a_gradient_through_learning_is_refused_and_forward_mode_works():
     def learned(reward, agent):
         return agent.select(KEY, agent.update(agent.init(KEY, X), X, 0, reward), X).mean[0]

@@ -50,6 +50,7 @@ def played(fault, seed, discount=1.0):
     return state, trace.regret[-1500:].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wild rewards", "wild features", "waking column"])
 def test_it_recovers_to_within_3_points_of_a_clean_run(fault):
     clean = "awake column" if fault == "waking column" else None
@@ -106,6 +107,7 @@ def test_a_network_that_starts_slowly_is_not_held_flat():
     assert max(wrong) < 0.03
 
 
+@pytest.mark.slow
 def test_the_jackpot_of_a_wheel_without_noise_is_found():
     trace = nj.simulate(KEY, nj.NeuralUCB(5), nj.envs.Wheel(noise=0), 3000, 4)
     assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * 0.19 * 39

@@ -39,6 +39,7 @@ def test_simulate_is_rollout_for_each_seed_and_point_across_chunks():
     assert_close(jax.tree.map(lambda x: x[1, 1, 1], result), nj.rollout(jax.random.split(KEY)[1], agent, env, 1100)[1])
 
 
+@pytest.mark.slow
 def test_a_rollout_goes_on_from_a_state_in_the_middle_of_a_block():
     agent, env = AGENTS["neural"], blobs()
     start = agent.init(jax.random.split(KEY, 4)[0], env.features[0])
@@ -82,6 +83,7 @@ def test_rollout_never_bypasses_an_overridden_method():
     assert nj.rollout(KEY, Counting(ARMS, network=nj.networks.MLP(())), blobs(), 35)[0].num_diverged == 3
 
 
+@pytest.mark.slow
 def test_a_gamma_that_moves_every_round_is_not_frozen_for_a_block():
     class ByHand(type(AGENTS["paper"])):
         def select(self, *arguments):
@@ -112,6 +114,7 @@ def test_an_interrupted_simulation_goes_on_where_it_stopped(tmp_path):
     assert shares == pytest.approx([2 / 3, 1])
 
 
+@pytest.mark.slow
 def test_progress_is_not_shared_by_closures_of_one_name(tmp_path):
     for arm in range(2):
         agent = LIN.replace(rule=lambda key, mean, width, count, arm=arm: 1.0 * (jnp.arange(ARMS) == arm))
@@ -136,6 +139,7 @@ for cores in (1, 3):
 """
 
 
+@pytest.mark.slow
 def test_threads_share_the_seeds_of_one_device_and_change_no_result():
     lines = output_of(python("-c", CORES, JAX_NUM_CPU_DEVICES="1", JAX_PLATFORMS="cpu")).splitlines()
     (first, *alone), (second, threads, devices) = map(str.split, lines)
@@ -159,7 +163,7 @@ print("result", jax.device_count(), *trace.regret.sum(axis=1))
 """
 
 
-@pytest.mark.quick("1")
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_seeds_result_does_not_depend_on_the_devices_or_the_hosts(hosts):
     with socket.socket() as free:

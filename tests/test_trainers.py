@@ -19,7 +19,7 @@ def pinball(prediction, reward):
     return jnp.maximum(0.9 * (reward - prediction), 0.1 * (prediction - reward))
 
 
-@pytest.mark.quick("NeuralUCB")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nj.NeuralUCB, nj.Auto])
 def test_the_pinball_loss_learns_its_quantile_in_any_units(kind):
     agent, rng = kind(1, loss=pinball), np.random.default_rng(0)
@@ -32,6 +32,7 @@ def test_the_pinball_loss_learns_its_quantile_in_any_units(kind):
         assert 0.8 < np.mean(rewards[30:].ravel() < predicted) < 0.97
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_the_squared_one_learns_as_that_does_without_its_least_squares_steps():
     named = nj.NeuralUCB(ARMS, tuning=nj.Tuning(kalman=0.0, newton=0.0), **SMALL)
     own = nj.NeuralUCB(ARMS, loss=optax.squared_error, **SMALL)
@@ -59,6 +60,7 @@ def test_a_trainer_gets_the_loss_and_the_rows_that_an_optimiser_does_and_keeps_i
     assert own.learner.trainer.tree.trainer == 3
 
 
+@pytest.mark.slow
 def test_langevin_sampling_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path):
     agent = langevin_ts(ARMS, **SMALL)
     state, rows = trained(agent, 9), feedback(agent, 12, seed=1)
@@ -127,6 +129,7 @@ def test_compare_picks_each_grids_best_point_on_other_seeds_and_names_it():
     assert not all(flattered)
 
 
+@pytest.mark.slow
 def test_compare_warns_of_a_trainer_that_diverges_and_a_sweep_finds_its_setting():
     agents, tasks = {"wild": nj.NeuralUCB(ARMS, trainer=Langevin(step_size=1e9), **SMALL)}, {"blobs": blobs()}
     with pytest.warns(UserWarning, match=r"On 'blobs', 'wild' had trainings that diverged .* in 3 of 3 runs"):

@@ -136,6 +136,7 @@ def scored(rng, count):
         yield "\n".join([f"shared |u n:{rng.random():.2f}", *lines, "\n"])
 
 
+@pytest.mark.slow
 def test_features_that_vary_belong_to_the_request(tmp_path):
     policy = Policy.from_logs(write(tmp_path / "a", "".join(scored(np.random.default_rng(0), 600))), epsilon=0)
     assert sorted(policy.arms) == ["x", "y", "z"]
