@@ -34,7 +34,6 @@ def test_uncertainty_finds_a_reward_that_random_play_does_not():
     assert min(shares.pop("category"), shares.pop("one-hot")) > 0.5 > 3 * max(shares.values())
 
 
-@pytest.mark.optimized
 def test_ppo_finds_the_goal_of_the_maze_only_with_the_bonus():
     assert maze.main(num_iterations=60, num_seeds=2) == {"PPO with the bonus": 2, "PPO alone": 0}
 

@@ -9,9 +9,7 @@ from tests.helpers import ARMS, KEY, SMALL, assert_close, assert_same, feedback,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings", [{}, pytest.param({"network": pipelines.CNN()}, marks=pytest.mark.optimized)], ids=["default", "cnn"]
-)
+@pytest.mark.parametrize("settings", [{}, {"network": pipelines.CNN()}], ids=["default", "cnn"])
 def test_an_unseen_image_is_the_more_uncertain_however_bright_it_is(settings):
     for brightness in (0.01, 1.0, 255.0):
         assert pipelines.over_seeds(pipelines.novelty, 2, nj.NeuralUCB(1, **settings), brightness).min() > 0.9

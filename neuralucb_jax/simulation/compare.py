@@ -75,12 +75,12 @@ def compare(
     done, total = 0, len(tasks) * (len(agents) + len(sweep))
     with reporter(progress) as report:
 
-        def played(key: Array, agent: Any, env: Any, task: str, name: str, grid: Any, **keeps: bool) -> Runs:
+        def played(key: Array, agent: Any, env: Any, task: str, name: str, grid: Any = None) -> Runs:
             nonlocal done
             options = lambda share: report((done + share) / total), checkpoint, variables.get(name), batch
+            keeps = (keep_predictions, keep_states) if grid is None else (False, False)
             subject = f"On {task!r}, {'the grid of ' * bool(grid)}{name!r}"
-            found = play(key, agent, env, lengths[task], num_seeds, grid, *options, subject=subject, **keeps)
-            done += 1
+            found, done = play(key, agent, env, lengths[task], num_seeds, grid, *options, *keeps, subject), done + 1
             return found
 
         for (task, name), (agent, env) in players.items():
@@ -89,9 +89,7 @@ def compare(
                 regrets = np.nan_to_num(tried.trace.regret.sum(axis=(-2, -1), dtype=float), nan=np.inf)
                 chosen[task][name] = grid_points(sweep[name])[np.argmin(regrets)]
                 agent = at_point(agent, chosen[task][name])
-            runs[task][name] = played(
-                key, agent, env, task, name, None, records=keep_predictions, keeps_states=keep_states
-            )
+            runs[task][name] = played(key, agent, env, task, name)
 
     def each(field: str) -> dict[str, dict[str, Any]]:
         return {task: {name: getattr(run, field) for name, run in row.items()} for task, row in runs.items()}
