@@ -3,7 +3,6 @@
 import functools
 import json
 import resource
-import runpy
 import sys
 import tempfile
 import time
@@ -18,11 +17,12 @@ import pyarrow.csv
 import neuralucb_jax as nj
 from benchmarks import common, coverage
 from benchmarks.speed import environment, result_of, start
+from benchmarks.tasks import drawn
 from neuralucb_jax._core.text import table
 from neuralucb_jax.logs.offers import Requests
 from neuralucb_jax.policy.scoring import scores_of
 
-ARMS = 5  # of the long logs
+ARMS, COLUMNS = 5, 12  # of the long logs
 
 # obp pins old versions of Python and of its dependencies, which its estimators do not need.
 OBP_PACKAGES = [
@@ -118,8 +118,21 @@ def streaming(options, scratch):
     return f"`fit` on {options.rows:,} rows took {found['first']:,.0f} s and {found['peak'] / 1e9:.2f} GB."
 
 
+def curved_clicks(seed, rows):
+    return drawn(nj.envs.CurvedClicks(num_arms=ARMS, num_features=COLUMNS, rate=0.02), seed, rows)
+
+
+def jumping_clicks(seed, rows):
+    """Each arm's rate of 5% doubles on one side of each of three thresholds, and halves on the other."""
+    rng = np.random.default_rng(seed)
+    x, columns = rng.normal(size=(rows, COLUMNS)).astype(np.float32), rng.integers(COLUMNS, size=(ARMS, 3))
+    sides = np.sign(x[:, columns] - rng.uniform(-1, 1, (ARMS, 3))) * rng.choice([-1, 1], (ARMS, 3))
+    rates = 0.05 * 2 ** sides.sum(axis=-1)
+    return x, rates, 1.0 * (rng.random(rates.shape) < rates)
+
+
 def long_logs(options, scratch):
-    """Returns the share of the possible gain that each learner misses, from a uniform log of a suite's task."""
+    """Returns the share of the possible gain that each learner misses, from a uniform log of a million rows."""
     from sklearn.ensemble import HistGradientBoostingClassifier
     from vowpalwabbit import Workspace
 
@@ -148,15 +161,15 @@ def long_logs(options, scratch):
 
     learners = {"ours": ours, "boosted trees": trees}
     learners |= {f"Vowpal Wabbit, -l {rate}": functools.partial(wabbit, rate=rate) for rate in (0.5, 0.05, 0.005)}
-    draws, rows = runpy.run_path(str(options.suite)), []
-    for task, arguments in {"curved_clicks": (ARMS, 12, 0.02), "thresholds": (ARMS, 12)}.items():
-        x, means, rewards = draws[task](options.seed, (count := 1_000_000) + 20_000, *arguments)
+    rows = []
+    for task in (curved_clicks, jumping_clicks):
+        x, means, rewards = task(options.seed, (count := 1_000_000) + 20_000)
         arms, means = np.random.default_rng(0).integers(ARMS, size=count), means[count:]
         for name, learner in learners.items():
             began = time.perf_counter()
             chosen = means[np.arange(len(means)), learner(x[:count], arms, rewards[np.arange(count), arms], x[count:])]
             missed = (means.max(axis=1) - chosen).mean() / (means.max(axis=1).mean() - means.mean())
-            rows.append([task, name, f"{missed:.1%}", f"{time.perf_counter() - began:.0f}"])
+            rows.append([task.__name__, name, f"{missed:.1%}", f"{time.perf_counter() - began:.0f}"])
     return table(["task", "learner", "of the gain missed", "seconds"], rows, labels=2)
 
 
@@ -202,12 +215,11 @@ def main():
     )
     flags.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     flags.add_argument("--rows", type=int, default=10_000_000, help="of the long log")
-    flags.add_argument("--suite", type=Path, help="for long_logs, a file that defines curved_clicks and thresholds")
-    flags.add_argument("--seed", type=int, default=5, help="of those tasks")
+    flags.add_argument("--seed", type=int, default=5, help="of the tasks of long_logs")
     options = flags.parse_args()
     print(common.machine())
     with tempfile.TemporaryDirectory() as scratch:
-        for name in (name for name in options.parts if options.suite or name != "long_logs"):
+        for name in options.parts:
             print(f"\n{parts[name](options, Path(scratch))}", flush=True)
 
 

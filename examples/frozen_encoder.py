@@ -47,11 +47,10 @@ def main(num_rounds=1000):
     env = nj.envs.Table(inputs[8000:], expected, rng.normal(expected, 0.3))
     # The encoder expects its inputs as they are, so they must not be standardised.
     agent = nj.NeuralUCB(num_arms=ARMS, network=Network(), trainable=["head"], normalize=False)
+    fresh = nj.NeuralUCB(num_arms=ARMS, network=Network())
     regrets = {
         "frozen encoder": nj.rollout(key, agent, env, num_rounds, variables=variables)[1].regret.sum(),
-        "from scratch": nj.rollout(key, nj.NeuralUCB(num_arms=ARMS, network=Network()), env, num_rounds)[
-            1
-        ].regret.sum(),
+        "from scratch": nj.rollout(key, fresh, env, num_rounds)[1].regret.sum(),
     }
     for name, regret in regrets.items():
         print(f"{name}: a regret of {regret:.0f}")

@@ -93,9 +93,8 @@ def train(key, bandit, num_iterations):
 
     keys, first = jax.random.split(key, 3), image(jnp.zeros(2, int))
     params, state = network.init(keys[0], first), bandit and bandit.init(keys[1], first)
-    return jax.lax.scan(iteration, (params, optimizer.init(params), state), jax.random.split(keys[2], num_iterations))[
-        1
-    ]
+    start = params, optimizer.init(params), state
+    return jax.lax.scan(iteration, start, jax.random.split(keys[2], num_iterations))[1]
 
 
 def main(num_iterations=100, num_seeds=8):

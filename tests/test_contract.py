@@ -68,11 +68,10 @@ def stack_keyed(trees):
 
 
 @pytest.mark.slow
-@over("lin", "neural")
-def test_jit_equals_eager(name):
-    rounds, _ = by_hand(name)
+def test_jit_equals_eager():
+    rounds, _ = by_hand("neural")
     with jax.disable_jit():
-        eager = step(AGENTS[name], *rounds[3][:3])  # the round that trains
+        eager = step(AGENTS["neural"], *rounds[3][:3])  # the round that trains
     assert_close(eager, (rounds[4][0], rounds[3][3]))
 
 

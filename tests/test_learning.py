@@ -76,6 +76,12 @@ def test_no_seed_gives_up_exploring_on_the_wheel(per_arm):
     assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * uniform
 
 
+@pytest.mark.slow
+def test_the_jackpot_of_a_wheel_without_noise_is_found():
+    trace = nj.simulate(KEY, nj.NeuralUCB(5), nj.envs.Wheel(noise=0), 3000, 4)
+    assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * 0.19 * 39
+
+
 @pytest.mark.parametrize("kind", [nj.LinUCB, nj.NeuralUCB])
 def test_a_batch_of_identical_contexts_spreads_over_the_arms(kind):
     agent, contexts = kind(4), np.ones((64, FEATURES))

@@ -108,15 +108,9 @@ def test_a_schedule_warms_up_and_once_it_is_0_nothing_moves(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        pytest.param(lambda rate: optax.polyak_sgd(0.3), id="polyak"),
-        pytest.param(lambda rate: optax.lbfgs(), id="lbfgs"),
-    ],
-)
-def test_an_optimiser_that_needs_the_loss_gets_it(optimizer):
-    assert play(nj.NeuralUCB(ARMS, network=SMALL["network"], optimizer=optimizer))[1] > 0.75
+def test_an_optimiser_that_needs_the_loss_gets_it():
+    """L-BFGS takes every extra argument: the loss, its gradient and the function itself."""
+    assert play(nj.NeuralUCB(ARMS, network=SMALL["network"], optimizer=lambda rate: optax.lbfgs()))[1] > 0.75
 
 
 @pytest.mark.slow

@@ -108,12 +108,6 @@ def test_a_network_that_starts_slowly_is_not_held_flat():
 
 
 @pytest.mark.slow
-def test_the_jackpot_of_a_wheel_without_noise_is_found():
-    trace = nj.simulate(KEY, nj.NeuralUCB(5), nj.envs.Wheel(noise=0), 3000, 4)
-    assert trace.regret[:, 2000:].mean(axis=1).max() < 0.2 * 0.19 * 39
-
-
-@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_safe_arm_does_not_end_the_search_for_arms_that_pay_in_some_contexts():
     rng = np.random.default_rng(0)

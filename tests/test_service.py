@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import sqlite3
+import subprocess
 import time
+import types
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +85,12 @@ def stored(folder, seed, rows):
 
 
 @pytest.mark.slow
-def test_a_candidate_stays_fixed_until_enough_nights_have_judged_it(tmp_path):
+def test_a_candidate_stays_fixed_until_enough_nights_have_judged_it(tmp_path, command, monkeypatch):
+    def run_here(arguments, input, **_):  # a new process would trace the model of the costs again each time
+        (tmp_path / "lines").write_text(input)
+        return subprocess.CompletedProcess(arguments, *command(" ".join(arguments[3:]).replace("/dev/stdin", "lines")))
+
+    monkeypatch.setattr(service, "subprocess", types.SimpleNamespace(run=run_here, PIPE=None))
     nj.Policy(["a", "b"], {"age": 30.0}, agent=nj.LinUCB, budget=5, epsilon=0.5).save(tmp_path / "policy.npz")
     stored(tmp_path, 0, 200)
     assert not service.nightly(tmp_path, 0)
