@@ -28,7 +28,6 @@ def test_in_serving_it_beats_uniform_picks():
     assert rates["NeuralUCB"] > 1.5 * rates["uniform"]
 
 
-@pytest.mark.optimized
 def test_uncertainty_finds_a_reward_that_random_play_does_not():
     shares = exploration_bonus.main(size=8, num_episodes=300, num_seeds=4)
     assert min(shares.pop("category"), shares.pop("one-hot")) > 0.5 > 3 * max(shares.values())

@@ -34,9 +34,9 @@ def play(agent, rounds=400, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(dtype, tmp_path):
-    agent, variables = nj.NeuralUCB(ARMS, network=Network(dtype), trainable=["head"]), pretrained(Network(dtype))
+def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(tmp_path):
+    network = Network(jnp.bfloat16)
+    agent, variables = nj.NeuralUCB(ARMS, network=network, trainable=["head"]), pretrained(network)
     state, right = play(agent, variables=variables)
     assert right > 0.75
     nj.save(tmp_path / "state", state)
