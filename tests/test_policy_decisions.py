@@ -75,6 +75,8 @@ def test_a_saved_policy_is_judged_against_the_log_or_another_and_gates(command):
     assert Path("good.npz").read_bytes() == saved and good.state.num_observations == 3000
     with pytest.raises(ValueError, match="already learned it"):
         good.evaluate(FIRST)
+    good.save("served.npz", serving_only=True)
+    assert "cannot recognise rows" in good.evaluate(SECOND, against="served.npz")["warnings"][-1]
 
 
 @pytest.mark.slow

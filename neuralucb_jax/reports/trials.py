@@ -21,6 +21,7 @@ SAME_UNITS = (
     "A policy has learned from other rows of these units, and so may know which of them did well with the one arm that "
     "each was given. That inflates its value, so there is no verdict. Judge it on other units."
 )
+UNCHECKED = "A file for servers cannot recognise rows that it has learned. Any among these inflate its value."
 
 
 class Trial(NamedTuple):
@@ -128,6 +129,7 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None, tolerance: T
     found |= (
         {"verdict": "unknown", "decision": "neither", "not_worse": False, "rows_needed": None} if knows_units else {}
     )
+    notes = [SAME_UNITS] * knows_units + [UNCHECKED] * any(policy.is_serving_only for policy, _ in each) + notes
     return {
         "rows": len(rows),
         "minimize": snapshot.ceiling is not None,
@@ -137,5 +139,5 @@ def evaluated(log: Log, snapshot: Snapshot, other: Snapshot | None, tolerance: T
         **({"propensities": "estimated"} if rounds.propensities is None else {}),
         "budget": snapshot.costs and snapshot.costs.budget,
         "shares": shares_of(snapshot, judged.scores),
-        "warnings": judged.warnings + (rival.warnings if rival else []) + [SAME_UNITS] * knows_units + notes,
+        "warnings": judged.warnings + (rival.warnings if rival else []) + notes,
     }
