@@ -18,7 +18,7 @@ from neuralucb_jax._core.tracing import compiled
 from neuralucb_jax.agents.base import probabilities_of
 from neuralucb_jax.contexts.structure import Field, Structure, fields_of, values_of
 from neuralucb_jax.offline import models
-from neuralucb_jax.offline.chunks import as_columns, chunks
+from neuralucb_jax.offline.chunks import as_columns, chunks, piece_size
 from neuralucb_jax.offline.estimators import (
     ESTIMATORS,
     SINGLE_ROUNDS,
@@ -146,6 +146,8 @@ class Evaluation:
     @functools.cached_property
     def _own(self) -> np.ndarray:
         """[3, rows]: the logged action's probability and predicted reward, and the reward that the agent expects."""
+        if isinstance(self._agent, Scored):
+            return _reduced(self._actions, *self._agent)
         parts = [_reduced(actions, policy, mean) for (*_, actions), policy, mean in self._scored(slice(None))]
         return np.concatenate(parts, axis=1)[:, : len(self._actions)]
 
@@ -208,7 +210,8 @@ def _checked(contexts: Any, num_arms: int, actions: Any, rewards: Any, propensit
 def _check_of(field: Field, node: Any) -> tuple[str, Any, np.ndarray, str]:
     """Returns the name and the values of a field of the contexts, its good rows, and what makes them good."""
     values, size = values_of(node), field.vocabulary
-    marks = (((x >= 0) & (x < size) if size else np.isfinite(x))[valid] for x, valid in chunks(values))
+    pieces = chunks(values, size=piece_size(values, len(values), sizes.ROWS_IN_PART))
+    marks = (((x >= 0) & (x < size) if size else np.isfinite(x))[valid] for x, valid in pieces)
     good = np.concatenate([mark.reshape(len(mark), -1).all(axis=1) for mark in marks])
     return f"context {field.name}".strip(), values, good, f"from 0 to {size - 1}" if size else "finite"
 

@@ -235,7 +235,8 @@ def _is_ragged(lengths: np.ndarray) -> bool:
 def _is_numeric(texts: Texts) -> bool:
     """Says whether half the filled cells look like numbers, or nearly all distinct values do. The rest are typos."""
     is_number = ~np.isnan(texts.numbers["."]) | ~np.isnan(texts.numbers[","]) | texts.match(_WITH_SIGN)
-    if (has_unit := texts.match(_WITH_UNIT) & ~is_number).sum() > limits.MANY_VALUES:
+    may_have_units = np.sum(~is_number) > limits.MANY_VALUES  # their pattern takes long to compile
+    if may_have_units and (has_unit := texts.match(_WITH_UNIT) & ~is_number).sum() > limits.MANY_VALUES:
         units = pc.replace_substring_regex(texts.values.take(as_arrow(np.flatnonzero(has_unit))), r"[\d., '+-]", "")
         units = set(pc.unique(units).to_pylist())
         are_codes = len(units) > limits.FEW_UNITS or (len(units) > 1 and units <= set("abcdef"))  # such as seats
