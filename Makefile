@@ -11,7 +11,7 @@ run: $(VENV)/.cli
 
 # Runs the tests. TESTS=--all adds the long runs, and the other cases where a test repeats for several agents.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --dist loadgroup --no-loadscope-reorder $(TESTS)
+	$(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

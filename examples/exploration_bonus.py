@@ -47,9 +47,8 @@ def main(size=12, num_episodes=500, num_seeds=8):
     category, one_hot = lambda index: nj.Category(index, size**2), lambda index: jax.nn.one_hot(index, size**2)
     play = jax.jit(jax.vmap(run, (0, *[None] * 5)), static_argnums=(2, 3, 4))
     ways = [("category", nj.NeuralUCB(2), category, 0.0), ("one-hot", nj.NeuralUCB(2), one_hot, 0.0)]
-    for name, agent, cell, epsilon in ways + [
-        (f"ε = {epsilon}", None, one_hot, epsilon) for epsilon in (0.1, 0.5, 1.0)
-    ]:
+    ways += [(f"ε = {epsilon}", None, one_hot, epsilon) for epsilon in (0.1, 0.5, 1.0)]
+    for name, agent, cell, epsilon in ways:
         reached = play(keys, agent, cell, size, num_episodes, epsilon)
         shares[name] = float(reached[:, -100:].mean())
         found = int(reached.any(axis=1).sum())

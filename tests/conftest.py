@@ -25,12 +25,6 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
 gc.set_threshold(100_000)  # tracing makes many small objects and few cycles
 
-# The files of a family run many of the same programs. With few workers, one takes them all and so traces those once.
-FAMILIES = {
-    "assemblies": "arms|batches|blends|checkpoints|contract|meshes|research",
-    "policies": "command|exports|policy.*|service|vowpal",
-}
-
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -76,7 +70,6 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run `slow` tests, and the cases that `quick` leaves out")
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     """Without --all, `slow` tests do not run, and a `quick` one runs only the cases whose ids the mark matches."""
 
@@ -85,14 +78,6 @@ def pytest_collection_modifyitems(config, items):
         is_other_case = mark and not any(re.fullmatch(pattern, item.callspec.id) for pattern in mark.args)
         return is_other_case or item.get_closest_marker("slow")
 
-    def group_of(item):
-        has_few_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) <= len(FAMILIES)
-        name = item.path.stem.removeprefix("test_")
-        return next((key for key, names in FAMILIES.items() if has_few_workers and re.fullmatch(names, name)), name)
-
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
-    items.sort(key=lambda item: group_of(item) not in FAMILIES)
     left_out = [item for item in items if is_left_out(item)]
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=left_out)

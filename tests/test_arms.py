@@ -9,7 +9,7 @@ import neuralucb_jax as nj
 from tests.helpers import AGENTS, ARMS, FEATURES, KEY, SMALL, assert_close, assert_same, feedback, shaped, trained
 
 CHANGING = {
-    **{name: AGENTS[name] for name in ("lin", "neural-dual", "neural-records", "epsilon-diagonal-logistic")},
+    **{name: AGENTS[name] for name in ("lin", "neural", "neural-dual", "neural-records", "epsilon-diagonal-logistic")},
     "blend": AGENTS["blend"],
     "ntk-head-full": nj.NTKUCB(ARMS, covariance="full", trainable=["Dense_1"], **SMALL),
     "paper": nj.NeuralUCB.paper(4, 2, num_arms=ARMS, train_steps=3, buffer_size=16),
@@ -19,7 +19,7 @@ CHANGING = {
 X = np.float32([0.3, -1, 0.5, 1])
 
 
-@pytest.mark.quick("lin", "blend")
+@pytest.mark.quick("lin", "neural")
 @pytest.mark.parametrize("name", CHANGING)
 def test_the_other_arms_do_not_move_and_a_new_one_starts_at_their_average(name, tmp_path):
     agent, x = CHANGING[name], shaped(CHANGING[name], X)

@@ -80,9 +80,9 @@ def test_a_weight_may_be_a_fraction_or_millions(weight):
 @pytest.mark.parametrize("name", ["neural", "neural-dual", "kernel-rbf", "auto", "epsilon-diagonal-logistic"])
 def test_a_weight_of_three_is_three_such_rows(name):
     agent, state = AGENTS[name], trained(AGENTS[name], 8)
-    rows = [x[[0, 0, 0, 1]] for x in feedback(agent, 2, seed=1)]
-    weighted = agent.observe_batch(state, *rows, np.arange(4) > 1, np.array([1, 1, 3, 1]))
-    repeated = agent.observe_batch(state, *rows, np.ones(4, bool), np.ones(4, int))
+    rows, weights = feedback(agent, 2, seed=1), np.array([3, 1])
+    weighted = agent.observe_batch(state, *rows, weights=weights)
+    repeated = agent.observe_batch(state, *(np.repeat(x, weights, axis=0) for x in rows))
     assert_close(*(agent.uncertainty(each, rows[0][0]) for each in (weighted, repeated)))
     assert_close(*(agent.select(KEY, each, rows[0][0]).mean for each in (weighted, repeated)), 0.02)
     assert (weighted.num_observations, repeated.num_observations) == (10, 12)

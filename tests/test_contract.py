@@ -68,10 +68,11 @@ def stack_keyed(trees):
 
 
 @pytest.mark.slow
-def test_jit_equals_eager():
-    rounds, _ = by_hand("neural")
+@over("lin", "neural")
+def test_jit_equals_eager(name):
+    rounds, _ = by_hand(name)
     with jax.disable_jit():
-        eager = step(AGENTS["neural"], *rounds[3][:3])  # the round that trains
+        eager = step(AGENTS[name], *rounds[3][:3])  # the round that trains
     assert_close(eager, (rounds[4][0], rounds[3][3]))
 
 

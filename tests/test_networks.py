@@ -34,9 +34,9 @@ def play(agent, rounds=400, **options):
 
 
 @pytest.mark.slow
-def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(tmp_path):
-    network = Network(jnp.bfloat16)
-    agent, variables = nj.NeuralUCB(ARMS, network=network, trainable=["head"]), pretrained(network)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_head_learns_while_all_else_stays_the_same_bit_for_bit(dtype, tmp_path):
+    agent, variables = nj.NeuralUCB(ARMS, network=Network(dtype), trainable=["head"]), pretrained(Network(dtype))
     state, right = play(agent, variables=variables)
     assert right > 0.75
     nj.save(tmp_path / "state", state)
@@ -108,9 +108,15 @@ def test_a_schedule_warms_up_and_once_it_is_0_nothing_moves(settings):
 
 
 @pytest.mark.slow
-def test_an_optimiser_that_needs_the_loss_gets_it():
-    """L-BFGS takes every extra argument: the loss, its gradient and the function itself."""
-    assert play(nj.NeuralUCB(ARMS, network=SMALL["network"], optimizer=lambda rate: optax.lbfgs()))[1] > 0.75
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        pytest.param(lambda rate: optax.polyak_sgd(0.3), id="polyak"),
+        pytest.param(lambda rate: optax.lbfgs(), id="lbfgs"),
+    ],
+)
+def test_an_optimiser_that_needs_the_loss_gets_it(optimizer):
+    assert play(nj.NeuralUCB(ARMS, network=SMALL["network"], optimizer=optimizer))[1] > 0.75
 
 
 @pytest.mark.slow

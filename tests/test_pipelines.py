@@ -30,8 +30,8 @@ def test_the_rarest_flag_adds_the_deviation_that_its_count_leaves_and_dense_numb
 @pytest.mark.optimized
 def test_returns_that_move_for_all_arms_are_not_credited_to_the_arm_in_play():
     agent = nj.Auto(pipelines.ARMS, discount=0.999)
-    shares = [pipelines.over_seeds(pipelines.best_share, 12, agent, rise).mean() for rise in (20.0, -20.0)]
-    assert (np.array(shares) > [0.68, 0.75]).all()
+    shares = [pipelines.over_seeds(pipelines.best_share, 12, agent, rise).mean() for rise in (0.0, 20.0, -20.0)]
+    assert (np.array(shares) > [0.82, 0.68, 0.75]).all()
 
 
 @pytest.mark.slow
